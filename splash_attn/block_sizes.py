@@ -3,7 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import enum
+import json
+import numbers
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT_VERSION = 1
+"""Of the tuner's result files and the default tables."""
+
+_TILE_MULTIPLE = 16
+"""The finest tile of any back end. Each has its own stricter rule."""
+
+_COMPUTE_SIZES = {
+    "block_kv_compute": "block_kv",
+    "block_kv_dkv_compute": "block_kv_dkv",
+    "block_q_compute": "block_q",
+    "block_q_dkv_compute": "block_q_dkv",
+}
 
 
 class QKVLayout(enum.IntEnum):
@@ -13,9 +35,15 @@ class QKVLayout(enum.IntEnum):
     SEQ_MINOR = 2
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class BlockSizes:
-    """Tile sizes and layouts. A size left out gets its tuned default."""
+    """Tile sizes and layouts. A size left out gets its tuned default.
+
+    A `block_*` size is what one grid step holds, and its `*_compute` size is the inner tile that divides
+    it. Plain names serve the forward kernel, `*_dkv` the fused or dk/dv kernel, and `*_dq` the dq kernel,
+    which runs only when `use_fused_bwd_kernel` is false. As in JAX, `block_kv_compute` and
+    `block_kv_dkv_compute` default to their blocks.
+    """
 
     block_q: int
     block_kv: int
@@ -36,3 +64,106 @@ class BlockSizes:
     heads_per_step_bwd: int | None = None
     pipeline_stages: int | None = None
     pipeline_stages_bwd: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, _checked(field.name, value))
+        for inner in ("block_kv_compute", "block_kv_dkv_compute"):
+            if getattr(self, inner) is None:
+                object.__setattr__(self, inner, getattr(self, _COMPUTE_SIZES[inner]))
+        for inner, outer in _COMPUTE_SIZES.items():
+            part, whole = getattr(self, inner), getattr(self, outer)
+            if part and whole and whole % part:
+                divisors = [size for size in range(128, part, 128) if whole % size == 0]
+                fits = max(divisors, default=whole)
+                raise ValueError(f"{inner}={part} must divide {outer}={whole}; try {inner}={fits}.")
+
+    @property
+    def has_backward_blocks(self) -> bool:
+        """Whether every size that the backward pass uses is given."""
+        sizes = [self.block_q_dkv, self.block_kv_dkv, self.block_kv_dkv_compute]
+        if not self.use_fused_bwd_kernel:
+            sizes += [self.block_q_dq, self.block_kv_dq]
+        return None not in sizes
+
+    @classmethod
+    def get_default(cls) -> BlockSizes:
+        """128 everywhere, as in JAX. For speed, pass `block_sizes=None` and get the tuned defaults."""
+        return cls(128, 128, 128, 128, 128, 128, 128, 128)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> BlockSizes:
+        """Reads a result file of `splash-tune`."""
+        try:
+            result = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not JSON ({error}); give a file from `splash-tune --out`.") from None
+        if not isinstance(result, dict) or not isinstance(result.get("block_sizes"), dict):
+            raise ValueError(f'{path} has no "block_sizes" object; give a file from `splash-tune --out`.')
+        if (version := result.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format_version {version!r}, and this splash-attn reads {FORMAT_VERSION}; "
+                "upgrade splash-attn or tune again."
+            )
+        try:
+            return cls.from_dict(result["block_sizes"])
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> BlockSizes:
+        """The inverse of `to_dict`."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in values:
+            if name not in names:
+                closest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+                raise ValueError(f"BlockSizes has no field {name!r}; did you mean {closest!r}?")
+        for name in ("block_q", "block_kv"):
+            if name not in values:
+                raise ValueError(f"{name} is missing; try {name}=512.")
+        return cls(**values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """JAX's fields and whichever others are set, with layouts by name, ready for JSON."""
+        pairs = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        return {
+            field.name: value.name if isinstance(value, QKVLayout) else value
+            for field, value in pairs
+            if value is not None or not field.kw_only
+        }
+
+    def __repr__(self) -> str:
+        """Python that rebuilds this value, without the fields left at their defaults."""
+        arguments = [
+            f"{field.name}={f'QKVLayout.{value.name}' if isinstance(value, QKVLayout) else value}"
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        ]
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+def _checked(name: str, value: Any) -> Any:
+    """The value in its canonical type, so that equal settings hash and print alike."""
+    if name.endswith("_layout"):
+        try:
+            return QKVLayout[value.upper()] if isinstance(value, str) else QKVLayout(value)
+        except (KeyError, ValueError):
+            raise ValueError(
+                f"{name}={value!r} must be QKVLayout.HEAD_DIM_MINOR or QKVLayout.SEQ_MINOR."
+            ) from None
+    if name == "use_fused_bwd_kernel":
+        if not isinstance(value, numbers.Integral | np.bool_ | None):
+            raise ValueError(f"{name}={value!r} must be True or False.")
+        return bool(value)
+    is_tile = name.startswith("block_")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name}={value!r} must be a positive integer; try {name}={128 if is_tile else 2}.")
+    size = int(value)
+    if is_tile and size % _TILE_MULTIPLE:
+        raise ValueError(
+            f"{name}={size} must be a multiple of 128 on a TPU, and of at least {_TILE_MULTIPLE} on a GPU; "
+            f"try {name}={max(round(size / 128), 1) * 128}."
+        )
+    return size
