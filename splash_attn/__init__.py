@@ -1,0 +1,57 @@
+"""Block-sparse flash attention for JAX, on TPUs, Hopper GPUs and, through XLA, everywhere else."""
+
+from splash_attn import splash_attention_kernel, splash_attention_mask
+from splash_attn.autodiff import RESIDUAL_CHECKPOINT_NAME
+from splash_attn.block_sizes import BlockSizes, QKVLayout
+from splash_attn.dot_product import dot_product_attention
+from splash_attn.flax_adapter import flax_attention_fn
+from splash_attn.masks import (
+    CausalMask,
+    ChunkedCausalMask,
+    FullMask,
+    LocalMask,
+    Mask,
+    MultiHeadMask,
+    NumpyMask,
+    make_causal_mask,
+    make_chunk_attention_mask,
+    make_local_attention_mask,
+    make_random_mask,
+)
+from splash_attn.masks.pattern import SegmentIds
+from splash_attn.splash_attention_kernel import (
+    make_masked_mha_reference,
+    make_masked_mqa_reference,
+    make_splash_mha,
+    make_splash_mha_single_device,
+    make_splash_mqa,
+    make_splash_mqa_single_device,
+)
+
+__all__ = [
+    "RESIDUAL_CHECKPOINT_NAME",
+    "BlockSizes",
+    "CausalMask",
+    "ChunkedCausalMask",
+    "FullMask",
+    "LocalMask",
+    "Mask",
+    "MultiHeadMask",
+    "NumpyMask",
+    "QKVLayout",
+    "SegmentIds",
+    "dot_product_attention",
+    "flax_attention_fn",
+    "make_causal_mask",
+    "make_chunk_attention_mask",
+    "make_local_attention_mask",
+    "make_masked_mha_reference",
+    "make_masked_mqa_reference",
+    "make_random_mask",
+    "make_splash_mha",
+    "make_splash_mha_single_device",
+    "make_splash_mqa",
+    "make_splash_mqa_single_device",
+    "splash_attention_kernel",
+    "splash_attention_mask",
+]

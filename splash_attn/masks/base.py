@@ -1,0 +1,206 @@
+"""`Mask`, and the masks that are made of arrays or of other masks."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from splash_attn.checks import integer
+from splash_attn.masks.frozen import FrozenMask, Runs, scan
+from splash_attn.masks.pattern import Band, KeyIntervals
+
+
+class Mask:
+    """Which (query, key) pairs attend. A subclass defines `shape` and `mask[query_slice, key_slice]`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError(f"{type(self).__name__} must define `shape`.")
+
+    def __getitem__(self, idx: Any) -> np.ndarray:
+        raise NotImplementedError(f"{type(self).__name__} must define `__getitem__`.")
+
+    def __bool__(self) -> bool:
+        raise NotImplementedError(
+            "A mask has no truth value. Combine masks with & and |, not `and` and `or`."
+        )
+
+    def __or__(self, other: Mask) -> Mask:
+        return LogicalOr(self, other)
+
+    def __and__(self, other: Mask) -> Mask:
+        return LogicalAnd(self, other)
+
+    def key_intervals(self) -> KeyIntervals | None:
+        """Each query's keys as one interval, or None if they are not."""
+        return self._freeze().key_intervals()
+
+    def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
+        """Whether each tile is empty (0), partial (1) or full (2)."""
+        return self._freeze().tile_kinds(block_q, block_kv)
+
+    def _runs(self) -> Runs | None:
+        """The mask by arithmetic on rows, where its class knows how."""
+        return None
+
+    def _trusted_runs(self) -> Runs | None:
+        """`_runs` describes its own class's `__getitem__`, so it is void once a subclass replaces that."""
+        author = next(cls for cls in type(self).__mro__ if "_runs" in vars(cls))
+        return self._runs() if type(self).__getitem__ is getattr(author, "__getitem__", None) else None
+
+    def _freeze(self) -> FrozenMask:
+        if len(self.shape) != 2:
+            raise ValueError(f"Expected one head's mask, [q_len, kv_len], but its shape is {self.shape}.")
+        return self._trusted_runs() or self._scan()
+
+    def _scan(self) -> FrozenMask:
+        q_len, kv_len = self.shape
+        return scan((q_len, kv_len), lambda rows: self[rows, 0:kv_len])
+
+
+@dataclasses.dataclass(frozen=True)
+class FullMask(Mask):
+    """Every query sees every key."""
+
+    _shape: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_shape", checked_shape(self._shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def __getitem__(self, idx: Any) -> np.ndarray:
+        return np.ones([len(axis) for axis in positions(idx, self.shape)], bool)
+
+    def _runs(self) -> Runs:
+        return Runs.of_band(Band(), np.arange(self.shape[0]), self.shape[1])
+
+
+@dataclasses.dataclass(eq=False)
+class NumpyMask(Mask):
+    """A boolean `[q_len, kv_len]` array."""
+
+    array: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.array = np.asarray(self.array)
+        if self.array.ndim != 2 or self.array.dtype != bool:
+            given = f"{self.array.dtype}{list(self.array.shape)}"
+            raise ValueError(f"NumpyMask's array must be bool[q_len, kv_len], but it is {given}.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def __getitem__(self, idx: Any) -> np.ndarray:
+        return self.array[idx]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and np.array_equal(self.array, other.array)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, np.packbits(self.array).tobytes()))
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Combination(Mask):
+    left: Mask
+    right: Mask
+    _combine: ClassVar[Callable[[Any, Any], Any]]
+
+    def __post_init__(self) -> None:
+        for side in (self.left, self.right):
+            if not is_mask(side):
+                raise TypeError(f"& and | take masks, not {type(side).__name__}. Wrap an array in NumpyMask.")
+        if tuple(self.left.shape) != tuple(self.right.shape):
+            raise ValueError(f"Masks of shapes {self.left.shape} and {self.right.shape} cannot be combined.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.left.shape
+
+    def __getitem__(self, idx: Any) -> np.ndarray:
+        return type(self)._combine(self.left[idx], self.right[idx])
+
+    def _runs(self) -> Runs | None:
+        left, right = (side._freeze() if isinstance(side, Mask) else None for side in (self.left, self.right))
+        return (
+            type(self)._combine(left, right) if isinstance(left, Runs) and isinstance(right, Runs) else None
+        )
+
+
+class LogicalOr(_Combination):
+    """`left | right`."""
+
+    _combine = operator.or_
+
+
+class LogicalAnd(_Combination):
+    """`left & right`."""
+
+    _combine = operator.and_
+
+
+@dataclasses.dataclass(eq=False)
+class MultiHeadMask(Mask):
+    """One mask for each query head."""
+
+    masks: Sequence[Mask]
+
+    def __post_init__(self) -> None:
+        if is_mask(self.masks) or not len(self.masks):
+            raise ValueError("MultiHeadMask's masks must be a list with one mask for each head.")
+        for mask in self.masks:
+            if not is_mask(mask) or len(mask.shape) != 2:
+                raise ValueError(
+                    f"MultiHeadMask's masks must each be one head's Mask, not {type(mask).__name__}."
+                )
+            if tuple(mask.shape) != tuple(self.masks[0].shape):
+                raise ValueError(
+                    f"MultiHeadMask's masks differ in shape: {self.masks[0].shape} and {mask.shape}."
+                )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.masks), *self.masks[0].shape)
+
+    def __getitem__(self, idx: Any) -> np.ndarray:
+        if not isinstance(idx, tuple) or len(idx) != 3:
+            raise NotImplementedError(f"Index a MultiHeadMask as [heads, query slice, key slice], not {idx}.")
+        if isinstance(idx[0], slice):
+            return np.stack([mask[idx[1:]] for mask in self.masks[idx[0]]])
+        return self.masks[idx[0]][idx[1:]]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and tuple(self.masks) == tuple(other.masks)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.masks))
+
+
+def is_mask(value: object) -> bool:
+    """True for our masks and for those of JAX's splash package."""
+    return isinstance(value, Mask) or any(is_from_jax(cls) for cls in type(value).__mro__)
+
+
+def is_from_jax(cls: type) -> bool:
+    return cls.__module__ == "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask"
+
+
+def checked_shape(shape: Any) -> tuple[int, int]:
+    if not isinstance(shape, Sequence) or len(shape) != 2:
+        raise ValueError(f"A mask's shape must be (q_len, kv_len), but it is {shape!r}.")
+    return integer("q_len in a mask's shape", shape[0], 1), integer("kv_len in a mask's shape", shape[1], 1)
+
+
+def positions(idx: Any, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """The queries and the keys that `mask[idx]` asks for."""
+    if not isinstance(idx, tuple) or len(idx) != 2 or not all(isinstance(part, slice) for part in idx):
+        raise NotImplementedError(f"Index a mask with two slices, as in mask[:8, :], not with {idx}.")
+    return [np.arange(*part.indices(length), dtype=np.int32) for part, length in zip(idx, shape, strict=True)]

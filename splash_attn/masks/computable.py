@@ -1,0 +1,166 @@
+"""Masks that are a function of a query's position and a key's."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from splash_attn.checks import integer
+from splash_attn.masks.base import Mask, checked_shape, positions
+from splash_attn.masks.frozen import FrozenMask, Runs
+from splash_attn.masks.pattern import Band
+
+
+class _ComputableMask(Mask):
+    """The pairs for which `mask_function(query_positions[:, None], key_positions[None, :])` is true.
+
+    Row `i` is the query at position `q_sequence[i]`. Replace `q_sequence` when the queries are reordered.
+    """
+
+    _shape: tuple[int, int]
+    q_sequence: np.ndarray
+    mask_function: Callable[..., Any]
+
+    def __init__(
+        self, shape: tuple[int, int], mask_function: Callable[..., Any], shard_count: int = 1
+    ) -> None:
+        integer("shard_count", shard_count, 1)
+        self._shape = checked_shape(shape)
+        self.mask_function = mask_function
+        self.q_sequence = np.arange(self._shape[0], dtype=np.int32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def __getitem__(self, idx: Any) -> np.ndarray:
+        rows, keys = positions(idx, self.shape)
+        pairs = np.asarray(self.mask_function(self._query_positions()[rows, None], keys[None, :]))
+        shape = (len(rows), len(keys))
+        return pairs if pairs.shape == shape else np.broadcast_to(pairs, shape).copy()
+
+    def _query_positions(self) -> np.ndarray:
+        sequence = np.asarray(self.q_sequence)
+        if sequence.shape != self.shape[:1] or sequence.dtype.kind not in "iu":
+            given = f"{sequence.dtype}{list(sequence.shape)}"
+            raise ValueError(
+                f"q_sequence must be int[{self.shape[0]}], one position a query, but it is {given}."
+            )
+        return sequence
+
+    def _scan(self) -> FrozenMask:
+        """Remembered while no attribute changes: a scan visits every pair, and each layer would repeat it."""
+        attributes = {name: value for name, value in vars(self).items() if name != "_last_scan"}
+        old_attributes, old_positions, frozen = vars(self).get("_last_scan", ({}, None, None))
+        is_unchanged = all(old_attributes.get(name) is value for name, value in attributes.items())
+        if not (is_unchanged and np.array_equal(old_positions, self.q_sequence)):
+            frozen = super()._scan()
+            vars(self)["_last_scan"] = (attributes, copy.copy(self.q_sequence), frozen)
+        return frozen
+
+
+class _IntervalMask(_ComputableMask):
+    """A built-in mask, whose `_interval` says which keys each query position sees."""
+
+    _parameters: ClassVar[tuple[str, ...]]
+
+    def __init__(self, shape: tuple[int, int], shard_count: int) -> None:
+        super().__init__(shape, self.mask_function, shard_count)
+        del self.mask_function  # The method serves: a bound one would go on reading the original of a copy.
+
+    def mask_function(self, q_ids: Any, kv_ids: Any) -> Any:  # type: ignore[override]
+        start, stop = self._interval(q_ids.astype(np.int64) if isinstance(q_ids, np.ndarray) else q_ids)
+        return (kv_ids >= start) & (kv_ids < stop)
+
+    def _interval(self, queries: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _is_as_built(self) -> bool:
+        has_own_function = getattr(self.mask_function, "__func__", None) is _IntervalMask.mask_function
+        return has_own_function and type(self).__getitem__ is _ComputableMask.__getitem__
+
+    def _runs(self) -> Runs | None:
+        if not self._is_as_built():
+            return None
+        return Runs(*self._interval(self._query_positions().astype(np.int64)), kv_len=self.shape[1])
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (type(self), self.shape, *(getattr(self, name) for name in self._parameters))
+
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, _IntervalMask) and self._is_as_built() and other._is_as_built()):
+            return self is other
+        return self._identity() == other._identity() and np.array_equal(self.q_sequence, other.q_sequence)
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        parameters = "".join(f", {name}={getattr(self, name)}" for name in self._parameters)
+        return f"{type(self).__name__}({self.shape}{parameters})"
+
+
+class CausalMask(_IntervalMask):
+    """Query `i` sees the keys up to and including `i + offset`."""
+
+    _parameters = ("offset",)
+
+    def __init__(self, shape: tuple[int, int], offset: int = 0, shard_count: int = 1) -> None:
+        self.offset = integer("offset", offset)
+        super().__init__(shape, shard_count)
+
+    def _interval(self, queries: Any) -> tuple[Any, Any]:
+        return Band(high=self.offset).key_intervals(queries, self.shape[1])
+
+
+class LocalMask(_IntervalMask):
+    """With `window_size=(left, right)`, query `i` sees the keys `i + offset - left` to `i + offset + right`.
+
+    Both ends are included, and None leaves that side open.
+    """
+
+    _parameters = ("window_size", "offset")
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        window_size: tuple[int | None, int | None],
+        offset: int,
+        shard_count: int = 1,
+    ) -> None:
+        self.window_size = checked_window("window_size", window_size)
+        self.offset = integer("offset", offset)
+        super().__init__(shape, shard_count)
+
+    def _interval(self, queries: Any) -> tuple[Any, Any]:
+        return window_band(self.window_size, self.offset).key_intervals(queries, self.shape[1])
+
+
+class ChunkedCausalMask(_IntervalMask):
+    """Causal within each run of `chunk_size` positions, and nothing across them."""
+
+    _parameters = ("chunk_size",)
+
+    def __init__(self, shape: tuple[int, int], chunk_size: int, shard_count: int = 1) -> None:
+        self.chunk_size = integer("chunk_size", chunk_size, 1)
+        super().__init__(shape, shard_count)
+
+    def _interval(self, queries: Any) -> tuple[Any, Any]:
+        return queries - queries % self.chunk_size, queries + 1
+
+
+def checked_window(name: str, window: Any) -> tuple[int | None, int | None]:
+    if not isinstance(window, Sequence) or len(window) != 2:
+        raise ValueError(f"{name} must be a pair (left, right), but it is {window!r}.")
+    left, right = (None if side is None else integer(name, side) for side in window)
+    return left, right
+
+
+def window_band(window: tuple[int | None, int | None], offset: int = 0) -> Band:
+    """Bounds are capped far past any length, so that `sys.maxsize` can stand for an open side."""
+    left, right = window
+    bounds = (None if left is None else offset - left, None if right is None else offset + right)
+    return Band(*(None if bound is None else max(-(2**30), min(bound, 2**30)) for bound in bounds))

@@ -1,0 +1,60 @@
+"""The part of a fixed mask that one shard of `shard_map` holds. Every shard runs the same program."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.masks.frozen import Bitmap, Runs
+from splash_attn.masks.lowering import pattern_of_heads
+from splash_attn.masks.pattern import Array, KeyIntervals, Pattern
+
+
+def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ...], jax.Array | None]:
+    """The patterns that a shard with these `heads` and `rows` may have, and if several, which is its own.
+
+    `whole` is a band or has `fixed` masks, and not both. `heads` and `rows` are consecutive.
+    """
+    holds_all_heads = len(whole.fixed) in (0, 1, len(heads))
+    if holds_all_heads and len(rows) == whole.q_len:
+        return (whole,), None
+    if whole.is_band and whole.band.is_open:
+        return (Pattern(len(rows), whole.kv_len),), None
+    if not whole.needs_stored_tiles:
+        intervals = _intervals(whole, None if holds_all_heads else heads, rows)
+        return (Pattern(len(rows), whole.kv_len, intervals=intervals),), None
+    # Stored tiles are compiled in, so each different shard becomes a branch of the program.
+    patterns, numbers = _cut(whole, len(heads), len(rows))
+    if len(patterns) == 1:
+        return patterns, None
+    return patterns, jnp.array(numbers, jnp.int32)[0 if holds_all_heads else heads[0] // len(heads)][
+        rows[0] // len(rows)
+    ]
+
+
+def _intervals(whole: Pattern, heads: Array | None, rows: Array) -> KeyIntervals:
+    if (fixed := whole.key_intervals()) is None:
+        return whole.band.key_intervals(jnp.asarray(rows)[None, None], whole.kv_len)
+    bounds = (jnp.asarray(bound)[..., rows] for bound in fixed)
+    return KeyIntervals(*(bound if heads is None else bound[:, heads] for bound in bounds))
+
+
+@functools.lru_cache(maxsize=16)
+def _cut(whole: Pattern, head_count: int, row_count: int) -> tuple[tuple[Pattern, ...], list[list[int]]]:
+    """The distinct shards, and which of them each `[head shard, row shard]` is."""
+    numbers: dict[Pattern, int] = {}
+    rows_of = functools.cache(_rows)
+
+    def number(head: int, row: int) -> int:
+        masks = [rows_of(mask, row, row + row_count) for mask in whole.fixed[head : head + head_count]]
+        return numbers.setdefault(pattern_of_heads(masks), len(numbers))
+
+    first_heads, first_rows = range(0, len(whole.fixed), head_count), range(0, whole.q_len, row_count)
+    grid = [[number(head, row) for row in first_rows] for head in first_heads]
+    return tuple(numbers), grid
+
+
+def _rows(mask: Runs | Bitmap, start: int, stop: int) -> Runs | Bitmap:
+    return mask if stop - start == mask.shape[0] else mask.rows(slice(start, stop))

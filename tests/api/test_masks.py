@@ -1,0 +1,189 @@
+"""The mask classes against JAX's, and their lowering against their own pairs."""
+
+import copy
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as theirs
+
+from splash_attn import splash_attention_mask as ours
+from splash_attn.masks import tiles, to_pattern
+from splash_attn.masks.pattern import Band, TileKind
+
+SHAPE = (200, 300)
+
+
+@st.composite
+def recipes(draw, depth=2):
+    """A function that builds the same mask from either module."""
+    if depth and draw(st.booleans()):
+        left, right = draw(recipes(depth - 1)), draw(recipes(depth - 1))
+        name = draw(st.sampled_from(["__and__", "__or__"]))
+        return lambda lib, shape: getattr(left(lib, shape), name)(right(lib, shape))
+    offset, size = draw(st.integers(-150, 150)), draw(st.integers(1, 90))
+    window = draw(st.tuples(*[st.none() | st.integers(-3, 40)] * 2))
+
+    def reordered(lib, shape):
+        mask = lib.LocalMask(shape, window, offset)
+        mask.q_sequence = np.random.default_rng(size).permutation(mask.q_sequence)
+        return mask
+
+    makers = [
+        lambda lib, shape: lib.LocalMask(shape, window, offset),
+        lambda lib, shape: lib.CausalMask(shape, offset),
+        lambda lib, shape: lib.ChunkedCausalMask(shape, size),
+        lambda lib, shape: lib.FullMask(shape),
+        lambda lib, shape: lib.NumpyMask(lib.make_random_mask(shape, size / 90, size)),
+        lambda lib, shape: lib.NumpyMask(lib.make_causal_mask(shape, offset)),
+        lambda lib, shape: lib.NumpyMask(lib.make_chunk_attention_mask(shape, size)),
+        lambda lib, shape: lib.NumpyMask(lib.make_local_attention_mask(shape, window, offset=offset)),
+        reordered,
+    ]
+    return draw(st.sampled_from(makers))
+
+
+def pairs_of(pattern):
+    """The first head's pairs, from whichever form the pattern took."""
+    if pattern.needs_stored_tiles:
+        return pattern.fixed[0][:, :]
+    intervals = pattern.key_intervals() or pattern.band.key_intervals(
+        np.arange(pattern.q_len), pattern.kv_len
+    )
+    start, stop = (bound.reshape(-1, pattern.q_len, 1)[0] for bound in intervals)
+    return (start <= np.arange(pattern.kv_len)) & (np.arange(pattern.kv_len) < stop)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(recipes(), st.tuples(*[st.integers(1, 260)] * 2), st.tuples(*[st.sampled_from([16, 64, 96, 128])] * 2))
+def test_masks_match_jax_and_lower_to_their_own_pairs(recipe, shape, blocks):
+    mask, expected = recipe(ours, shape), recipe(theirs, shape)[:, :]
+    part = (slice(shape[0] // 3, shape[0]), slice(shape[1] // 2, shape[1]))
+    np.testing.assert_array_equal(mask[:, :], expected)
+    np.testing.assert_array_equal(mask[part], expected[part])
+    assert mask == recipe(ours, shape) and hash(mask) == hash(recipe(ours, shape))
+
+    pattern = to_pattern(mask)
+    np.testing.assert_array_equal(pairs_of(pattern), expected)
+    np.testing.assert_array_equal(pairs_of(to_pattern(recipe(theirs, shape))), expected)
+    for fixed in pattern.fixed:
+        np.testing.assert_array_equal(fixed[part], expected[part])
+    runs_a_row = (np.diff(expected.astype(int), prepend=0) == 1).sum(1)
+    assert pattern.needs_stored_tiles == (runs_a_row.max() > 1)
+
+    kinds, exact = tiles.tile_kinds(pattern, *blocks)[0, 0], tiles.dense_tile_kinds(expected, *blocks)
+    assert np.all((kinds == exact) | (kinds == TileKind.PARTIAL))
+
+
+@pytest.mark.parametrize(
+    ("mask", "band"),
+    [
+        (ours.FullMask(SHAPE), Band()),
+        (ours.CausalMask(SHAPE, 5), Band(high=5)),
+        (theirs.MultiHeadMask([theirs.CausalMask(SHAPE)] * 3), Band(high=0)),
+        (ours.CausalMask(SHAPE) & ours.LocalMask(SHAPE, (9, 9), 0), Band(-9, 0)),
+        (ours.LocalMask(SHAPE, (9, 0), 0) | ours.LocalMask(SHAPE, (-1, 4), 0), Band(-9, 4)),
+        (ours.LocalMask(SHAPE, (sys.maxsize, 0), 0), Band(high=0)),
+        (ours.MultiHeadMask([ours.CausalMask(SHAPE), ours.LocalMask(SHAPE, (None, 0), 0)]), Band(high=0)),
+        (np.stack([ours.make_causal_mask(SHAPE)] * 2), Band(high=0)),
+        (ours._ComputableMask(SHAPE, lambda q, kv: abs(q - kv) < 4), Band(-3, 3)),
+    ],
+)
+def test_whatever_is_a_band_becomes_one(mask, band):
+    pattern = to_pattern(mask)
+    assert pattern.is_band and pattern.band == band
+
+
+def test_unions_of_built_in_masks_never_visit_pairs():
+    shape = (2**19, 2**19)
+    mask = ours.LocalMask(shape, (511, 0), 0) | ours.LocalMask(shape, (511, 0), -4096)
+    kinds = tiles.tile_kinds(to_pattern(mask), 512, 512)[0, 0]
+    assert np.flatnonzero(kinds[100]).tolist() == [91, 92, 99, 100]
+
+
+def test_stored_masks_keep_their_empty_and_full_tiles():
+    blocks = np.random.default_rng(0).random((4, 6)) < 0.5
+    mask = ours.NumpyMask(np.kron(blocks, np.ones((128, 128), bool)))
+    np.testing.assert_array_equal(mask.tile_kinds(128, 128), blocks * TileKind.FULL)
+
+
+class Strided(ours.CausalMask):
+    def __init__(self, shape, stride):
+        super().__init__(shape)
+        self.stride = stride
+
+    def __getitem__(self, idx):
+        return super().__getitem__(idx) & (np.arange(self.shape[1])[idx[1]] % self.stride == 0)
+
+
+class Reversed(ours.CausalMask):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.mask_function = lambda q, kv: q <= kv
+
+
+class Inverted(ours.FullMask):
+    def __getitem__(self, idx):
+        return ~super().__getitem__(idx)
+
+
+@pytest.mark.parametrize("mask", [Strided(SHAPE, 2), Reversed(SHAPE), Inverted(SHAPE)])
+def test_overrides_are_honoured(mask):
+    for built in (mask, mask & ours.FullMask(SHAPE)):
+        np.testing.assert_array_equal(pairs_of(to_pattern(built)), mask[:, :])
+
+
+def test_inherited_equality_cannot_confuse_two_masks():
+    assert len(set(to_pattern(ours.MultiHeadMask([Strided(SHAPE, 2), Strided(SHAPE, 3)])).fixed)) == 2
+
+
+def test_a_predicate_is_scanned_once_and_again_after_a_change():
+    calls = []
+    mask = ours._ComputableMask((64, 64), lambda q, kv: calls.append(1) or q >= kv)
+    assert to_pattern(mask) == to_pattern(mask) and len(calls) == 1
+    mask.q_sequence += 3
+    assert to_pattern(mask).band == Band(high=3)
+
+
+def test_a_copy_is_independent():
+    mask = ours.CausalMask(SHAPE)
+    assert pickle.loads(pickle.dumps(mask)) == mask
+    shifted = copy.copy(mask)
+    shifted.offset = 2
+    assert shifted != mask and shifted[:1, :].sum() == 3 and to_pattern(shifted).band == Band(high=2)
+
+
+def test_heads_slice_and_combine_as_in_jax():
+    def build(lib):
+        first = lib.MultiHeadMask([lib.CausalMask(SHAPE), lib.FullMask(SHAPE)])
+        return first & lib.MultiHeadMask([lib.LocalMask(SHAPE, (3, 3), 0), lib.ChunkedCausalMask(SHAPE, 7)])
+
+    for index in (np.s_[:, :, :], np.s_[1, 3:9, :], np.s_[1:, :5, 2:]):
+        np.testing.assert_array_equal(build(ours)[index], build(theirs)[index])
+    lowered = [head[:, :] for head in to_pattern(build(ours)).fixed]
+    np.testing.assert_array_equal(lowered, build(theirs)[:, :, :])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ours.CausalMask(128), "shape must be"),
+        (lambda: ours.CausalMask((0, 8)), "q_len"),
+        (lambda: ours.CausalMask(SHAPE, 0.5), "offset"),
+        (lambda: ours.LocalMask(SHAPE, 4, 0), "window_size"),
+        (lambda: ours.ChunkedCausalMask(SHAPE, 0), "chunk_size"),
+        (lambda: ours.NumpyMask(np.ones(SHAPE)), "float64"),
+        (lambda: ours.MultiHeadMask([]), "one mask for each head"),
+        (lambda: ours.MultiHeadMask([ours.FullMask(SHAPE), ours.FullMask((8, 8))]), r"\(8, 8\)"),
+        (lambda: ours.FullMask(SHAPE) & ours.FullMask((8, 8)), r"\(8, 8\)"),
+        (lambda: ours.FullMask(SHAPE) | np.ones(SHAPE, bool), "NumpyMask"),
+        (lambda: ours.FullMask(SHAPE) and ours.FullMask(SHAPE), "with & and |"),
+        (lambda: ours.FullMask(SHAPE)[0], "two slices"),
+    ],
+)
+def test_mistakes_are_named(build, message):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+        build()
