@@ -1,0 +1,57 @@
+"""The benchmark suite: bfloat16, standard-normal q, k and v, and logits scaled by `head_dim ** -0.5`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    batch: int
+    seq: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    causal: bool = True
+    window: int | None = None
+    """Keys seen, the query's own included."""
+    soft_cap: float | None = None
+    documents: tuple[int, ...] | None = None
+    """Lengths packed into each row."""
+
+    def segment_ids(self) -> np.ndarray | None:
+        """int32 `[batch, seq]`."""
+        if self.documents is None:
+            return None
+        row = np.repeat(np.arange(len(self.documents), dtype=np.int32), self.documents)
+        return np.tile(row, (self.batch, 1))
+
+    @property
+    def live_pairs(self) -> int:
+        """Unmasked (query, key) pairs over all batch rows and heads."""
+        total = 0
+        for length in self.documents or (self.seq,):
+            seen = np.arange(1, length + 1) if self.causal else np.full(length, length)
+            total += int(np.minimum(seen, self.window or length).sum())
+        return total * self.batch * self.q_heads
+
+    def flops(self, *, backward: bool) -> float:
+        """Useful work of the forward pass, or of both passes."""
+        return 2 * (self.head_dim + self.head_dim_v) * self.live_pairs * (3.5 if backward else 1)
+
+
+_DOCUMENTS = (412, 1873, 96, 3310, 745, 228, 1502, 611, 4097, 333, 1290, 57, 880, 950)
+
+WORKLOADS = {
+    "llama-causal": Workload(2, 8192, 32, 8, 128, 128),
+    "dit-full": Workload(4, 4096, 16, 16, 128, 128, causal=False),
+    "gpt2-d64": Workload(16, 2048, 16, 16, 64, 64),
+    "mla-192": Workload(1, 8192, 32, 32, 192, 128),
+    "gemma3-window": Workload(1, 32768, 32, 16, 128, 128, window=1024),
+    "gemma2-softcap": Workload(2, 8192, 16, 8, 256, 256, window=4096, soft_cap=50.0),
+    "oss-window": Workload(4, 8192, 64, 8, 64, 64, window=128),
+    "packed-docs": Workload(2, 16384, 32, 8, 128, 128, documents=_DOCUMENTS),
+}
