@@ -24,7 +24,7 @@ from splash_attn.dispatch.choice import Operands, Options, Target, choose_kernel
 from splash_attn.dispatch.explicit import split_over_explicit_axes
 from splash_attn.varying import vary_together
 
-__all__ = ["RESIDUAL_CHECKPOINT_NAME", "Options", "attend", "name_residuals", "sink_weights"]
+__all__ = ["RESIDUAL_CHECKPOINT_NAME", "Options", "attend", "name_residuals", "share", "sink_tangents"]
 
 RESIDUAL_CHECKPOINT_NAME = "splash_attn_residuals"
 """What a `jax.checkpoint` policy calls the output and logsumexp, unless the caller names them."""
@@ -39,9 +39,15 @@ def name_residuals(outputs: Outputs, options: Options) -> Outputs:
     return checkpoint_name(outputs, options.residual_checkpoint_name or RESIDUAL_CHECKPOINT_NAME)
 
 
-def sink_weights(sinks: jax.Array, logsumexp: jax.Array) -> jax.Array:
-    """The share of each row's softmax that its sink takes."""
-    return jnp.exp(sinks[..., None] - jnp.where(jnp.isneginf(logsumexp), 0, logsumexp))
+def share(logits: jax.Array, logsumexp: jax.Array) -> jax.Array:
+    """The part of each row's softmax that `logits` take; 0 in a row that sees nothing."""
+    return jnp.exp(logits - jnp.where(jnp.isneginf(logsumexp), 0, logsumexp))
+
+
+def sink_tangents(sinks: jax.Array, outputs: Outputs, d_sinks: jax.Array) -> Outputs:
+    """How the outputs move with the sinks. Its transpose sums the sinks' gradient in float32."""
+    shift = share(sinks[..., None], outputs.logsumexp) * d_sinks[..., None]
+    return Outputs((-shift[..., None] * outputs.out.astype(shift.dtype)).astype(outputs.out.dtype), shift)
 
 
 def _attend_shard(options: Options, inputs: Inputs, bias: jax.Array | None) -> Outputs:
@@ -100,9 +106,8 @@ def _pass_jvp(
         point = _Linearisation(inputs, outputs, Gradients(*map(ad.instantiate_zeros, moved[:3])))
         d_out, d_logsumexp = _bind_tangent(point, options)
     if inputs.sinks is not None and type(moved.sinks) is not ad.Zero:
-        shift = sink_weights(inputs.sinks, outputs.logsumexp) * moved.sinks[..., None]
-        d_out -= (shift[..., None] * outputs.out.astype(shift.dtype)).astype(d_out.dtype)
-        d_logsumexp += shift
+        shift = sink_tangents(inputs.sinks, outputs, moved.sinks)
+        d_out, d_logsumexp = d_out + shift.out, d_logsumexp + shift.logsumexp
     return list(outputs), [d_out, d_logsumexp]
 
 

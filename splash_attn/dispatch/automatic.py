@@ -97,7 +97,9 @@ def _partition(
         placement = Placement((), (), ())
     else:
         mesh = _prime_mesh(mesh)
-        placement = Placement.of(operands.inputs, mesh, _axes_of(finest, 0, mesh), _axes_of(finest, 1, mesh))
+        placement = Placement.of(
+            q, operands.inputs.k, mesh, _axes_of(finest, 0, mesh), _axes_of(finest, 1, mesh)
+        )
     q_spec, kv_spec = placement.q_spec, placement.kv_spec
     argument_specs = jax.tree.map(lambda _: q_spec, operands)._replace(
         inputs=placement.specs(operands.inputs)

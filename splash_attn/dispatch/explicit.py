@@ -10,7 +10,7 @@ import jax
 
 from splash_attn.backend import Inputs, Outputs
 from splash_attn.dispatch.choice import mesh_of
-from splash_attn.dispatch.placement import Axes, Placement
+from splash_attn.dispatch.placement import Placement, as_axes
 from splash_attn.varying import vary_together
 
 type Attention = Callable[[Inputs, jax.Array | None], Outputs]
@@ -30,28 +30,37 @@ def split_over_explicit_axes(attention: Attention, inputs: Inputs, bias: jax.Arr
             lambda own: attention(inputs._replace(pattern=own), bias), inputs.pattern
         )
 
-    with contextlib.ExitStack() as stack:
-        if jax.sharding.get_abstract_mesh().empty:
-            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-        split = jax.shard_map(
-            on_device, in_specs=specs, out_specs=placement.q_spec, axis_names={*mesh.explicit_axes}
-        )
-        return split(*jax.reshard((inputs, bias), specs))
+    return map_over_devices(on_device, mesh, {*mesh.explicit_axes}, specs, placement.q_spec)(inputs, bias)
+
+
+def map_over_devices(
+    function: Callable[..., Any], mesh: Any, axes: set[Any], in_specs: tuple[Any, ...], out_specs: Any
+) -> Callable[..., Any]:
+    """`shard_map`, which first reshards its arguments over the explicit axes, and needs no mesh in force."""
+
+    def explicit_part(spec: jax.P) -> jax.P:
+        return jax.P(*(tuple(a for a in as_axes(entry) if a in mesh.explicit_axes) or None for entry in spec))
+
+    def mapped(*arguments: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if jax.sharding.get_abstract_mesh().empty:
+                stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+            if mesh.explicit_axes:
+                arguments = jax.reshard(arguments, jax.tree.map(explicit_part, in_specs))
+            return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes)(
+                *arguments
+            )
+
+    return mapped
 
 
 def _placement(inputs: Inputs, mesh: Any) -> Placement:
-    specs = {
-        name: jax.typeof(array).sharding.spec
-        for name, array in zip(("query", "key", "value"), inputs, strict=False)
-    }
-    for name, spec in specs.items():
-        if split := [axis for entry in spec[2:] for axis in _axes(entry) if mesh.shape[axis] > 1]:
+    for name, array in (("query", inputs.q), ("key", inputs.k), ("value", inputs.v)):
+        inner = [axis for entry in jax.typeof(array).sharding.spec[2:] for axis in as_axes(entry)]
+        if split := [axis for axis in inner if mesh.shape[axis] > 1]:
             raise ValueError(
                 f"{name} is sharded along its sequence or head dim, over {split[0]!r}. Shard only the batch "
                 "and heads, or use splash_attn.context_parallel_attention to split the sequence."
             )
-    return Placement.of(inputs, mesh, _axes(specs["query"][0]), _axes(specs["query"][1]))
-
-
-def _axes(entry: Any) -> Axes:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+    batch, heads = jax.typeof(inputs.q).sharding.spec[:2]
+    return Placement.of(inputs.q, inputs.k, mesh, as_axes(batch), as_axes(heads))

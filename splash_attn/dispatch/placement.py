@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,11 @@ from splash_attn.backend import Inputs
 from splash_attn.masks.pattern import Pattern
 
 type Axes = tuple[Any, ...]
+
+
+def as_axes(entry: Any) -> Axes:
+    """For one entry of a `PartitionSpec`."""
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
 def dividing_prefix(axes: Sequence[Any], mesh: Any, size: int) -> Axes:
@@ -34,10 +40,10 @@ class Placement:
     """These split the query heads further, once the kv heads have run out."""
 
     @classmethod
-    def of(cls, inputs: Inputs, mesh: Any, batch: Sequence[Any], heads: Sequence[Any]) -> Placement:
-        heads = dividing_prefix(heads, mesh, inputs.q.shape[1])
-        kv_heads = dividing_prefix(heads, mesh, inputs.k.shape[1])
-        return cls(dividing_prefix(batch, mesh, inputs.q.shape[0]), kv_heads, heads[len(kv_heads) :])
+    def of(cls, q: Any, k: Any, mesh: Any, batch: Sequence[Any], heads: Sequence[Any]) -> Placement:
+        heads = dividing_prefix(heads, mesh, q.shape[1])
+        kv_heads = dividing_prefix(heads, mesh, k.shape[1])
+        return cls(dividing_prefix(batch, mesh, q.shape[0]), kv_heads, heads[len(kv_heads) :])
 
     @property
     def q_heads(self) -> Axes:
@@ -75,15 +81,14 @@ class Placement:
             return function(pattern)
         count = len(pattern.fixed) // jax.lax.axis_size(self.q_heads)
         shards = [pattern.fixed[first : first + count] for first in range(0, len(pattern.fixed), count)]
-        return switch_on_device(
-            lambda own: function(dataclasses.replace(pattern, fixed=own)), shards, self.q_heads
-        )
+        index = jax.lax.axis_index(self.q_heads)
+        return switch_on(index, shards, lambda own: function(dataclasses.replace(pattern, fixed=own)))
 
 
-def switch_on_device[C, T](function: Callable[[C], T], cases: Sequence[C], axes: Any) -> T:
-    """`function(cases[i])` on device `i` of `axes`, traced once for each distinct case."""
-    distinct = list(dict.fromkeys(cases))
-    if len(distinct) == 1:
-        return function(distinct[0])
-    branch = jnp.asarray([distinct.index(case) for case in cases])[jax.lax.axis_index(axes)]
-    return jax.lax.switch(branch, [lambda case=case: function(case) for case in distinct])
+def switch_on[Case, T](index: jax.Array, cases: Sequence[Case], function: Callable[[Case], T]) -> T:
+    """`function(cases[index])`, traced once for each distinct case."""
+    numbers = {case: number for number, case in enumerate(dict.fromkeys(cases))}
+    if len(numbers) == 1:
+        return function(cases[0])
+    branch = jnp.asarray([numbers[case] for case in cases], jnp.int32)[index]
+    return jax.lax.switch(branch, [functools.partial(function, case) for case in numbers])

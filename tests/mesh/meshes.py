@@ -1,0 +1,60 @@
+"""Meshes, inputs and plain attention for the sharding tests."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn import reference
+from splash_attn.backend import Inputs
+from splash_attn.masks.pattern import Pattern
+from tests import helpers
+
+AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+
+
+def make_mesh(kind=AUTO, devices=None, **sizes):
+    devices = (devices or jax.devices("cpu"))[: math.prod(sizes.values())]
+    return jax.sharding.Mesh(np.reshape(devices, tuple(sizes.values())), tuple(sizes), (kind,) * len(sizes))
+
+
+def operands(length, *, batch=2, q_heads=4, kv_heads=2, dim=16, dtype=jnp.float32, sinks=False):
+    """Query, key and value, and perhaps sinks, on the host."""
+    heads = (q_heads, kv_heads, kv_heads)
+    arrays = [helpers.normal(seed, (batch, length, count, dim), dtype) for seed, count in enumerate(heads)]
+    return jax.device_get((*arrays, helpers.normal(3, (q_heads,))) if sinks else tuple(arrays))
+
+
+def plain_attention(
+    q,
+    k,
+    v,
+    sinks=None,
+    *,
+    mask=None,
+    is_causal=False,
+    local_window_size=None,
+    segment_ids=None,
+    logits_soft_cap=None,
+):
+    """The output and logsumexp, from a mask worked out pair by pair."""
+    ahead = np.arange(k.shape[1]) - np.arange(q.shape[1])[:, None]
+    allowed = np.ones((1, 1, *ahead.shape), bool)
+    if is_causal:
+        allowed = allowed & (ahead <= 0)
+    if local_window_size is not None:
+        allowed = allowed & (-local_window_size[0] <= ahead) & (ahead <= local_window_size[1])
+    if mask is not None:
+        allowed = allowed & mask[(slice(None),) * len(mask.shape)]
+    if segment_ids is not None:
+        allowed = allowed & (segment_ids[:, None, :, None] == segment_ids[:, None, None, :])
+    pattern = Pattern(*ahead.shape, dense=allowed)
+    inputs = Inputs(*(x.swapaxes(1, 2) for x in (q, k, v)), pattern, None if sinks is None else sinks[None])
+    return tuple(x.swapaxes(1, 2) for x in reference.attention(inputs, q.shape[-1] ** -0.5, logits_soft_cap))
+
+
+def collectives(compiled):
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    return set(re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text()))
