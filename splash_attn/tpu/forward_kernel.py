@@ -1,0 +1,171 @@
+"""The forward kernel: an online softmax over each query tile's live key tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from splash_attn.backend import Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.block_sizes import QKVLayout
+from splash_attn.tpu import layouts
+from splash_attn.tpu.grid import Grid, Step
+from splash_attn.tpu.layouts import Block, tile_slice
+from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
+from splash_attn.tpu.tile_math import Piece, Scoring, overlapped, pieces, product
+from splash_attn.tpu.tile_walk import TileWalk
+from splash_attn.tpu.tiling import Tiling
+
+_SUBLANES = 8
+KNOBS = dict(lead=2, sq=512, sk=512)
+
+
+class _Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    sinks: Any
+    mask: MaskOperands
+
+
+class _Running(NamedTuple):
+    """The softmax so far, with queries along the lanes."""
+
+    maximum: Any
+    total: Any
+    """Summed over keys down to one value a sublane; the rest of the sum waits for the end."""
+    weighted: Any
+    stored_tiles: StoredTileBuffers | None
+
+
+def forward(inputs: Inputs, settings: Settings) -> Outputs:
+    problem, sizes = Problem.of(inputs), settings.block_sizes
+    tiling = Tiling.of(Kernel.FORWARD, sizes, problem)
+    grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern)
+    mask = prepare_mask(inputs.pattern, grid)
+    sinks = sinks_spec = None
+    if inputs.sinks is not None:
+        shape = (problem.batch, problem.q_heads, 1, tiling.tile_q)
+        sinks = jnp.broadcast_to(inputs.sinks[:, :, None, None], shape)
+        sinks_spec = grid.spec(
+            (None, tiling.heads, *shape[2:]), lambda step: (step.batch, step.q_heads, 0, 0)
+        )
+
+    def body(step: Step, operands: _Operands, results: Outputs, running: _Running) -> None:
+        walk = TileWalk(mask, tiling, step, operands.mask, running.stored_tiles)
+        walk.for_each_query_tile(_Forward(walk, settings, operands, results, running).query_tile)
+
+    def per_query(rows: int) -> Any:
+        return pltpu.VMEM((tiling.heads, rows, tiling.block_q), jnp.float32)
+
+    leading = (problem.batch, problem.q_heads)
+    out_axes = layouts.ordered(tiling.padded_q_len, problem.head_dim_v, sizes.v_layout)
+    out, logsumexp = grid.call(
+        body,
+        _Operands(
+            layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout),
+            layouts.stored(inputs.k, tiling.padded_kv_len, sizes.k_layout),
+            layouts.stored(inputs.v, tiling.padded_kv_len, sizes.v_layout),
+            sinks,
+            mask.operands,
+        ),
+        settings,
+        in_specs=_Operands(
+            grid.queries(problem.head_dim, sizes.q_layout),
+            grid.keys(problem.head_dim, sizes.k_layout),
+            grid.keys(problem.head_dim_v, sizes.v_layout),
+            sinks_spec,
+            mask.specs,
+        ),
+        out_shape=Outputs(
+            jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype),
+            jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32),
+        ),
+        out_specs=Outputs(grid.queries(problem.head_dim_v, sizes.v_layout), grid.statistics()),
+        scratch=_Running(per_query(1), per_query(_SUBLANES), per_query(problem.head_dim_v), mask.scratch),
+    )
+    return Outputs(layouts.restored(out, problem.q_len, sizes.v_layout), logsumexp[:, :, 0, : problem.q_len])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    walk: TileWalk
+    settings: Settings
+    operands: _Operands
+    results: Outputs
+    running: _Running
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring.of(self.settings)
+
+    def query_tile(self, row: jax.Array) -> None:
+        queries, entry = tile_slice(row, self.walk.tiling.tile_q), self.walk.step.entry
+        pl.when(entry.opens_row)(lambda: self._begin(queries))
+        self.walk.for_each_key_tile(row, functools.partial(self._accumulate, row))
+        pl.when(entry.closes_row)(lambda: self._finish(queries))
+
+    def _begin(self, queries: pl.Slice) -> None:
+        # Finite, so that a row with no key so far subtracts it from -inf and not -inf from -inf.
+        lowest = float(jnp.finfo(jnp.float32).min) / max(2.0, 2 * self.scoring.unit)
+        for ref, value in zip(self.running, (lowest, 0.0, 0.0), strict=False):
+            ref[:, :, queries] = jnp.full((*ref.shape[:2], queries.size), value, jnp.float32)
+
+    def _accumulate(self, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
+        tiling, sizes, running, scoring = (
+            self.walk.tiling,
+            self.settings.block_sizes,
+            self.running,
+            self.scoring,
+        )
+        k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
+        load_keys = functools.cache(
+            lambda head, part: k.seq_major(head, tile_slice(column, tiling.tile_kv, part))
+        )
+        load_values = functools.cache(
+            lambda head, part: v.seq_minor(head, tile_slice(column, tiling.tile_kv, part))
+        )
+
+        def score(piece: Piece) -> tuple[jax.Array, jax.Array, jax.Array]:
+            head, queries = piece.head, tile_slice(row, tiling.tile_q, piece.queries)
+            keys = load_keys(tiling.kv_head_of(head), piece.keys)
+            if sizes.q_layout == QKVLayout.SEQ_MINOR:
+                products = product(keys, self.operands.q[head, :, queries])
+            else:
+                products = product(keys, self.operands.q[head, queries, :], transpose_right=True)
+            scores = piece.mask(scoring.scores(products), allowed)
+            previous = running.maximum[head, :, queries]
+            maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
+            return scores, maximum, scoring.exp(previous - maximum)
+
+        def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array]) -> None:
+            scores, maximum, decay = scored
+            at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
+            weights = scoring.exp(scores - maximum)
+            running.total[at] = decay * running.total[at] + weights.reshape(
+                -1, _SUBLANES, weights.shape[1]
+            ).sum(0)
+            values = load_values(tiling.kv_head_of(piece.head), piece.keys)
+            running.weighted[at] = decay * running.weighted[at] + product(values, weights)
+
+        overlapped(pieces(tiling, KNOBS["sq"], KNOBS["sk"]), score, weigh, lead=KNOBS["lead"])
+
+    def _finish(self, queries: pl.Slice) -> None:
+        out = Block(self.results.out, self.settings.block_sizes.v_layout)
+        for head in range(self.walk.tiling.heads):
+            maximum = self.running.maximum[head, :, queries] * self.scoring.unit
+            total = self.running.total[head, :, queries].sum(0, keepdims=True)
+            share: jax.Array | float = 1.0
+            if self.operands.sinks is not None:
+                sink = self.operands.sinks[head]
+                raised = jnp.maximum(maximum, sink)
+                share = jnp.exp(maximum - raised)
+                maximum, total = raised, total * share + jnp.exp(sink - raised)
+            normaliser = jnp.where(total == 0, 0.0, share / total)
+            out.write(head, queries, self.running.weighted[head, :, queries] * normaliser)
+            self.results.logsumexp[head, :, queries] = maximum + jnp.log(total)

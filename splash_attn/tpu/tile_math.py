@@ -1,0 +1,100 @@
+"""Arithmetic that all four kernels share.
+
+Scores are `[keys, queries]`. Row statistics then lie along the lanes, and reducing over keys is
+elementwise. More important, every product that consumes scores takes them as its right operand, which
+the matrix unit holds still while `head_dim` rows stream past: a small head dim costs fewer cycles,
+where streaming the scores would cost the unit's full width.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from splash_attn.backend import Settings
+from splash_attn.tpu.tiling import Tiling
+
+LOG2_E = math.log2(math.e)
+
+
+def product(left: jax.Array, right: jax.Array, *, transpose_right: bool = False) -> jax.Array:
+    """Summed in float32. float32 operands keep all their bits, at the price of more passes."""
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+    axes = (((1,), (int(transpose_right),)), ((), ()))
+    return lax.dot_general(left, right.astype(left.dtype), axes, precision, jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """A logit is `unit * score`, with `unit > 0`, so that the scale can ride on the exponent's multiply."""
+
+    scale: float
+    soft_cap: float | None
+
+    @classmethod
+    def of(cls, settings: Settings) -> Scoring:
+        return cls(settings.scale, settings.soft_cap)
+
+    @property
+    def unit(self) -> float:
+        return self.soft_cap or (self.scale if self.scale > 0 else 1.0)
+
+    def scores(self, products: jax.Array) -> jax.Array:
+        if self.soft_cap:
+            return jnp.tanh(products * (self.scale / self.soft_cap))
+        return products if self.scale > 0 else products * self.scale
+
+    def exp(self, scores: jax.Array) -> jax.Array:
+        return jnp.exp2(scores * (self.unit * LOG2_E))
+
+
+class Piece(NamedTuple):
+    """The part of a tile that goes through the matrix unit in one product."""
+
+    head: int
+    queries: range
+    keys: range
+
+    def mask(self, scores: jax.Array, allowed: jax.Array | None) -> jax.Array:
+        if allowed is None:
+            return scores
+        own = allowed[self.keys.start : self.keys.stop, self.queries.start : self.queries.stop]
+        return jnp.where(own, scores, -jnp.inf)
+
+
+def pieces(tiling: Tiling, most_queries: int, most_keys: int) -> list[Piece]:
+    def parts(size: int, most: int) -> list[range]:
+        return [range(start, min(start + most, size)) for start in range(0, size, most)]
+
+    return [
+        Piece(head, queries, keys)
+        for keys in parts(tiling.tile_kv, most_keys)
+        for head in range(tiling.heads)
+        for queries in parts(tiling.tile_q, most_queries)
+    ]
+
+
+def overlapped[Item, Started](
+    items: Iterable[Item],
+    start: Callable[[Item], Started],
+    finish: Callable[[Item, Started], None],
+    lead: int,
+) -> None:
+    """Starts each item `lead` items before finishing it.
+
+    The matrix unit works in program order, so this gives it products to do during each softmax.
+    """
+    pending: collections.deque[tuple[Item, Started]] = collections.deque()
+    for item in items:
+        pending.append((item, start(item)))
+        if len(pending) > lead:
+            finish(*pending.popleft())
+    while pending:
+        finish(*pending.popleft())
