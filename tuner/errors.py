@@ -1,0 +1,17 @@
+"""Errors that the command line shows as one line."""
+
+
+class TunerError(Exception):
+    """The search cannot go on, and the message says what to change."""
+
+
+class ReplayError(TunerError):
+    """The replay does not understand a listing, or its result fails a check."""
+
+
+class NothingFits(TunerError):
+    """No configuration that ran stays within the HBM budget."""
+
+    def __init__(self, message: str, smallest_hbm_bytes: int) -> None:
+        super().__init__(message)
+        self.smallest_hbm_bytes = smallest_hbm_bytes
