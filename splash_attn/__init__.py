@@ -19,6 +19,7 @@ from splash_attn.masks import (
     make_random_mask,
 )
 from splash_attn.masks.pattern import SegmentIds
+from splash_attn.sharding import balance_sequence, context_parallel_attention, restore_sequence
 from splash_attn.splash_attention_kernel import (
     make_masked_mha_reference,
     make_masked_mqa_reference,
@@ -40,6 +41,8 @@ __all__ = [
     "NumpyMask",
     "QKVLayout",
     "SegmentIds",
+    "balance_sequence",
+    "context_parallel_attention",
     "dot_product_attention",
     "flax_attention_fn",
     "make_causal_mask",
@@ -52,6 +55,7 @@ __all__ = [
     "make_splash_mha_single_device",
     "make_splash_mqa",
     "make_splash_mqa_single_device",
+    "restore_sequence",
     "splash_attention_kernel",
     "splash_attention_mask",
 ]

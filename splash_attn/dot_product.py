@@ -21,7 +21,7 @@ from splash_attn.masks.pattern import Array, Band, KeyIntervals, Pattern, Segmen
 _LAYOUT = "[batch, seq, heads, dim]"
 
 
-class _Scores(NamedTuple):
+class Scores(NamedTuple):
     """The shape of the score matrix, to which masks and biases broadcast."""
 
     batch: int
@@ -77,10 +77,10 @@ def dot_product_attention(
     Returns:
       `[batch, q_len, q_heads, dim_v]`, or that and the logsumexp.
     """
-    (q, k, v), added_axes = _operands(query, key, value)
-    scores = _Scores(*q.shape[:3], k.shape[2])
-    pattern = _mask_pattern(mask, scores, arguments.segments(segment_ids, scores.batch, *scores[2:]))
-    pattern = lowering.with_band(pattern, _band(is_causal, local_window_size))
+    (q, k, v), added_axes = heads_first(query, key, value)
+    scores = Scores(*q.shape[:3], k.shape[2])
+    pattern = mask_pattern(mask, scores, arguments.segments(segment_ids, scores.batch, *scores[2:]))
+    pattern = lowering.with_band(pattern, band_of(is_causal, local_window_size))
 
     q_lengths = _lengths("query_seq_lengths", query_seq_lengths, scores.batch)
     kv_lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, scores.batch)
@@ -88,7 +88,7 @@ def dot_product_attention(
     # A weight of 0 does not cancel a NaN, so what lies past the lengths is replaced.
     q, k, v = _fill_past(q, q_lengths), _fill_past(k, kv_lengths), _fill_past(v, kv_lengths)
 
-    q, static_scale = _apply_scale(q, scale)
+    q, static_scale = apply_scale(q, scale)
     options = autodiff.Options(
         scale=static_scale,
         soft_cap=arguments.soft_cap("logits_soft_cap", logits_soft_cap),
@@ -107,7 +107,7 @@ def dot_product_attention(
     return as_given(out, 0)
 
 
-def _operands(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[list[jax.Array], int]:
+def heads_first(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[list[jax.Array], int]:
     """Each as `[batch, heads, seq, dim]`, and how many leading axes the query lacked."""
     named = dict(
         zip(("query", "key", "value"), arguments.operands(query=query, key=key, value=value), strict=True)
@@ -125,7 +125,7 @@ def _with_four_axes[AnyArray: Array](array: AnyArray) -> AnyArray:
     return array[(None,) * (4 - array.ndim)] if array.ndim < 4 else array  # type: ignore[return-value]
 
 
-def _check_broadcasts(name: str, shape: Sequence[int], scores: _Scores) -> None:
+def _check_broadcasts(name: str, shape: Sequence[int], scores: Scores) -> None:
     if len(shape) > 4 or any(
         size not in (1, full) for size, full in zip(shape[::-1], scores[::-1], strict=False)
     ):
@@ -135,7 +135,7 @@ def _check_broadcasts(name: str, shape: Sequence[int], scores: _Scores) -> None:
         )
 
 
-def _mask_pattern(mask: Any, scores: _Scores, segments: SegmentIds | None) -> Pattern:
+def mask_pattern(mask: Any, scores: Scores, segments: SegmentIds | None) -> Pattern:
     if mask is None:
         return Pattern(scores.q_len, scores.kv_len, segments=segments)
     if is_mask(mask):
@@ -155,7 +155,7 @@ def _mask_pattern(mask: Any, scores: _Scores, segments: SegmentIds | None) -> Pa
     return lowering.array_pattern(_with_four_axes(mask), scores.q_len, scores.kv_len, segments)
 
 
-def _band(is_causal: bool, window: Any) -> Band:
+def band_of(is_causal: bool, window: Any) -> Band:
     band = Band(high=0) if checks.flag("is_causal", is_causal) else Band()
     if window is None:
         return band
@@ -163,7 +163,7 @@ def _band(is_causal: bool, window: Any) -> Band:
     return band.intersect(window_band(checked_window("local_window_size", sides)))
 
 
-def _bias(bias: ArrayLike | None, scores: _Scores) -> jax.Array | None:
+def _bias(bias: ArrayLike | None, scores: Scores) -> jax.Array | None:
     if bias is None:
         return None
     array = arguments.as_array("bias", bias)
@@ -186,7 +186,7 @@ def _lengths(name: str, value: ArrayLike | None, batch: int) -> jax.Array | None
 
 
 def _length_intervals(
-    q_lengths: jax.Array | None, kv_lengths: jax.Array | None, scores: _Scores
+    q_lengths: jax.Array | None, kv_lengths: jax.Array | None, scores: Scores
 ) -> KeyIntervals | None:
     if q_lengths is None and kv_lengths is None:
         return None
@@ -203,7 +203,7 @@ def _fill_past(array: jax.Array, lengths: jax.Array | None, padding: float = 0) 
     return jnp.where(jnp.expand_dims(is_valid, range(3, array.ndim)), array, padding)
 
 
-def _apply_scale(q: jax.Array, scale: ArrayLike | None) -> tuple[jax.Array, float]:
+def apply_scale(q: jax.Array, scale: ArrayLike | None) -> tuple[jax.Array, float]:
     """Kernels compile their scale in, so a traced one goes into the queries, for one more rounding."""
     if scale is None:
         return q, q.shape[-1] ** -0.5
@@ -215,3 +215,10 @@ def _apply_scale(q: jax.Array, scale: ArrayLike | None) -> tuple[jax.Array, floa
         )
     wide = jnp.promote_types(q.dtype, jnp.float32)
     return (q.astype(wide) * scale.reshape(()).astype(wide)).astype(q.dtype), 1.0
+
+
+_Scores = Scores
+_operands = heads_first
+_mask_pattern = mask_pattern
+_band = band_of
+_apply_scale = apply_scale

@@ -38,6 +38,14 @@ def random_inputs(
     )
 
 
+def quick_jit(function, *args):
+    """`jax.jit(function)(*args)`. On a CPU, optimising a small program takes longer than running it."""
+    is_small = jax.default_backend() == "cpu" and all(np.size(x) <= 2**17 for x in jax.tree.leaves(args))
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0} if is_small else None)(
+        *args
+    )
+
+
 def assert_meets_bar(actual, plain, exact, name="result"):
     """The bar on one array. Infinities must match exactly."""
     assert actual.shape == exact.shape, f"{name}: shape {actual.shape}, expected {exact.shape}"
@@ -55,11 +63,13 @@ def assert_matches(function, plain_function, *args, gradients=True):
     """The bar on every output of `function(*args)`, and on its gradient for every argument.
 
     `plain_function` takes the same pytrees of floats, and is run in their dtypes and in float64.
+    Returns what it checked, as `{"outputs": ..., "gradients": ...}`.
     """
     shapes = jax.eval_shape(plain_function, *args)
     cotangents = _random_like(shapes) if gradients else None
     actual = _evaluate(function, args, cotangents)
     _assert_trees_meet_bar(actual, *_plain_and_exact(plain_function, args, cotangents))
+    return actual
 
 
 def assert_accurate(attend, inputs: Inputs, scale, soft_cap=None, *, gradients=True):
@@ -105,7 +115,7 @@ def _evaluate(function, args, cotangents):
         outputs, pull_back = jax.vjp(function, *args)
         return {"outputs": outputs, "gradients": pull_back(cotangents)}
 
-    return jax.device_get(jax.jit(run)(args, cotangents))
+    return jax.device_get(quick_jit(run, args, cotangents))
 
 
 def _plain_and_exact(function, args, cotangents):
