@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from splash_attn.backend import Inputs, Outputs
+from splash_attn.dispatch import jax_internals
 from splash_attn.dispatch.choice import mesh_of
 from splash_attn.dispatch.placement import Placement, as_axes
 from splash_attn.varying import vary_together
@@ -40,6 +41,9 @@ def map_over_devices(
 
     def explicit_part(spec: jax.P) -> jax.P:
         return jax.P(*(tuple(a for a in as_axes(entry) if a in mesh.explicit_axes) or None for entry in spec))
+
+    if not (axes := axes - jax_internals.vmapped_mesh_axes()):
+        return function
 
     def mapped(*arguments: Any) -> Any:
         with contextlib.ExitStack() as stack:

@@ -6,13 +6,18 @@ import contextlib
 import functools
 from typing import Any
 
-from jax._src import config, custom_partitioning, xla_bridge
+from jax._src import config, core, custom_partitioning, xla_bridge
 from jax._src.interpreters.batching import BatchTracer
 from jax._src.lib import xla_client
 
 
 def is_vmapped(value: object) -> bool:
     return isinstance(value, BatchTracer) and value.batch_dim is not None
+
+
+def vmapped_mesh_axes() -> frozenset[Any]:
+    """The explicit mesh axes that an enclosing `vmap` has mapped over, and so hidden."""
+    return core.get_axis_env().explicit_mesh_axis_names
 
 
 def without_vma_checks() -> contextlib.AbstractContextManager[Any]:

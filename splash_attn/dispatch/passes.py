@@ -15,6 +15,8 @@ from splash_attn.backend import Cotangents, Gradients, Inputs, Outputs
 from splash_attn.dispatch import jax_internals, lowering
 from splash_attn.dispatch.automatic import split_over_automatic_axes
 from splash_attn.dispatch.choice import Operands, Options, expected_target, mesh_of
+from splash_attn.dispatch.explicit import map_over_devices
+from splash_attn.dispatch.placement import as_axes
 from splash_attn.varying import vary_together
 
 pass_p = core.Primitive("splash_attention")
@@ -49,18 +51,28 @@ def fold_into_batch(
     **_: Any,
 ) -> tuple[list[jax.Array], list[int]]:
     """The batching rule of a primitive over a flattened tuple that starts with `Inputs`."""
-    size = next(leaf.shape[dim] for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
-    batch = leaves[0].shape[1 if dims[0] == 0 else 0]
+    leaves = [
+        x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(leaves, dims, strict=True)
+    ]
     may_broadcast = range(3, tree.children()[0].num_leaves)
 
-    def fold(position: int, leaf: jax.Array, dim: int | None) -> jax.Array:
-        if dim is None and position in may_broadcast and leaf.shape[0] == 1:
-            return leaf
-        leaf = leaf[None] if dim is None else jnp.moveaxis(leaf, dim, 0)
-        return jnp.broadcast_to(leaf, (size, batch, *leaf.shape[2:])).reshape(size * batch, *leaf.shape[2:])
+    def run(*leaves: jax.Array) -> list[jax.Array]:
+        size = next(x.shape[0] for x, dim in zip(leaves, dims, strict=True) if dim is not None)
+        batch = leaves[0].shape[1]
 
-    results = bind(tree.unflatten(map(fold, range(len(leaves)), leaves, dims)), options)
-    return [result.reshape(size, batch, *result.shape[1:]) for result in results], [0] * len(results)
+        def fold(position: int, leaf: jax.Array) -> jax.Array:
+            if position in may_broadcast and leaf.shape[:2] == (1, 1):
+                return leaf[0]
+            return jnp.broadcast_to(leaf, (size, batch, *leaf.shape[2:])).reshape(-1, *leaf.shape[2:])
+
+        results = bind(tree.unflatten(fold(*pair) for pair in enumerate(leaves)), options)
+        return [result.reshape(size, batch, *result.shape[1:]) for result in results]
+
+    # A mapped axis that is explicitly sharded was hidden when the call was split over the mesh.
+    axes = max((as_axes(jax.typeof(leaf).sharding.spec[0]) for leaf in leaves), key=len)
+    specs = tuple(jax.P() if dim is None else jax.P(axes) for dim in dims)
+    results = map_over_devices(run, mesh_of(leaves), {*axes}, specs, jax.P(axes))(*leaves)
+    return results, [0] * len(results)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)

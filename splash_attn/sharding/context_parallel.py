@@ -72,18 +72,18 @@ def context_parallel_attention(
         raise TypeError(
             "mask must be a Mask of the whole sequence. Use NumpyMask, or segment_ids for padding."
         )
-    (q, k, v), added_axes = dot_product._operands(query, key, value)
+    (q, k, v), added_axes = dot_product.heads_first(query, key, value)
     mesh = mesh_of((q, k, v))
     axes = _mesh_axes("axis_name", axis_name, mesh)
     split = SequenceSplit(math.prod(mesh.shape[axis] for axis in axes), checks.flag("balanced", balanced))
     copies = split.shards if _is_manual(axes, mesh) else 1
-    scores = dot_product._Scores(*q.shape[:2], q.shape[2] * copies, k.shape[2] * copies)
+    scores = dot_product.Scores(*q.shape[:2], q.shape[2] * copies, k.shape[2] * copies)
     split.chunk_length(scores.q_len, "query's sequence")
     split.chunk_length(scores.kv_len, "key's sequence")
 
-    pattern = dot_product._mask_pattern(mask, scores, None)
-    pattern = lowering.with_band(pattern, dot_product._band(is_causal, local_window_size))
-    q, static_scale = dot_product._apply_scale(q, scale)
+    pattern = dot_product.mask_pattern(mask, scores, None)
+    pattern = lowering.with_band(pattern, dot_product.band_of(is_causal, local_window_size))
+    q, static_scale = dot_product.apply_scale(q, scale)
     options = Options(
         scale=static_scale,
         soft_cap=arguments.soft_cap("logits_soft_cap", logits_soft_cap),
