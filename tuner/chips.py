@@ -59,3 +59,11 @@ def chip_name(text: str) -> str:
         if re.fullmatch(pattern, bare):
             return chip
     raise TunerError(f"chip {text!r} is unknown; choose from {', '.join(CHIPS)}.")
+
+
+def peak_macs_per_s(chip: str) -> float:
+    """No timing can beat this."""
+    if chip not in TPUS:
+        return 0.55e15
+    tpu = TPUS[chip]
+    return tpu.cores * tpu.matrix_macs_per_cycle * tpu.clock_hz

@@ -27,16 +27,16 @@ from tuner.errors import ReplayError, TunerError
 from tuner.replay import KernelTime, operands, replay
 
 # What hardware adds to the schedule, as `benchmarks.replay_accuracy` fits it to published v6e timings.
-SLOWDOWN = 1.1
-MS_PER_GRID_STEP = 1.3e-4
+SLOWDOWN = 1.079
+MS_PER_GRID_STEP = 1.62e-4
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     kernels: dict[str, KernelTime]
     """Pallas kernels and XLA's own, by HLO instruction."""
-    grid_steps: int
-    """Of the Pallas kernels."""
+    pallas: tuple[str, ...]
+    """The names of the Pallas kernels."""
     by_bandwidth: tuple[str, ...] = ()
     """Those of XLA's own that data steers, as it does a sort. They are timed by the bytes that they move."""
 
@@ -46,8 +46,20 @@ class Estimate:
         return sum(kernel.ms for kernel in self.kernels.values())
 
     @property
+    def grid_steps(self) -> int:
+        return sum(self.kernels[name].grid_steps for name in self.pallas)
+
+    @property
+    def calibrated(self) -> dict[str, float]:
+        """Each kernel's ms, with what hardware adds."""
+        return {
+            name: SLOWDOWN * kernel.ms + MS_PER_GRID_STEP * kernel.grid_steps * (name in self.pallas)
+            for name, kernel in self.kernels.items()
+        }
+
+    @property
     def calibrated_ms(self) -> float:
-        return SLOWDOWN * self.ms + MS_PER_GRID_STEP * self.grid_steps
+        return sum(self.calibrated.values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +94,7 @@ class Compiled:
         counted = sum(kernels[name].matrix_macs for name in pallas)
         if counted < useful_macs:
             raise ReplayError(f"the replay met only {counted / useful_macs:.0%} of the matrix work")
-        return Estimate(kernels, sum(kernels[name].grid_steps for name in pallas), tuple(by_bandwidth))
+        return Estimate(kernels, tuple(pallas), tuple(by_bandwidth))
 
     def bandwidth_time(self, name: str) -> KernelTime:
         """The time to pass an instruction's operands and results through HBM."""
@@ -104,6 +116,7 @@ def enter() -> Path:
         TPU_SKIP_MDS_QUERY="1",  # Or libtpu asks a cloud metadata server.
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_WORKER_ID="0",
+        TPU_LOG_DIR="disabled",
         TPU_ACCELERATOR_TYPE="v5litepod-4",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
         LIBTPU_INIT_ARGS=f"{dump} {only_final} {os.environ.get('LIBTPU_INIT_ARGS', '')}",

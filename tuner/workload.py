@@ -24,7 +24,7 @@ _COUNTS = (
     *("batch", "seq", "q_heads", "head_dim", "kv_heads", "head_dim_v", "kv_seq", "window", "chunk"),
     *("batch_shards", "head_shards", "seq_shards"),
 )
-_MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents"}
+MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents"}
 _SYNONYMS = {
     **dict.fromkeys(("none", "dense", "bidirectional"), "full"),
     **dict.fromkeys(("local", "sliding", "sliding_window"), "window"),
@@ -144,7 +144,7 @@ class Workload:
 
     def _check_mask(self) -> None:
         if isinstance(self.mask, str):
-            if (needed := _MASK_PARAMETERS.get(self.mask)) and not getattr(self, needed):
+            if (needed := MASK_PARAMETERS.get(self.mask)) and not getattr(self, needed):
                 raise TunerError(f"the {self.mask} mask needs a size, such as --{needed} 1k.")
             if self.mask == "full" and (self.window or self.chunk):
                 raise TunerError("window and chunk are causal; leave them out, or choose another mask.")

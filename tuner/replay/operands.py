@@ -79,12 +79,12 @@ def _apply(equation: Any, inputs: list[Any], calls: list[PallasCall]) -> Sequenc
     if platforms := params.get("branches_platforms"):
         index = next(i for i, names in enumerate(platforms) if names is None or "tpu" in names)
         return _call(params["branches"][index], inputs[1:], calls)
-    if primitive.name in ("while", "scan", "cond"):
+    inner = next((params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), None)
+    if primitive.name in ("while", "scan", "cond", "reduce"):
         if _holds_kernel(equation):
             raise ReplayError(f"a kernel inside XLA's {primitive.name} is not modelled")
-    elif inner := next((params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), None):
-        if primitive.name != "reduce":
-            return _call(inner, inputs, calls)
+    elif inner is not None:
+        return _call(inner, inputs, calls)
     if primitive.name in ("sharding_constraint", "layout_constraint", "reshard"):
         return inputs
     if primitive.name == "platform_index" or any(x is None for x in inputs):

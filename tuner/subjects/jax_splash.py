@@ -18,7 +18,7 @@ from splash_attn.masks.pattern import FixedMask, Pattern
 from tuner.attention import Attention
 from tuner.chips import MIB, TPUS
 from tuner.errors import TunerError
-from tuner.subjects.fields import TILE_FIELDS
+from tuner.subjects.fields import TILE_FIELDS, block
 
 VMEM_OPTION = "xla_tpu_scoped_vmem_limit_kib"
 
@@ -58,7 +58,7 @@ class Kernels:
         return dict(zip(TILE_FIELDS[kernel], (q, kv, [size for size in kv if size <= 2048]), strict=False))
 
     def misfit(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
-        block_q, block_kv = (getattr(sizes, name) for name in TILE_FIELDS[kernel][:2])
+        block_q, block_kv = block(kernel, sizes)
         if block_q * block_kv > _LARGEST_TILE:
             return "the tile takes too long to compile"
         if self._tiles(block_q, block_kv) > _SMEM_TABLE_ENTRIES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from splash_attn.block_sizes import BlockSizes
 from splash_attn.dispatch import passes
 from tuner.attention import Attention
 from tuner.errors import TunerError
+from tuner.subjects.fields import inner_tile
+
+_MOST_UNROLLED_SCORES = 1 << 21
 
 
 class Kernels:
@@ -50,6 +54,8 @@ class Kernels:
         return self._backend.search_space(kernel, self._problem, self._chip)
 
     def misfit(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
+        if self._chip in TPU_CHIPS and _unrolled_scores(kernel, sizes) > _MOST_UNROLLED_SCORES:
+            return "the tile takes too long to compile"
         return self._backend.misfit(kernel, sizes, self._problem, self._chip)
 
     def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
@@ -68,3 +74,9 @@ class Kernels:
     def _resolve(self, requested: BlockSizes | None) -> BlockSizes:
         tuned = defaults.nearest(self._chip, self._problem)
         return self._backend.resolve_block_sizes(requested, tuned, self._problem, self._chip)
+
+
+def _unrolled_scores(kernel: Kernel, sizes: BlockSizes) -> int:
+    """The TPU compiler unrolls an inner tile over all of a step's heads."""
+    heads = sizes.heads_per_step if kernel == Kernel.FORWARD else sizes.heads_per_step_bwd
+    return (heads or 1) * math.prod(inner_tile(kernel, sizes))

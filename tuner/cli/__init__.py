@@ -1,0 +1,44 @@
+"""`splash-tune`."""
+
+from __future__ import annotations
+
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from tuner.cli import arguments
+from tuner.errors import NothingFits, TunerError
+
+_KEYWORDS = re.compile(
+    r"(?<![\w/.'-])(hbm_budget|trial_timeout|model_config|(?:q|kv)_heads|head_dim(?:_v)?|kv_seq|soft_cap"
+    r"|(?:batch|head|seq)_shards|seq_strategy)\b(?! in )"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 1 if nothing fits the budget, 2 for any other error, and 130 if interrupted."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        options = arguments.parse(sys.argv[1:] if argv is None else argv)
+        from tuner.cli import commands  # Imports JAX, which --help need not wait for.
+
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            getattr(commands, options.command)(options)
+    except (TunerError, OSError) as error:
+        message = _KEYWORDS.sub(lambda name: "--" + name[0].replace("_", "-"), str(error))
+        print(f"splash-tune: {message}", file=sys.stderr)
+        return 1 if isinstance(error, NothingFits) else 2
+    except KeyboardInterrupt:
+        print("splash-tune: interrupted. A search resumes when it is run again.", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"splash-tune: warning: {message}", file=sys.stderr)

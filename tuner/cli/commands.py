@@ -1,0 +1,114 @@
+"""What each command does with its flags."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from splash_attn.backend import TPU_CHIPS
+from splash_attn.block_sizes import BlockSizes
+from tuner import files, layouts, model_config, report, summary, tables, tuning
+from tuner.bench import TRIAL_TIMEOUT_S, open_bench
+from tuner.chips import chip_name
+from tuner.errors import TunerError
+from tuner.search import Limits
+from tuner.studies import open_storage
+from tuner.units import parse_count, parse_seconds
+from tuner.workload import MASK_PARAMETERS, MASKS, Workload, choice
+
+
+def tune(options: argparse.Namespace) -> None:
+    flags, workload, outputs = _split(options)
+    if "hbm_budget" in flags:
+        flags["hbm_budget"] = " ".join(flags["hbm_budget"])
+    result = tuning.tune(workload, **flags)
+    try:
+        if "out" in outputs:
+            result.save(outputs["out"])
+        if "report" in outputs:
+            files.write_text(outputs["report"], report.page(result))
+    finally:
+        print(summary.of_search(result))
+
+
+def relayout(options: argparse.Namespace) -> None:
+    flags, workload, outputs = _split(options)
+    if "block_sizes" in flags:
+        try:
+            flags["block_sizes"] = BlockSizes.load(flags["block_sizes"])
+        except ValueError as error:
+            raise TunerError(str(error)) from None
+    costs = layouts.relayout(workload, **flags)
+    try:
+        if "out" in outputs:
+            files.write_json(outputs["out"], [cost.to_dict() for cost in costs])
+    finally:
+        print(summary.describe(workload), summary.of_layouts(costs), sep="\n\n")
+
+
+def defaults(options: argparse.Namespace) -> None:
+    flag = vars(options).get
+    chips = [chip_name(name) for name in _listed(flag("chip", TPU_CHIPS))]
+    names = _listed(flag("workloads", list(tables.WORKLOADS)))
+    if unknown := [name for name in names if name not in tables.WORKLOADS]:
+        raise TunerError(f"workload {unknown[0]!r} is unknown; choose from {', '.join(tables.WORKLOADS)}.")
+    timeout_s = parse_seconds("timeout", options.timeout) if "timeout" in options else math.inf
+    limits = Limits(
+        parse_count("trials", flag("trials", tuning.TRIALS)), timeout_s=timeout_s, seed=flag("seed", 0)
+    )
+    storage = open_storage(flag("storage"))
+    for chip in chips:
+        path = Path(flag("out", tables.SHIPPED)) / f"{chip}.json"
+        files.check_writable("--out", path)
+        with open_bench(chip, flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)) as bench:
+            wanted = names if flag("afresh") else tables.unfinished(path, names, limits.trials)
+            tables.make_table(bench, wanted, limits, storage, path)
+
+
+def _split(options: argparse.Namespace) -> tuple[dict[str, Any], Workload, dict[str, str]]:
+    """The keywords of the Python function, the workload, and the files to write."""
+    flags = dict(vars(options))
+    del flags["command"]
+    flags["progress"] = not flags.pop("quiet", False)
+    outputs = {name: flags.pop(name) for name in ("out", "report") if name in flags}
+    for name, path in outputs.items():
+        files.check_writable(f"--{name}", path)
+    named = [path for path in (*outputs.values(), flags.get("model_config"), flags.get("storage")) if path]
+    if len({Path(path).resolve() for path in named}) < len(named):
+        raise TunerError("--out, --report, --storage and --model-config must name different files.")
+    given = {
+        field.name: flags.pop(field.name) for field in dataclasses.fields(Workload) if field.name in flags
+    }
+    return flags, _workload(given, flags.pop("model_config", None)), outputs
+
+
+def _workload(given: dict[str, Any], config: str | None) -> Workload:
+    shape = {} if config is None else model_config.read(config)
+    if "mask" in given:
+        name, *size = re.split("[:=]", given["mask"], maxsplit=1)
+        given["mask"] = choice("mask", name, MASKS)
+        parameter = MASK_PARAMETERS.get(given["mask"])
+        if size and parameter is None:
+            raise TunerError(f"the {given['mask']} mask takes no size; write --mask {given['mask']}.")
+        if size and parameter:
+            given[parameter] = size if parameter == "documents" else size[0]
+        # A mask named outright replaces the model's own.
+        shape = {
+            name: value for name, value in shape.items() if name not in {"window", "chunk"} - {parameter}
+        }
+    if "documents" in given:
+        given["documents"] = _listed(given["documents"])
+    shape |= given
+    if missing := [name for name in ("seq", "q_heads", "head_dim") if name not in shape]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in missing)
+        raise TunerError(f"the workload needs {flags}{'' if config else ', or --model-config'}; see --help.")
+    return Workload(**shape)
+
+
+def _listed(words: Any) -> list[str]:
+    """Separated by spaces or by commas."""
+    return [item.strip() for word in words for item in word.split(",") if item.strip()]
