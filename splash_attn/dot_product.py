@@ -215,10 +215,3 @@ def apply_scale(q: jax.Array, scale: ArrayLike | None) -> tuple[jax.Array, float
         )
     wide = jnp.promote_types(q.dtype, jnp.float32)
     return (q.astype(wide) * scale.reshape(()).astype(wide)).astype(q.dtype), 1.0
-
-
-_Scores = Scores
-_operands = heads_first
-_mask_pattern = mask_pattern
-_band = band_of
-_apply_scale = apply_scale

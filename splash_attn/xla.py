@@ -231,8 +231,19 @@ def _visits(pattern: Pattern, block_q: int, block_kv: int) -> tuple[Any, Any]:
     may_be_live = live_anywhere(Pattern(pattern.q_len, pattern.kv_len, pattern.band, pattern.fixed))
     steps = max(may_be_live.sum(-1).max(), 1)
     columns = np.argsort(~may_be_live, axis=-1, stable=True)[:, :steps].astype(np.int32)
-    live = live_anywhere(pattern) if jax.tree.leaves(pattern) else may_be_live
+    live = _any_under_vmap(live_anywhere(pattern)) if jax.tree.leaves(pattern) else may_be_live
     return columns, array_module(live).take_along_axis(live, columns, axis=-1)
+
+
+@jax.custom_batching.custom_vmap
+def _any_under_vmap(flags: jax.Array) -> jax.Array:
+    """`vmap` turns a branch on a mapped flag into a select, which skips nothing and has no transpose."""
+    return flags
+
+
+@_any_under_vmap.def_vmap
+def _any_over_mapped_axis(size: int, is_mapped: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _any_under_vmap(flags.any(0) if is_mapped[0] else flags), False
 
 
 def _block(length: int) -> int:
