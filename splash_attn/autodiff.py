@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from splash_attn import xla
 from splash_attn.backend import Cotangents, Gradients, Inputs, Outputs, Problem
-from splash_attn.dispatch import lowering, passes
+from splash_attn.dispatch import passes, primitives
 from splash_attn.dispatch.choice import Operands, Options, Target, choose_kernels, expected_target, mesh_of
 from splash_attn.dispatch.explicit import split_over_explicit_axes
 from splash_attn.varying import vary_together
@@ -51,7 +51,7 @@ def sink_tangents(sinks: jax.Array, outputs: Outputs, d_sinks: jax.Array) -> Out
 
 
 def _attend_shard(options: Options, inputs: Inputs, bias: jax.Array | None) -> Outputs:
-    if bias is None and options.implementation != "xla":
+    if bias is None:
         return passes.forward(inputs, options)
     if options.implementation != "xla":
         inputs = _checked(inputs, _NeedsXla(options, Problem.of(inputs), has_bias=True))
@@ -76,7 +76,7 @@ class _NeedsXla:
 
 def _checked(inputs: Inputs, check: _NeedsXla) -> Inputs:
     if (expected := expected_target(check.options, mesh_of(inputs))) is None:
-        return inputs._replace(q=lowering.check_at_lowering(inputs.q, check))
+        return inputs._replace(q=primitives.check_at_lowering(inputs.q, check))
     check(expected)
     return inputs
 
@@ -149,16 +149,18 @@ def _jvp_on_xla(
 
 
 def _lower_tangent(ctx: mlir.LoweringRuleContext, *values: Any, tree: Any, options: Options) -> Any:
-    return lowering.lower_inline(ctx, lambda *leaves: _xla_tangent(tree.unflatten(leaves), options), *values)
+    return primitives.lower_inline(
+        ctx, lambda *leaves: _xla_tangent(tree.unflatten(leaves), options), *values
+    )
 
 
 ad.primitive_jvps[passes.pass_p] = _pass_jvp
 
 _tangent_p = core.Primitive("splash_attention_tangent")
 _tangent_p.multiple_results = True
-_tangent_p.def_abstract_eval(lambda q, k, v, *_, **__: lowering.output_types(q, v))
-lowering.compile_when_eager(_tangent_p)
+_tangent_p.def_abstract_eval(lambda q, k, v, *_, **__: primitives.output_types(q, v))
+primitives.compile_when_eager(_tangent_p)
 mlir.register_lowering(_tangent_p, _lower_tangent)
 ad.primitive_transposes[_tangent_p] = _tangent_transpose
 ad.primitive_jvps[_tangent_p] = functools.partial(_jvp_on_xla, _xla_tangent)
-batching.primitive_batchers[_tangent_p] = functools.partial(passes.fold_into_batch, _bind_tangent)
+primitives.fold_vmap_into_batch(_tangent_p, _bind_tangent)

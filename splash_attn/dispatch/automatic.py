@@ -1,125 +1,67 @@
-"""Splits a pass over a mesh's automatic axes, once the compiler has settled the operands' shardings."""
+"""Splits a pass over the mesh axes that are still left when it is lowered.
+
+The compiler settles automatic shardings only after the kernels' shapes are fixed, and libtpu cannot call
+back (it lacks `custom_partitioning`). So the split follows the shardings that the program itself states.
+A wrong reading costs a reshard, and never changes a result.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding
+from jax.interpreters import mlir
 
-from splash_attn.backend import Gradients, Outputs, Problem
-from splash_attn.dispatch import jax_internals
-from splash_attn.dispatch.choice import Operands, Options, Target, choose_kernels, settings_for
-from splash_attn.dispatch.lowering import run_on_device
-from splash_attn.dispatch.placement import Placement
+from splash_attn.backend import Gradients, Inputs, Outputs
+from splash_attn.dispatch.annotations import Annotation, read_annotations
+from splash_attn.dispatch.choice import Operands
+from splash_attn.dispatch.explicit import map_over_devices
+from splash_attn.dispatch.placement import Axes, Placement, as_axes
 
-
-def split_over_automatic_axes(
-    operands: Operands, options: Options, expected: Target | None, mesh: Any
-) -> Outputs | Gradients:
-    if mesh.manual_axes:
-        whole = functools.partial(run_on_device, options=options, expected=expected)
-        if not mesh.auto_axes:
-            return whole(operands)
-        # Kernels need every axis manual, and `custom_partitioning` cannot work under some manual axes.
-        specs = {"in_specs": jax.P(), "out_specs": jax.P()}
-        return jax.shard_map(whole, **specs, axis_names={*mesh.auto_axes}, check_vma=False)(operands)
-    if mesh.size == 1:
-        return run_on_device(operands, options, expected)
-    if not mesh.empty and expected is not None and options.block_sizes is not None:
-        problem = Problem.of(operands.inputs)
-        if (kernels := choose_kernels(options, expected, problem)) is not None:
-            settings_for(kernels, options, problem)  # An error from inside the compiler is hard to read.
-
-    # With no mesh in sight, `jit`'s own `in_shardings` may still bring one.
-    @custom_partitioning
-    def splittable(operands: Operands) -> Outputs | Gradients:
-        return run_on_device(operands, options, expected, trace_now=mesh.empty)
-
-    rule, factors = _sharding_rule(operands)
-
-    def rule_for_lowering(mesh: Mesh, *_: Any) -> tuple[str, dict[str, Any]]:
-        if not mesh.empty and mesh.devices.flat[0].platform == "tpu":
-            jax_internals.register_partitioner_with_libtpu()
-        return rule, factors
-
-    partition = functools.partial(_partition, options, expected)
-    splittable.def_partition(partition, decode_shardings=False, sharding_rule=rule_for_lowering)
-    return splittable(operands)
+type Pass = Callable[[Operands], Outputs | Gradients]
 
 
-def _sharding_rule(operands: Operands) -> tuple[str, dict[str, Any]]:
-    """Tells the compiler that batch and heads pass through, and that nothing else can be split."""
-    q, k, v = operands.inputs[:3]
-    group = q.shape[1] // k.shape[1]
-    grouped = group > 1 and k.shape[1] > 1
-    whole: list[str] = []
-
-    def factors(shape: tuple[int, ...], heads: str) -> str:
-        names = [name if size > 1 else None for name, size in zip(("batch", heads), shape, strict=False)]
-        names += [None] * (len(shape) - 2)
-        for position, name in enumerate(names):
-            if name is None:
-                whole.append(f"whole{len(whole)}")
-                names[position] = whole[-1]
-        return " ".join(map(str, names))
-
-    q_heads = "(heads group)" if grouped else "heads"
-    arguments = [
-        factors(x.shape, "heads" if i in (1, 2) else q_heads) for i, x in enumerate(jax.tree.leaves(operands))
-    ]
-    if operands.is_backward:
-        results = [factors(q.shape, q_heads), factors(k.shape, "heads"), factors(v.shape, "heads")]
-    else:
-        results = [factors((*q.shape[:3], v.shape[3]), q_heads), factors(q.shape[:3], q_heads)]
-    sizes = {"group": group} if grouped else {}
-    return f"{', '.join(arguments)} -> {', '.join(results)}", {
-        "need_replication_factors": tuple(whole),
-        **sizes,
-    }
+class _Dimension(NamedTuple):
+    size: int
+    axes: Axes
 
 
-def _partition(
-    options: Options, expected: Target | None, mesh: Mesh, arguments: tuple[Operands], results: Any
-) -> tuple[Mesh, Callable[[Operands], Any], Any, Any]:
-    (operands,) = arguments
-    q = operands.inputs.q
-    finest = min((q, results[0]), key=lambda x: math.prod(x.sharding.shard_shape(x.shape)[:2]))
-    if mesh.empty:
-        mesh = Mesh(np.array(sorted(q.sharding.device_set, key=lambda device: device.id)), ("devices",))
-        placement = Placement((), (), ())
-    else:
-        mesh = _prime_mesh(mesh)
-        placement = Placement.of(
-            q, operands.inputs.k, mesh, _axes_of(finest, 0, mesh), _axes_of(finest, 1, mesh)
-        )
+def needs_splitting(mesh: Any) -> bool:
+    """Kernels run on one device or, once any mesh axis is manual, only if all are."""
+    return not mesh.are_all_axes_manual if mesh.manual_axes else mesh.size > 1 or bool(mesh.explicit_axes)
+
+
+def split_over_devices(ctx: mlir.LoweringRuleContext, run: Pass, types: Operands, mesh: Any) -> Pass | None:
+    """`run` on each device's shard, or None if there is nothing to split over."""
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if not (devices > 1 if mesh.empty else needs_splitting(mesh)):
+        return None
+    annotations = read_annotations(ctx.module_context.module)
+    if mesh.empty:  # Only `jit`'s own shardings have one.
+        meshes = (found.mesh for found in annotations if math.prod(found.mesh.values()) == devices)
+        sizes = next(meshes, {"devices": devices})
+        kinds = (jax.sharding.AxisType.Auto,) * len(sizes)
+        mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), kinds)
+    placement = _placement(types.inputs, mesh, annotations)
     q_spec, kv_spec = placement.q_spec, placement.kv_spec
-    argument_specs = jax.tree.map(lambda _: q_spec, operands)._replace(
-        inputs=placement.specs(operands.inputs)
+    specs = jax.tree.map(lambda _: q_spec, types)._replace(inputs=placement.specs(types.inputs))
+    out_specs = Gradients(q_spec, kv_spec, kv_spec) if types.is_backward else q_spec
+    return map_over_devices(
+        functools.partial(_run_shard, run, placement), mesh, (specs,), out_specs, check_vma=False
     )
-    result_specs = Gradients(q_spec, kv_spec, kv_spec) if operands.is_backward else Outputs(q_spec, q_spec)
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (result_specs, (argument_specs,)))
-    target = expected if expected and expected.device_kind else Target.of(mesh.devices.flat[0])
-    return mesh, functools.partial(_run_shard, options, target, placement), *shardings
 
 
-def _run_shard(options: Options, target: Target, placement: Placement, operands: Operands) -> Any:
+def _run_shard(run: Pass, placement: Placement, operands: Operands) -> Any:
     inputs = operands.inputs
     own_kv = functools.partial(placement.own_kv, inputs.q.shape[1])
     own = inputs._replace(k=own_kv(inputs.k), v=own_kv(inputs.v))
-
-    def run(pattern: Any) -> Any:
-        shard = operands._replace(inputs=own._replace(pattern=pattern))
-        return run_on_device(shard, options, target, trace_now=False)
-
-    results = placement.with_own_masks(run, inputs.pattern)
+    results: Any = placement.with_own_masks(
+        lambda pattern: run(operands._replace(inputs=own._replace(pattern=pattern))), inputs.pattern
+    )
     if not operands.is_backward or not placement.group:
         return results
 
@@ -131,23 +73,55 @@ def _run_shard(options: Options, target: Target, placement: Placement, operands:
     return Gradients(results.q, total(results.k, inputs.k), total(results.v, inputs.v))
 
 
-def _prime_mesh(mesh: Mesh) -> Mesh:
-    """The same devices with every axis cut into primes, so that kv heads can take part of an axis."""
-    sizes = []
-    for size in mesh.axis_sizes:
-        for prime in itertools.takewhile(lambda _: size > 1, itertools.count(2)):  # noqa: B023
-            while size % prime == 0:
-                sizes.append(prime)
-                size //= prime
-    return Mesh(mesh.devices.reshape(sizes), tuple(f"axis{i}" for i in range(len(sizes))))
+def _placement(inputs: Inputs, mesh: Any, annotations: Sequence[Annotation]) -> Placement:
+    """Follows an array shaped like the queries. Without one, the batch follows any array that starts
+    `[batch, seq]`, and the heads take every other axis that the program uses."""
+    q: Any = inputs.q
+    seen = (_dimensions(found, mesh) for found in annotations)
+    arrays = [array for array in seen if any(dimension.axes for dimension in array)]
+    batch, heads = next(filter(None, (_as_queries(array, q.shape) for array in arrays)), (None, ()))
+    if batch is None:
+        batch = next(filter(None, (_batch_axes(array, q.shape) for array in arrays)), ())
+        used = {axis for array in arrays for dimension in array for axis in dimension.axes}
+        heads = tuple(axis for axis in mesh.auto_axes if axis in used and axis not in batch)
+    # An explicit axis is left only if `vmap` hid it, and then it splits the batch.
+    return Placement.of(q, inputs.k, mesh, as_axes(q.sharding.spec[0]) + batch, heads)
 
 
-def _axes_of(array: Any, dimension: int, mesh: Mesh) -> list[str]:
-    """The mesh axes along which a step moves the shard in `dimension`, longest stride first."""
-    slices = array.sharding.devices_indices_map(array.shape)
-    neighbours = (mesh.devices[tuple(step)] for step in np.eye(mesh.devices.ndim, dtype=int))
-    strides = {
-        axis: slices[device][dimension].start
-        for axis, device in zip(mesh.axis_names, neighbours, strict=True)
-    }
-    return sorted((axis for axis, stride in strides.items() if stride), key=lambda axis: -strides[axis])
+def _dimensions(annotation: Annotation, mesh: Any) -> list[_Dimension]:
+    """The array as it looks from here, where the manual axes have already split it."""
+    if annotation.mesh != {str(axis): size for axis, size in mesh.shape.items()}:
+        return []
+    manual = {str(axis) for axis in mesh.manual_axes}
+    automatic = {str(axis): axis for axis in mesh.auto_axes if mesh.shape[axis] > 1}
+    return [
+        _Dimension(
+            size // math.prod(annotation.mesh[name] for name in names if name in manual),
+            tuple(automatic[name] for name in names if name in automatic),
+        )
+        for size, names in zip(annotation.shape, annotation.axes, strict=True)
+    ]
+
+
+def _as_queries(array: list[_Dimension], q_shape: tuple[int, ...]) -> tuple[Axes, Axes] | None:
+    """The batch and head axes of `[*batch, seq, heads, dim]` or `[*batch, heads, seq, dim]`."""
+    batch, heads, length, dim = q_shape
+    if len(array) < 3 or array[-1].size != dim or math.prod(d.size for d in array[:-3]) != batch:
+        return None
+    for seq, head in (array[-3:-1], array[-2:-4:-1]):
+        if (seq.size, head.size) == (length, heads):
+            # Exchanging a split sequence for split heads is cheaper than gathering it.
+            return _joined(array[:-3]), head.axes + seq.axes + array[-1].axes
+    return None
+
+
+def _batch_axes(array: list[_Dimension], q_shape: tuple[int, ...]) -> Axes:
+    """Those of `[*batch, seq, ...]`. Token arrays often hold one more position, for the labels."""
+    for count, dimension in enumerate(array):
+        if dimension.size - q_shape[2] in (0, 1) and math.prod(d.size for d in array[:count]) == q_shape[0]:
+            return _joined(array[:count])
+    return ()
+
+
+def _joined(dimensions: Sequence[_Dimension]) -> Axes:
+    return tuple(axis for dimension in dimensions for axis in dimension.axes)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import re
 import warnings
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 
@@ -76,8 +76,9 @@ class Kernels(NamedTuple):
 
 
 def mesh_of(tree: Any) -> jax.sharding.AbstractMesh:
-    """The mesh in force, or else that of the first array with one. It may be empty."""
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    """The mesh in force, or else that of the first array or type with one. It may be empty."""
+    types = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves(tree))
+    meshes = (kind.sharding.mesh for kind in types)
     current = jax.sharding.get_abstract_mesh()
     return next((mesh for mesh in meshes if not mesh.empty), current) if current.empty else current
 
@@ -139,6 +140,16 @@ def run_pass(operands: Operands, options: Options, target: Target) -> Outputs | 
     if outputs is None or cotangents is None:
         return kernels.backend.forward(inputs, settings)
     return kernels.backend.backward(inputs, outputs, cotangents, settings)
+
+
+def refuse_platform(options: Options, target: Target, problem: Problem) -> NoReturn:
+    """For kernels named on a platform that cannot run them. Faults that theirs would not cure come first."""
+    if (kernels := choose_kernels(options, target, problem)) is not None:
+        settings_for(kernels, options, problem)
+    raise ValueError(
+        f'implementation="{options.implementation}" cannot be compiled for a {target.platform.upper()}. '
+        "Pass interpret=True to run its kernels here, or implementation=None to follow the platform."
+    )
 
 
 @functools.cache

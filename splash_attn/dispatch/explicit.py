@@ -11,7 +11,7 @@ import jax
 from splash_attn.backend import Inputs, Outputs
 from splash_attn.dispatch import jax_internals
 from splash_attn.dispatch.choice import mesh_of
-from splash_attn.dispatch.placement import Placement, as_axes
+from splash_attn.dispatch.placement import Axes, Placement, as_axes
 from splash_attn.varying import vary_together
 
 type Attention = Callable[[Inputs, jax.Array | None], Outputs]
@@ -31,19 +31,23 @@ def split_over_explicit_axes(attention: Attention, inputs: Inputs, bias: jax.Arr
             lambda own: attention(inputs._replace(pattern=own), bias), inputs.pattern
         )
 
-    return map_over_devices(on_device, mesh, {*mesh.explicit_axes}, specs, placement.q_spec)(inputs, bias)
+    return map_over_devices(on_device, mesh, specs, placement.q_spec, mesh.explicit_axes)(inputs, bias)
 
 
 def map_over_devices(
-    function: Callable[..., Any], mesh: Any, axes: set[Any], in_specs: tuple[Any, ...], out_specs: Any
+    function: Callable[..., Any],
+    mesh: Any,
+    in_specs: tuple[Any, ...],
+    out_specs: Any,
+    axes: Axes | None = None,
+    **options: Any,
 ) -> Callable[..., Any]:
-    """`shard_map`, which first reshards its arguments over the explicit axes, and needs no mesh in force."""
+    """`shard_map` over those of `axes`, or of the mesh's, that are left. It reshards its arguments over the
+    explicit ones first, and needs no mesh in force."""
+    left = {*(axes or mesh.axis_names)} - {*mesh.manual_axes} - jax_internals.vmapped_mesh_axes()
 
     def explicit_part(spec: jax.P) -> jax.P:
         return jax.P(*(tuple(a for a in as_axes(entry) if a in mesh.explicit_axes) or None for entry in spec))
-
-    if not (axes := axes - jax_internals.vmapped_mesh_axes()):
-        return function
 
     def mapped(*arguments: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -51,11 +55,12 @@ def map_over_devices(
                 stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
             if mesh.explicit_axes:
                 arguments = jax.reshard(arguments, jax.tree.map(explicit_part, in_specs))
-            return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes)(
-                *arguments
+            split = jax.shard_map(
+                function, in_specs=in_specs, out_specs=out_specs, axis_names=left, **options
             )
+            return split(*arguments)
 
-    return mapped
+    return mapped if left else function
 
 
 def _placement(inputs: Inputs, mesh: Any) -> Placement:

@@ -105,15 +105,11 @@ def _attend(plan: Plan, strategy: str, mesh: Any, shard: Shard) -> Outputs:
         k, v = (plan.placement.own_kv(shard.q.shape[1], array) for array in (shard.k, shard.v))
         return _STRATEGIES[strategy](plan, vary_together(shard._replace(k=k, v=v)))
 
-    if mesh.are_all_axes_manual:
-        return on_device(shard)
     placement, sequence = plan.placement, None if _is_manual(plan.axes, mesh) else plan.axes
     q_spec, kv_spec = jax.P(*placement.q_spec, sequence), jax.P(*placement.kv_spec, sequence)
     segments = jax.tree.map(lambda ids: jax.P(*placement.broadcast_spec(ids), sequence), shard.segments)
     specs = Shard(q_spec, kv_spec, kv_spec, segments, jax.tree.map(placement.broadcast_spec, shard.sinks))
-    return map_over_devices(on_device, mesh, {*mesh.axis_names} - {*mesh.manual_axes}, (specs,), q_spec)(
-        shard
-    )
+    return map_over_devices(on_device, mesh, (specs,), q_spec)(shard)
 
 
 def _mesh_axes(name: str, value: Any, mesh: Any) -> Axes:

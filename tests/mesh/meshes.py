@@ -6,6 +6,9 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.extend.core import jaxprs_in_params
 
 from splash_attn import reference
 from splash_attn.backend import Inputs
@@ -58,3 +61,27 @@ def plain_attention(
 def collectives(compiled):
     kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
     return set(re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text()))
+
+
+def kernels_in(jaxpr):
+    """The equations of every Pallas kernel in a jaxpr."""
+    found = []
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("pallas_call", "mpmd_map", "core_map"):
+            found.append(equation)
+        else:
+            found += [kernel for inner in jaxprs_in_params(equation.params) for kernel in kernels_in(inner)]
+    return found
+
+
+def tpu_devices(topology):
+    """Devices that can be compiled for, with no chip attached."""
+    pytest.importorskip("libtpu")
+    return topologies.get_topology_desc(topology, "tpu").devices
+
+
+def shapes_on(mesh, arrays, specs):
+    return [
+        jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=jax.NamedSharding(mesh, spec))
+        for array, spec in zip(arrays, specs, strict=True)
+    ]
