@@ -31,6 +31,16 @@ def as_array(name: str, value: Any) -> Array:
     return array
 
 
+def mask_array(value: Any) -> Array:
+    try:
+        return as_array("mask", value)
+    except TypeError:
+        given = type(value).__name__
+        raise TypeError(
+            f"mask must be a boolean array or a Mask, such as CausalMask or MultiHeadMask, not {given}."
+        ) from None
+
+
 def describe(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
@@ -96,7 +106,8 @@ def _ids(name: str, value: Any, batch: int, length: int) -> jax.Array:
     return ids[None, None] if ids.ndim == 1 else ids[:, None]
 
 
-def sinks(value: Any, q_heads: int) -> jax.Array | None:
+def sinks(value: Any, q_heads: int, q_dtype: Any = np.float32) -> jax.Array | None:
+    """float32, unless the queries are wider."""
     if value is None:
         return None
     array = as_array("sinks", value)
@@ -104,7 +115,7 @@ def sinks(value: Any, q_heads: int) -> jax.Array | None:
         raise ValueError(
             f"sinks must have shape ({q_heads},), one for each query head, but it has {array.shape}."
         )
-    return jnp.asarray(array, jnp.float32)[None]
+    return jnp.asarray(array, jnp.promote_types(q_dtype, jnp.float32))[None]
 
 
 def soft_cap(name: str, value: Any) -> float | None:
@@ -124,6 +135,11 @@ def block_sizes(value: Any) -> BlockSizes | None:
             {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         )
     raise TypeError(f"block_sizes must be a splash_attn.BlockSizes or None, but it is {value!r}.")
+
+
+def interpret(value: Any) -> Any:
+    """A flag, or the parameters of one of Pallas's interpreters."""
+    return value if dataclasses.is_dataclass(value) else checks.flag("interpret", value)
 
 
 def implementation(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from splash_attn import arguments, autodiff, checks
@@ -17,6 +18,7 @@ from splash_attn.masks import lowering
 from splash_attn.masks.base import Mask, is_mask
 from splash_attn.masks.computable import checked_window, window_band
 from splash_attn.masks.pattern import Array, Band, KeyIntervals, Pattern, SegmentIds
+from splash_attn.promotion import default_promotion
 
 _LAYOUT = "[batch, seq, heads, dim]"
 
@@ -30,6 +32,7 @@ class Scores(NamedTuple):
     kv_len: int
 
 
+@default_promotion()
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -94,9 +97,9 @@ def dot_product_attention(
         soft_cap=arguments.soft_cap("logits_soft_cap", logits_soft_cap),
         block_sizes=arguments.block_sizes(block_sizes),
         implementation=arguments.implementation(implementation),
-        interpret=interpret,
+        interpret=arguments.interpret(interpret),
     )
-    inputs = Inputs(q, k, v, pattern, arguments.sinks(sinks, scores.heads))
+    inputs = Inputs(q, k, v, pattern, arguments.sinks(sinks, scores.heads, q.dtype))
     out, logsumexp = autodiff.attend(inputs, options, bias=_bias(bias, scores))
 
     def as_given(result: jax.Array, padding: float) -> jax.Array:
@@ -145,7 +148,7 @@ def mask_pattern(mask: Any, scores: Scores, segments: SegmentIds | None) -> Patt
                 f"or {scores[1:]} for one mask a head."
             )
         return dataclasses.replace(lowering.to_pattern(mask), segments=segments)
-    mask = arguments.as_array("mask", mask)
+    mask = arguments.mask_array(mask)
     if mask.dtype != bool:
         raise TypeError(
             f"mask must be boolean and broadcast to {tuple(scores)}, but it is {mask.dtype} of shape "
@@ -159,13 +162,15 @@ def band_of(is_causal: bool, window: Any) -> Band:
     band = Band(high=0) if checks.flag("is_causal", is_causal) else Band()
     if window is None:
         return band
-    sides = window if isinstance(window, Sequence) else (window, window)
+    sides = tuple(window) if np.ndim(window) else (window, window)
     return band.intersect(window_band(checked_window("local_window_size", sides)))
 
 
 def _bias(bias: ArrayLike | None, scores: Scores) -> jax.Array | None:
     if bias is None:
         return None
+    if is_mask(bias):
+        raise TypeError(f"bias, the fourth argument, is a {type(bias).__name__}. Pass it as mask=.")
     array = arguments.as_array("bias", bias)
     if array.dtype == bool or jnp.iscomplexobj(array):
         raise TypeError(f"bias must hold real numbers, but it is {array.dtype}. Pass booleans as `mask`.")
@@ -178,11 +183,11 @@ def _lengths(name: str, value: ArrayLike | None, batch: int) -> jax.Array | None
     if value is None:
         return None
     lengths = arguments.as_array(name, value)
-    if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
+    if (lengths.shape or (1,)) != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(
             f"{name} must be int[{batch}], one for each batch row, not {arguments.describe(lengths)}."
         )
-    return jnp.asarray(lengths, jnp.int32)[:, None, None]
+    return jnp.array(lengths, jnp.int32, ndmin=1)[:, None, None]
 
 
 def _length_intervals(

@@ -52,7 +52,7 @@ def flax_attention_fn(
 
     dtype = jnp.result_type(query, key, value, float) if dtype is None else dtype
     if mask is not None and not is_mask(mask):
-        mask = arguments.as_array("mask", mask).astype(bool)
+        mask = arguments.mask_array(mask).astype(bool)
     batch = query.shape[:-3]
     q, k, v = (_merge_batch(jnp.asarray(x, dtype), batch) for x in (query, key, value))
     bias, mask = (x if x is None or is_mask(x) else _merge_batch(x, batch) for x in (bias, mask))

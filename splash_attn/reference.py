@@ -8,6 +8,7 @@ import numpy as np
 
 from splash_attn.backend import Inputs, Outputs
 from splash_attn.masks.pattern import Pattern
+from splash_attn.promotion import default_promotion
 
 
 def dense_mask(pattern: Pattern) -> jax.Array:
@@ -29,6 +30,7 @@ def dense_mask(pattern: Pattern) -> jax.Array:
     return allowed
 
 
+@default_promotion()
 def attention(
     inputs: Inputs, scale: float, soft_cap: float | None = None, bias: jax.Array | None = None
 ) -> Outputs:

@@ -17,6 +17,7 @@ from splash_attn.block_sizes import BlockSizes, QKVLayout
 from splash_attn.masks import lowering, shards
 from splash_attn.masks.base import Mask, is_mask
 from splash_attn.masks.pattern import Pattern, SegmentIds
+from splash_attn.promotion import default_promotion
 from splash_attn.splash_calls import (
     DEFAULT_MASK_VALUE,
     SplashCustomReturnType,
@@ -78,6 +79,7 @@ class SplashAttentionKernel:
     """A mask given as a JAX array, or None."""
     _static: _Static = dataclasses.field(metadata={"static": True})
 
+    @default_promotion()
     def __call__(
         self, q: Any, k: Any, v: Any, segment_ids: SegmentIds | None = None, sinks: Any = None
     ) -> SplashCustomReturnType:
@@ -189,10 +191,11 @@ def _make_splash_attention(
         soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap),
         block_sizes=arguments.block_sizes(block_sizes),
         implementation=arguments.implementation(implementation),
-        interpret=interpret,
+        interpret=arguments.interpret(interpret),
         residual_checkpoint_name=residual_checkpoint_name,
     )
     heads, pattern, dense = _lower(mask)
+    head_shards = checks.integer("head_shards", head_shards, 1)
     if heads > 1:
         _check_divides("head_shards", head_shards, heads, "heads")
     _check_divides("q_seq_shards", q_seq_shards, pattern.q_len, "queries")
@@ -207,7 +210,7 @@ def _make_splash_attention(
 def _lower(mask: Any) -> tuple[int, Pattern, jax.Array | None]:
     """The mask's head count, what is known of it on the host, and what is not."""
     if not is_mask(mask):
-        mask = arguments.as_array("mask", mask)
+        mask = arguments.mask_array(mask)
         if mask.dtype != bool:
             raise TypeError(f"mask must be bool[heads, q_len, kv_len], but it is {arguments.describe(mask)}.")
     if len(mask.shape) != 3 or 0 in mask.shape:

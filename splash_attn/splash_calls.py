@@ -32,7 +32,7 @@ def splash_inputs(q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any, *, is_mq
         k, v = k[None], v[None]
     lengths = q.shape[1], k.shape[1]
     pattern = Pattern(*lengths, segments=arguments.segments(segment_ids, 1, *lengths))
-    return Inputs(q[None], k[None], v[None], pattern, arguments.sinks(sinks, q.shape[0]))
+    return Inputs(q[None], k[None], v[None], pattern, arguments.sinks(sinks, q.shape[0], q.dtype))
 
 
 def splash_result(outputs: Outputs, save_residuals: bool) -> SplashCustomReturnType:

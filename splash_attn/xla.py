@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from splash_attn import schedule
 from splash_attn.backend import Cotangents, Gradients, Inputs, Outputs
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind, array_module
+from splash_attn.promotion import default_promotion
 from splash_attn.varying import vary_together
 
 # The operands are widened to float32. These keep every bit that they had.
@@ -41,19 +43,28 @@ type _Step = Callable[[Any, jax.Array, Callable[[jax.Array], jax.Array]], Any]
 """Takes a state, a tile's logits and a function that multiplies by its values; gives the next state."""
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "soft_cap"))
+@functools.partial(jax.jit, static_argnames=("scale", "soft_cap", "residual_name"))
+@default_promotion()
 def attention(
-    inputs: Inputs, scale: float, soft_cap: float | None = None, bias: jax.Array | None = None
+    inputs: Inputs,
+    scale: float,
+    soft_cap: float | None = None,
+    bias: jax.Array | None = None,
+    residual_name: str | None = None,
 ) -> Outputs:
-    """`bias` is `[batch or 1, heads or 1, q_len or 1, kv_len or 1]`, and is added after the cap."""
+    """`bias` is `[batch or 1, heads or 1, q_len or 1, kv_len or 1]`, and is added after the cap.
+
+    `residual_name` is what a `jax.checkpoint` policy calls the results that the derivative reads.
+    """
     operands = _widen(inputs, bias)
     sinks = jnp.full((1, 1), -jnp.inf) if inputs.sinks is None else inputs.sinks
     arrays = vary_together((operands, sinks.astype(operands.q.dtype), inputs.pattern))
-    out, logsumexp = _attend(_scoring(inputs, scale, soft_cap), *arrays)
+    out, logsumexp = _attend(_scoring(inputs, scale, soft_cap), residual_name, *arrays)
     return Outputs(out.astype(inputs.q.dtype), logsumexp)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "soft_cap"))
+@default_promotion()
 def backward(
     inputs: Inputs, outputs: Outputs, cotangents: Cotangents, scale: float, soft_cap: float | None = None
 ) -> Gradients:
@@ -81,8 +92,11 @@ def _widen(inputs: Inputs, bias: jax.Array | None) -> _Operands:
     return jax.tree.map(lambda x: x.astype(dtype), _Operands(inputs.q, inputs.k, inputs.v, bias))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attend(scoring: _Scoring, operands: _Operands, sinks: jax.Array, pattern: Pattern) -> Outputs:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@default_promotion()
+def _attend(
+    scoring: _Scoring, residual_name: str | None, operands: _Operands, sinks: jax.Array, pattern: Pattern
+) -> Outputs:
     def step(state: Any, logits: jax.Array, times_values: Callable[[jax.Array], jax.Array]) -> Any:
         out, total, peak = state
         new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
@@ -98,9 +112,15 @@ def _attend(scoring: _Scoring, operands: _Operands, sinks: jax.Array, pattern: P
 
 
 @_attend.defjvp
-def _attend_jvp(scoring: _Scoring, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
+@default_promotion()
+def _attend_jvp(
+    scoring: _Scoring, residual_name: str | None, primals: Any, tangents: Any
+) -> tuple[Outputs, Outputs]:
     (operands, sinks, pattern), (d_operands, d_sinks, _) = primals, tangents
-    out, logsumexp = outputs = _attend(scoring, *primals)
+    outputs = _attend(scoring, residual_name, *primals)
+    if residual_name is not None:
+        outputs = checkpoint_name(outputs, residual_name)
+    out, logsumexp = outputs
     sums = functools.partial(_weighted_sums, scoring, pattern, logsumexp)
     _, (d_sum, d_total) = jax.jvp(sums, (operands,), (d_operands,))
     d_total += jnp.exp(sinks[..., None] - _finite(logsumexp)) * d_sinks[..., None]

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from splash_attn.checks import integer
@@ -89,6 +90,8 @@ class NumpyMask(Mask):
     array: np.ndarray
 
     def __post_init__(self) -> None:
+        if isinstance(self.array, jax.core.Tracer):
+            raise TypeError("NumpyMask's array cannot be traced. Pass the array itself as the mask.")
         self.array = np.asarray(self.array)
         if self.array.ndim != 2 or self.array.dtype != bool:
             given = f"{self.array.dtype}{list(self.array.shape)}"
@@ -154,7 +157,7 @@ class MultiHeadMask(Mask):
     masks: Sequence[Mask]
 
     def __post_init__(self) -> None:
-        if is_mask(self.masks) or not len(self.masks):
+        if not isinstance(self.masks, Sequence) or not self.masks:
             raise ValueError("MultiHeadMask's masks must be a list with one mask for each head.")
         for mask in self.masks:
             if not is_mask(mask) or len(mask.shape) != 2:

@@ -59,10 +59,11 @@ def batched_multi_query(lib, q, k, v, _):
     return jax.vmap(kernel)(q, k[:, 0], v[:, 0])
 
 
-def array_mask(convert, lib, q, k, v, _):
-    mask = convert(np.stack([lib.make_random_mask(SHAPE, 0.5, seed) for seed in range(4)]))
+def numpy_mask(lib, q, k, v, _):
+    mask = np.stack([lib.make_random_mask(SHAPE, 0.5, seed) for seed in range(4)])
     sizes = lib.BlockSizes(*[128] * 8, k_layout=lib.QKVLayout.SEQ_MINOR)
-    return lib.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=True)(q[0], k[0], v[0])
+    kernel = lib.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=True)
+    return kernel(q[0], k[0], v[0])
 
 
 def their_objects_in_our_kernel(lib, q, k, v, _):
@@ -99,8 +100,7 @@ def residuals(lib, q, k, v, sinks):
     [
         grouped_heads_with_everything,
         slow(batched_multi_query),
-        slow(functools.partial(array_mask, np.asarray), id="numpy_mask"),
-        slow(functools.partial(array_mask, jnp.asarray), id="jax_mask"),
+        slow(numpy_mask),
         slow(their_objects_in_our_kernel),
         reference_maker,
         residuals,
@@ -111,6 +111,14 @@ def test_splash_program(program):
     arrays = [x.swapaxes(1, 2) for x in qkv(256, batch=2, heads=4, kv_heads=2, dim=32, dtype=jnp.float32)]
     ours, theirs = (functools.partial(program, lib) for lib in (splash_attn, jax_splash))
     assert_agree(ours, theirs, *arrays, helpers.normal(3, (4,)), gradients=program is not residuals)
+
+
+@pytest.mark.slow
+def test_jax_array_as_the_mask():
+    """JAX's kernel for such a mask can be neither made nor passed under `jit`, only closed over."""
+    mask = jnp.asarray(random_mask(2, *SHAPE))
+    kernels = (lib.make_splash_mha_single_device(mask, interpret=True) for lib in (splash_attn, jax_splash))
+    assert_agree(*kernels, *(x[0].swapaxes(0, 1) for x in qkv(256, dim=32, dtype=jnp.float32)))
 
 
 def random_mask(*shape):

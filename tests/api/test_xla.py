@@ -10,6 +10,7 @@ import pytest
 from splash_attn import masks, reference, xla
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from tests import helpers
+from tests.api import support
 
 
 def every_part(q_len, kv_len):
@@ -76,3 +77,17 @@ def test_empty_tiles_are_never_read():
     inputs = inputs._replace(v=inputs.v.at[:, :, 128:].set(jnp.nan))
     value, dq = jax.value_and_grad(lambda q: xla.attention(inputs._replace(q=q), 1.0).out.sum())(inputs.q)
     assert np.isfinite(value) and np.isfinite(dq).all()
+
+
+def test_named_residuals_spare_the_second_forward_pass():
+    inputs = helpers.random_inputs(Pattern(8, 8), head_dim=8)
+
+    def products(policy):
+        def loss(bias):
+            return (xla.attention(inputs, 1.0, None, bias, "kept").out ** 2).sum()
+
+        step = jax.value_and_grad(jax.checkpoint(loss, policy=policy))
+        equations = support.equations(jax.make_jaxpr(step)(jnp.zeros((1, 1, 8, 8))).jaxpr)
+        return sum(equation.primitive.name == "dot_general" for equation in equations)
+
+    assert products(jax.checkpoint_policies.save_only_these_names("kept")) == products(None) - 2
