@@ -22,7 +22,7 @@ from splash_attn.tpu.tile_math import LOG2_E, Piece, Scoring, overlapped, pieces
 from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
-KNOBS = dict(lead=1, sq=512, sk=512)
+KNOBS = dict(lead=1 << 17, sq=512, sk=256)
 
 
 class _Operands(NamedTuple):

@@ -17,12 +17,12 @@ from splash_attn.tpu import layouts
 from splash_attn.tpu.grid import Grid, Step
 from splash_attn.tpu.layouts import Block, tile_slice
 from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.tpu.tile_math import Piece, Scoring, overlapped, pieces, product
+from splash_attn.tpu.tile_math import Piece, Scoring, overlapped, parts, pieces, product
 from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
 _SUBLANES = 8
-KNOBS = dict(lead=2, sq=512, sk=512)
+KNOBS = dict(lead=3 << 17, sq=256, sk=512, pace=128)
 
 
 class _Operands(NamedTuple):
@@ -143,13 +143,12 @@ class _Forward:
             maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
             return scores, maximum, scoring.exp(previous - maximum)
 
+        pacer = _Pacer()
+
         def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array]) -> None:
             scores, maximum, decay = scored
             at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
-            weights = scoring.exp(scores - maximum)
-            running.total[at] = decay * running.total[at] + weights.reshape(
-                -1, _SUBLANES, weights.shape[1]
-            ).sum(0)
+            weights, running.total[at] = pacer.weights(scoring, scores, maximum, decay * running.total[at])
             values = load_values(tiling.kv_head_of(piece.head), piece.keys)
             running.weighted[at] = decay * running.weighted[at] + product(values, weights)
 
@@ -169,3 +168,30 @@ class _Forward:
             normaliser = jnp.where(total == 0, 0.0, share / total)
             out.write(head, queries, self.running.weighted[head, :, queries] * normaliser)
             self.results.logsumexp[head, :, queries] = maximum + jnp.log(total)
+
+
+class _Pacer:
+    """Makes each slab of exponentials wait for the one before it.
+
+    Subtracting and scaling are four times faster than `exp`. Left free, the compiler runs them all first
+    and spills every result, which costs the forward pass a fifth of its speed.
+    """
+
+    def __init__(self) -> None:
+        self._latest: jax.Array | None = None
+        self._never: jax.Array | None = None
+
+    def weights(
+        self, scoring: Scoring, scores: jax.Array, maximum: jax.Array, total: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """`exp(scores - maximum)`, and `total` plus its sum over keys."""
+        maximum = jnp.broadcast_to(maximum, total.shape)
+        if self._never is None or self._never.shape != total.shape:
+            self._latest, self._never = None, total < 0
+        slabs = []
+        for keys in parts(len(scores), KNOBS["pace"]):
+            shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
+            slab = scoring.exp(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift)
+            total, self._latest = total + slab.sum(0), slab[-1]
+            slabs.append(slab.reshape(len(keys), -1))
+        return jnp.concatenate(slabs), total

@@ -11,7 +11,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -70,9 +70,6 @@ class Piece(NamedTuple):
 
 
 def pieces(tiling: Tiling, most_queries: int, most_keys: int) -> list[Piece]:
-    def parts(size: int, most: int) -> list[range]:
-        return [range(start, min(start + most, size)) for start in range(0, size, most)]
-
     return [
         Piece(head, queries, keys)
         for keys in parts(tiling.tile_kv, most_keys)
@@ -81,20 +78,21 @@ def pieces(tiling: Tiling, most_queries: int, most_keys: int) -> list[Piece]:
     ]
 
 
-def overlapped[Item, Started](
-    items: Iterable[Item],
-    start: Callable[[Item], Started],
-    finish: Callable[[Item, Started], None],
-    lead: int,
+def parts(size: int, most: int) -> list[range]:
+    return [range(start, min(start + most, size)) for start in range(0, size, most)]
+
+
+def overlapped[Started](
+    work: list[Piece], start: Callable[[Piece], Started], finish: Callable[[Piece, Started], None], lead: int
 ) -> None:
-    """Starts each item `lead` items before finishing it.
+    """Starts each piece about `lead` scores before finishing it.
 
     The matrix unit works in program order, so this gives it products to do during each softmax.
     """
-    pending: collections.deque[tuple[Item, Started]] = collections.deque()
-    for item in items:
-        pending.append((item, start(item)))
-        if len(pending) > lead:
+    pending: collections.deque[tuple[Piece, Started]] = collections.deque()
+    for piece in work:
+        pending.append((piece, start(piece)))
+        if (len(pending) - 1) * len(piece.queries) * len(piece.keys) >= lead:
             finish(*pending.popleft())
     while pending:
         finish(*pending.popleft())

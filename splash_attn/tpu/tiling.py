@@ -29,7 +29,7 @@ class Tiling:
     @classmethod
     def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem) -> Tiling:
         """`sizes` must be complete. The dq kernel shares the other backward kernel's tile and heads."""
-        block_q, block_kv, tile_q, tile_kv, heads = (getattr(sizes, name) for name in FIELDS[kernel])
+        block_q, block_kv, tile_q, tile_kv, heads = (getattr(sizes, name) for name in FIELDS[kernel].values())
         return cls(problem, block_q, block_kv, math.gcd(block_q, tile_q), math.gcd(block_kv, tile_kv), heads)
 
     @property
@@ -71,12 +71,24 @@ class Tiling:
         return round_up(self.problem.kv_len, self.tile_kv)
 
 
-_BACKWARD_TILE = ("block_q_dkv_compute", "block_kv_dkv_compute", "heads_per_step_bwd")
+_DKV_FIELDS = {
+    "block_q": "block_q_dkv",
+    "block_kv": "block_kv_dkv",
+    "tile_q": "block_q_dkv_compute",
+    "tile_kv": "block_kv_dkv_compute",
+    "heads": "heads_per_step_bwd",
+}
 
 FIELDS = {
-    Kernel.FORWARD: ("block_q", "block_kv", "block_q_compute", "block_kv_compute", "heads_per_step"),
-    Kernel.FUSED: ("block_q_dkv", "block_kv_dkv", *_BACKWARD_TILE),
-    Kernel.DKV: ("block_q_dkv", "block_kv_dkv", *_BACKWARD_TILE),
-    Kernel.DQ: ("block_q_dq", "block_kv_dq", *_BACKWARD_TILE),
+    Kernel.FORWARD: {
+        "block_q": "block_q",
+        "block_kv": "block_kv",
+        "tile_q": "block_q_compute",
+        "tile_kv": "block_kv_compute",
+        "heads": "heads_per_step",
+    },
+    Kernel.FUSED: _DKV_FIELDS,
+    Kernel.DKV: _DKV_FIELDS,
+    Kernel.DQ: _DKV_FIELDS | {"block_q": "block_q_dq", "block_kv": "block_kv_dq"},
 }
-"""The `BlockSizes` fields behind each kernel's `Tiling`, in its order."""
+"""The `BlockSizes` field behind each attribute of a kernel's `Tiling`."""
