@@ -1,0 +1,49 @@
+"""The two passes: which kernels each one runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+
+from splash_attn.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.hopper import backward_dkv, backward_dq, backward_fused, few_queries
+from splash_attn.hopper.forward import attend
+from splash_attn.hopper.operands import from_kernel
+from splash_attn.hopper.plan import Plan
+from splash_attn.hopper.row_statistics import BackwardOperands, row_statistics
+from splash_attn.hopper.softmax import Logits
+
+
+def forward(inputs: Inputs, settings: Settings) -> Outputs:
+    logits, problem = Logits(settings.scale, settings.soft_cap), Problem.of(inputs)
+    plan = _plan(Kernel.FORWARD, settings, problem)
+    with jax.enable_x64(False):
+        if few_queries.applies(problem, plan):
+            return few_queries.attend_in_parts(inputs, logits, plan)
+        return attend(inputs, logits, plan)
+
+
+def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
+    logits, problem = Logits(settings.scale, settings.soft_cap), Problem.of(inputs)
+    kernels = [Kernel.FUSED] if settings.block_sizes.use_fused_bwd_kernel else [Kernel.DQ, Kernel.DKV]
+    plans = [_plan(kernel, settings, problem) for kernel in kernels]
+    with jax.enable_x64(False):
+        statistics = row_statistics(
+            outputs, cotangents, math.lcm(*(plan.block_q for plan in plans)), settings.interpret
+        )
+        calls = [
+            (BackwardOperands.of(inputs, cotangents.out, statistics, plan), logits, plan) for plan in plans
+        ]
+        if settings.block_sizes.use_fused_bwd_kernel:
+            found = backward_fused.gradients(*calls[0])
+        else:
+            found = [backward_dq.dq(*calls[0]), *backward_dkv.dkv(*calls[1])]
+    return Gradients(
+        *(from_kernel(array, *primal.shape[2:]) for array, primal in zip(found, inputs[:3], strict=True))
+    )
+
+
+def _plan(kernel: Kernel, settings: Settings, problem: Problem) -> Plan:
+    return dataclasses.replace(Plan.of(kernel, settings.block_sizes, problem), interpret=settings.interpret)
