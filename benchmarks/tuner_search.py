@@ -39,7 +39,7 @@ CASES = {
         "jax",
         forward_only=True,
     ),
-    "h100": AttentionPrograms(WORKLOADS["llama-causal"].per_chip(), "h100"),
+    "h100": AttentionPrograms(WORKLOADS["oss-window"].per_chip(), "h100"),
 }
 SEEDS = 20
 

@@ -80,7 +80,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C is for the search to handle.
+                process_group=0,  # Ctrl-C is for the search to handle.
             )
         return _Process(handle, ours, scratch)
 
