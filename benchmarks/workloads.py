@@ -55,3 +55,11 @@ WORKLOADS = {
     "oss-window": Workload(4, 8192, 64, 8, 64, 64, window=128),
     "packed-docs": Workload(2, 16384, 32, 8, 128, 128, documents=_DOCUMENTS),
 }
+
+NEIGHBOURS = {
+    "causal-3k": Workload(4, 3072, 24, 4, 128, 128),
+    "causal-32k": Workload(1, 32768, 8, 2, 128, 128),
+    "window-512": Workload(2, 16384, 16, 4, 128, 128, window=512),
+    "short-docs": Workload(2, 8192, 16, 16, 128, 128, documents=(300, 724, 90, 1210, 512, 60, 1200) * 2),
+}
+"""Shapes that no default table holds, to show that the gains are general."""

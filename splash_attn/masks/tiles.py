@@ -16,7 +16,7 @@ def tile_count(length: int, block: int) -> int:
 
 
 def split_into_tiles(values: Array, block: int, axis: int = -1) -> Array:
-    """Splits a negative `axis` into `[tiles, block]`. The last value fills a ragged tile, so it sways nothing."""
+    """Splits a negative `axis` into `[tiles, block]`. Repeating the last value fills a ragged tile."""
     widths = [(0, 0)] * values.ndim
     widths[axis] = (0, -values.shape[axis] % block)
     if widths[axis][1]:

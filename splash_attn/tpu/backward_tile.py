@@ -18,11 +18,11 @@ from splash_attn.tpu import layouts
 from splash_attn.tpu.grid import Grid, Step
 from splash_attn.tpu.layouts import Block, tile_slice
 from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.tpu.tile_math import LOG2_E, Piece, Scoring, overlapped, pieces, product
+from splash_attn.tpu.tile_math import LOG2_E, Piece, PieceShape, Scoring, for_each_piece, product
 from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
-KNOBS = dict(lead=1 << 17, sq=512, sk=256)
+_PIECE = PieceShape(queries=512, keys=256, lead=1 << 17)
 
 
 class _Operands(NamedTuple):
@@ -150,20 +150,16 @@ class BackwardStep:
         tiling, sizes, scoring = self.walk.tiling, self.settings.block_sizes, Scoring.of(self.settings)
         k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
 
-        @functools.cache
-        def load(read: Callable[[int, pl.Slice], jax.Array], kv_head: int, keys: range) -> jax.Array:
-            return read(kv_head, tile_slice(column, tiling.tile_kv, keys))
+        def once(read: Callable[[int, pl.Slice], jax.Array]) -> Callable[[Piece], jax.Array]:
+            """Heads of one group share each load and transposition."""
+            load = functools.cache(lambda head, keys: read(head, tile_slice(column, tiling.tile_kv, keys)))
+            return lambda piece: load(tiling.kv_head_of(piece.head), piece.keys)
 
-        k_major, k_minor, v_major = (
-            (lambda *at: k.seq_major(*at)),
-            (lambda *at: k.seq_minor(*at)),
-            (lambda *at: v.seq_major(*at)),
-        )
+        keys_of, transposed_keys_of, values_of = once(k.seq_major), once(k.seq_minor), once(v.seq_major)
 
         def multiply(piece: Piece) -> tuple[jax.Array, jax.Array]:
-            keys = (tiling.kv_head_of(piece.head), piece.keys)
             q, d_out = self._query_operands(row, piece)
-            return product(load(k_major, *keys), q), product(load(v_major, *keys), d_out)
+            return product(keys_of(piece), q), product(values_of(piece), d_out)
 
         def add(piece: Piece, products: tuple[jax.Array, jax.Array]) -> None:
             kv_head, in_tile = tiling.kv_head_of(piece.head), _in_tile(piece)
@@ -181,9 +177,9 @@ class BackwardStep:
                 sums.dk[kv_head, :, keys] += product(q, d_scores, transpose_right=True)
             if sums.dq is not None:
                 queries = tile_slice(row, tiling.tile_q, piece.queries)
-                sums.dq[piece.head, :, queries] += product(load(k_minor, kv_head, piece.keys), d_scores)
+                sums.dq[piece.head, :, queries] += product(transposed_keys_of(piece), d_scores)
 
-        overlapped(pieces(tiling, KNOBS["sq"], KNOBS["sk"]), multiply, add, lead=KNOBS["lead"])
+        for_each_piece(tiling, _PIECE, multiply, add)
 
     def _query_operands(self, row: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
         in_block = (piece.head, slice(None), tile_slice(row, self.walk.tiling.tile_q, piece.queries))

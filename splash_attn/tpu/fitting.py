@@ -56,10 +56,8 @@ class Fitter:
         for part, size in self.fixed.items():
             length = self.problem.q_len if part.endswith("_q") else self.problem.kv_len
             if part != "heads" and size % LANES and size < length:
-                name = FIELDS[self.kernel][part]
-                raise ValueError(
-                    f"{name}={size} must be a multiple of {LANES} on a TPU; try {name}={round_up(size, LANES)}."
-                )
+                name, fits = FIELDS[self.kernel][part], round_up(size, LANES)
+                raise ValueError(f"{name}={size} must be a multiple of {LANES} on a TPU; try {name}={fits}.")
 
     def _fits(self, tiling: Tiling) -> bool:
         return vmem.needed_bytes(self.kernel, tiling, self.wanted) <= vmem.capacity_bytes(self.chip)
@@ -112,12 +110,12 @@ class Fitter:
         ]
         one_tile = {"block_q": tiling.tile_q, "block_kv": tiling.tile_kv}
         for part, floor in floors:
-            is_free = part in own_parts(self.kernel) and part not in keep
+            is_free = part in settable_parts(self.kernel) and part not in keep
             if is_free and getattr(tiling, part) > max(floor, one_tile.get(part, 0)):
                 return part
         return None
 
 
-def own_parts(kernel: Kernel) -> list[str]:
-    """The `Tiling` attributes that no other kernel has settled."""
-    return ["block_q", "block_kv"] if kernel == Kernel.DQ else list(FIELDS[kernel])
+def settable_parts(kernel: Kernel) -> list[str]:
+    """The dq kernel takes the dkv kernel's tile. It may lower their shared head count, which harms no fit."""
+    return ["block_q", "block_kv", "heads"] if kernel == Kernel.DQ else list(FIELDS[kernel])

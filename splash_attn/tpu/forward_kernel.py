@@ -17,12 +17,13 @@ from splash_attn.tpu import layouts
 from splash_attn.tpu.grid import Grid, Step
 from splash_attn.tpu.layouts import Block, tile_slice
 from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.tpu.tile_math import Piece, Scoring, overlapped, parts, pieces, product
+from splash_attn.tpu.tile_math import Piece, PieceShape, Scoring, for_each_piece, parts, product
 from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
 _SUBLANES = 8
-KNOBS = dict(lead=3 << 17, sq=256, sk=512, pace=128)
+_PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
+_PACED_KEYS = 128
 
 
 class _Operands(NamedTuple):
@@ -152,7 +153,7 @@ class _Forward:
             values = load_values(tiling.kv_head_of(piece.head), piece.keys)
             running.weighted[at] = decay * running.weighted[at] + product(values, weights)
 
-        overlapped(pieces(tiling, KNOBS["sq"], KNOBS["sk"]), score, weigh, lead=KNOBS["lead"])
+        for_each_piece(tiling, _PIECE, score, weigh)
 
     def _finish(self, queries: pl.Slice) -> None:
         out = Block(self.results.out, self.settings.block_sizes.v_layout)
@@ -189,7 +190,7 @@ class _Pacer:
         if self._never is None or self._never.shape != total.shape:
             self._latest, self._never = None, total < 0
         slabs = []
-        for keys in parts(len(scores), KNOBS["pace"]):
+        for keys in parts(len(scores), _PACED_KEYS):
             shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
             slab = scoring.exp(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift)
             total, self._latest = total + slab.sum(0), slab[-1]

@@ -9,7 +9,7 @@ from typing import Any
 
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes, QKVLayout
-from splash_attn.tpu.fitting import MOST_SCORES, Fitter, head_counts, own_parts
+from splash_attn.tpu.fitting import MOST_SCORES, Fitter, head_counts, settable_parts
 from splash_attn.tpu.tiling import FIELDS, LANES, round_up
 
 _MOST_HEADS = 16
@@ -51,13 +51,14 @@ def search_space(kernel: Kernel, problem: Problem, chip: str) -> Mapping[str, Se
         whole = round_up(problem.q_len if part.endswith("_q") else problem.kv_len, LANES)
         return sorted({min(size, whole) for size in _CANDIDATES[part]})
 
-    return {FIELDS[kernel][part]: values(part) for part in own_parts(kernel)}
+    parts = ("block_q", "block_kv") if kernel == Kernel.DQ else FIELDS[kernel]
+    return {FIELDS[kernel][part]: values(part) for part in parts}
 
 
 def _fitted(
     kernel: Kernel, wanted: BlockSizes, requested: BlockSizes | None, problem: Problem, chip: str
 ) -> BlockSizes:
-    names = {part: FIELDS[kernel][part] for part in own_parts(kernel)}
+    names = {part: FIELDS[kernel][part] for part in settable_parts(kernel)}
     fixed = {part: size for part, name in names.items() if (size := getattr(requested, name, None))}
     tiling = Fitter(kernel, problem, chip, wanted, fixed).fit()
     sizes: dict[str, Any] = {name: getattr(tiling, part) for part, name in names.items()}

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -69,30 +70,34 @@ class Piece(NamedTuple):
         return jnp.where(own, scores, -jnp.inf)
 
 
-def pieces(tiling: Tiling, most_queries: int, most_keys: int) -> list[Piece]:
-    return [
-        Piece(head, queries, keys)
-        for keys in parts(tiling.tile_kv, most_keys)
-        for head in range(tiling.heads)
-        for queries in parts(tiling.tile_q, most_queries)
-    ]
+class PieceShape(NamedTuple):
+    """The largest piece, and how many scores may be in flight. Replaying the schedule chose them."""
+
+    queries: int
+    keys: int
+    lead: int
 
 
 def parts(size: int, most: int) -> list[range]:
     return [range(start, min(start + most, size)) for start in range(0, size, most)]
 
 
-def overlapped[Started](
-    work: list[Piece], start: Callable[[Piece], Started], finish: Callable[[Piece, Started], None], lead: int
+def for_each_piece[Started](
+    tiling: Tiling,
+    shape: PieceShape,
+    start: Callable[[Piece], Started],
+    finish: Callable[[Piece, Started], None],
 ) -> None:
-    """Starts each piece about `lead` scores before finishing it.
+    """Starts each piece of a tile about `shape.lead` scores before finishing it.
 
     The matrix unit works in program order, so this gives it products to do during each softmax.
     """
     pending: collections.deque[tuple[Piece, Started]] = collections.deque()
-    for piece in work:
-        pending.append((piece, start(piece)))
-        if (len(pending) - 1) * len(piece.queries) * len(piece.keys) >= lead:
-            finish(*pending.popleft())
+    for keys in parts(tiling.tile_kv, shape.keys):
+        for head, queries in itertools.product(range(tiling.heads), parts(tiling.tile_q, shape.queries)):
+            piece = Piece(head, queries, keys)
+            pending.append((piece, start(piece)))
+            if (len(pending) - 1) * len(queries) * len(keys) >= shape.lead:
+                finish(*pending.popleft())
     while pending:
         finish(*pending.popleft())

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from splash_attn.backend import Kernel
 from splash_attn.block_sizes import BlockSizes, QKVLayout
 from splash_attn.tpu.tiling import LANES, Tiling, round_up
@@ -47,7 +45,7 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
     )
     tile = tiling.tile_q * tiling.tile_kv
     prepared = tiling.heads * tiling.tile_q * (q + v + 2 * statistic)
-    spills = 8 * tile + int(np.minimum(tiling.heads * tile, MIB)) * 2 * itemsize * 2 + MIB
+    spills = 8 * tile + min(tiling.heads * tile, MIB) * 4 * itemsize + MIB
     return blocks + mask_rows + prepared + spills
 
 
