@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 demo:
 	@bash scripts/setup.sh
-	$(BIN)/python examples/demo.py
+	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest

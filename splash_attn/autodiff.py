@@ -22,6 +22,7 @@ from splash_attn.backend import Cotangents, Gradients, Inputs, Outputs, Problem
 from splash_attn.dispatch import passes, primitives
 from splash_attn.dispatch.choice import Operands, Options, Target, choose_kernels, expected_target, mesh_of
 from splash_attn.dispatch.explicit import split_over_explicit_axes
+from splash_attn.promotion import default_promotion
 from splash_attn.varying import vary_together
 
 __all__ = ["RESIDUAL_CHECKPOINT_NAME", "Options", "attend", "name_residuals", "share", "sink_tangents"]
@@ -36,7 +37,7 @@ def attend(inputs: Inputs, options: Options, bias: jax.Array | None = None) -> O
 
 
 def name_residuals(outputs: Outputs, options: Options) -> Outputs:
-    return checkpoint_name(outputs, options.residual_checkpoint_name or RESIDUAL_CHECKPOINT_NAME)
+    return checkpoint_name(outputs, _residual_name(options))
 
 
 def share(logits: jax.Array, logsumexp: jax.Array) -> jax.Array:
@@ -50,12 +51,16 @@ def sink_tangents(sinks: jax.Array, outputs: Outputs, d_sinks: jax.Array) -> Out
     return Outputs((-shift[..., None] * outputs.out.astype(shift.dtype)).astype(outputs.out.dtype), shift)
 
 
+def _residual_name(options: Options) -> str:
+    return options.residual_checkpoint_name or RESIDUAL_CHECKPOINT_NAME
+
+
 def _attend_shard(options: Options, inputs: Inputs, bias: jax.Array | None) -> Outputs:
     if bias is None:
         return passes.forward(inputs, options)
     if options.implementation != "xla":
         inputs = _checked(inputs, _NeedsXla(options, Problem.of(inputs), has_bias=True))
-    return name_residuals(xla.attention(inputs, options.scale, options.soft_cap, bias), options)
+    return xla.attention(inputs, options.scale, options.soft_cap, bias, _residual_name(options))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +97,7 @@ def _bind_tangent(point: _Linearisation, options: Options) -> Sequence[jax.Array
     return _tangent_p.bind(*leaves, tree=tree, options=options)
 
 
+@default_promotion()
 def _pass_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, options: Options, **_: Any
 ) -> Any:

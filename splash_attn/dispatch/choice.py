@@ -14,6 +14,7 @@ import jax
 from splash_attn import defaults, xla
 from splash_attn.backend import Backend, Cotangents, Gradients, Inputs, Outputs, Problem, Settings
 from splash_attn.block_sizes import BlockSizes
+from splash_attn.promotion import default_promotion
 
 _PACKAGES = {"tpu": "splash_attn.tpu", "gpu": "splash_attn.hopper"}
 _TPU_KINDS = {
@@ -127,6 +128,7 @@ def settings_for(kernels: Kernels, options: Options, problem: Problem) -> Settin
     return Settings(options.scale, options.soft_cap, sizes, kernels.chip, options.interpret)
 
 
+@default_promotion()
 def run_pass(operands: Operands, options: Options, target: Target) -> Outputs | Gradients:
     """One pass on one device."""
     inputs, outputs, cotangents = operands

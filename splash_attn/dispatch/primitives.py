@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from splash_attn.dispatch import jax_internals
 from splash_attn.dispatch.choice import Options, Target
+from splash_attn.promotion import default_promotion
 
 _PLATFORMS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu", None: "cpu"}
 
@@ -33,7 +34,7 @@ def output_types(q: Any, v: Any) -> list[Any]:
 
 
 def lower_inline(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], *values: Any) -> Any:
-    with jax_internals.without_vma_checks():
+    with jax_internals.without_vma_checks(), default_promotion():
         return mlir.lower_fun(function)(ctx.replace(avals_in=[*map(plain_type, ctx.avals_in)]), *values)
 
 

@@ -18,6 +18,7 @@ from splash_attn.dispatch.placement import Axes, Placement, as_axes
 from splash_attn.masks import lowering
 from splash_attn.masks.base import Mask, is_mask
 from splash_attn.masks.pattern import SegmentIds
+from splash_attn.promotion import default_promotion
 from splash_attn.sharding.all_gather import all_gather_attention
 from splash_attn.sharding.balance import SequenceSplit
 from splash_attn.sharding.plan import Plan, Shard
@@ -29,6 +30,7 @@ type AxisName = str | tuple[str, ...]
 _STRATEGIES = {"ring": ring_attention, "all_gather": all_gather_attention}
 
 
+@default_promotion()
 def context_parallel_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -89,10 +91,10 @@ def context_parallel_attention(
         soft_cap=arguments.soft_cap("logits_soft_cap", logits_soft_cap),
         block_sizes=arguments.block_sizes(block_sizes),
         implementation=arguments.implementation(implementation),
-        interpret=interpret,
+        interpret=arguments.interpret(interpret),
     )
     segments = arguments.segments(segment_ids, scores.batch, q.shape[2], k.shape[2])
-    shard = Shard(q, k, v, segments, arguments.sinks(sinks, scores.heads))
+    shard = Shard(q, k, v, segments, arguments.sinks(sinks, scores.heads, q.dtype))
     placement = _placement(shard, mesh, axes, batch_axis_name, head_axis_name)
     outputs = _attend(Plan(pattern, axes, split, placement, options), strategy, mesh, shard)
     out, logsumexp = (result.swapaxes(1, 2).squeeze(range(added_axes)) for result in outputs)

@@ -18,6 +18,7 @@ from splash_attn.backend import Cotangents, Gradients, Outputs
 from splash_attn.dispatch import passes
 from splash_attn.dispatch.placement import switch_on
 from splash_attn.masks.pattern import SegmentIds
+from splash_attn.promotion import default_promotion
 from splash_attn.sharding.blocks import Block, shard_blocks
 from splash_attn.sharding.plan import Plan, Shard
 
@@ -45,6 +46,7 @@ def laps(plan: Plan) -> list[Lap]:
     return [lap for lap in (Lap(1, ahead), Lap(-1, behind)) if lap.hops]
 
 
+@default_promotion()
 def _forward(plan: Plan, shard: Shard) -> Outputs:
     def run(block: Block, part: Shard) -> Outputs:
         return _widen(_with_own_masks(plan, block, part, passes.forward))
@@ -59,6 +61,7 @@ def _forward(plan: Plan, shard: Shard) -> Outputs:
     return total._replace(out=total.out.astype(shard.q.dtype))
 
 
+@default_promotion()
 def _backward(plan: Plan, residuals: tuple[Shard, Outputs], cotangents: Outputs) -> tuple[Shard]:
     shard, outputs = residuals
 
