@@ -105,7 +105,8 @@ def read_tokens() -> jax.Array:
         )
     except (OSError, UnicodeError) as error:
         parser.error(f"--text must be a readable UTF-8 file: {error}")
-    tokens = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokens = tokenizer.encode(text).ids
     if len(tokens) < 3:
         parser.error("--text must hold at least three tokens")
     return jnp.array(tokens[: arguments.tokens + 1])

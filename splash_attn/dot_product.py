@@ -81,7 +81,7 @@ def dot_product_attention(
       `[batch, q_len, q_heads, dim_v]`, or that and the logsumexp.
     """
     (q, k, v), added_axes = heads_first(query, key, value)
-    scores = Scores(*q.shape[:3], k.shape[2])
+    scores = Scores._make((*q.shape[:3], k.shape[2]))
     pattern = mask_pattern(mask, scores, arguments.segments(segment_ids, scores.batch, *scores[2:]))
     pattern = lowering.with_band(pattern, band_of(is_causal, local_window_size))
 
@@ -162,7 +162,7 @@ def band_of(is_causal: bool, window: Any) -> Band:
     band = Band(high=0) if checks.flag("is_causal", is_causal) else Band()
     if window is None:
         return band
-    sides = tuple(window) if np.ndim(window) else (window, window)
+    sides = tuple(window) if isinstance(window, Sequence) or np.ndim(window) else (window, window)
     return band.intersect(window_band(checked_window("local_window_size", sides)))
 
 

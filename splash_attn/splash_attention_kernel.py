@@ -203,8 +203,8 @@ def _make_splash_attention(
         pattern, heads, head_shards, options, is_mqa, checks.flag("save_residuals", save_residuals)
     )
     # NumPy leaves belong to no trace, so a kernel made under one `jit` can be kept for another.
-    positions = (np.arange(count, dtype=np.int32) for count in (heads, pattern.q_len))
-    return SplashAttentionKernel(*positions, _dense=dense, _static=static)
+    head_numbers, rows = (np.arange(count, dtype=np.int32) for count in (heads, pattern.q_len))
+    return SplashAttentionKernel(head_numbers, rows, dense, static)
 
 
 def _lower(mask: Any) -> tuple[int, Pattern, jax.Array | None]:

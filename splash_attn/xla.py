@@ -230,7 +230,7 @@ def _grouped_dot(scoring: _Scoring, per_query: jax.Array, per_key: jax.Array, ax
     """Contracts `per_query`'s last axis with `axis` of the kv head that each query head shares."""
     stacked = per_query.reshape(*per_key.shape[:2], -1, per_query.shape[-1])
     product = jax.lax.dot_general(
-        stacked, per_key, ((3, axis), ((0, 1), (0, 1))), precision=scoring.precision
+        stacked, per_key, (((3,), (axis,)), ((0, 1), (0, 1))), precision=scoring.precision
     )
     return product.reshape(*per_query.shape[:3], -1)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from splash_attn.masks.frozen import Bitmap, Runs
+from splash_attn.masks.frozen import FrozenMask
 from splash_attn.masks.lowering import pattern_of_heads
 from splash_attn.masks.pattern import Array, KeyIntervals, Pattern
 
@@ -45,7 +46,7 @@ def _intervals(whole: Pattern, heads: Array | None, rows: Array) -> KeyIntervals
 def _cut(whole: Pattern, head_count: int, row_count: int) -> tuple[tuple[Pattern, ...], list[list[int]]]:
     """The distinct shards, and which of them each `[head shard, row shard]` is."""
     numbers: dict[Pattern, int] = {}
-    rows_of = functools.cache(_rows)
+    rows_of: Callable[..., FrozenMask] = functools.cache(_rows)
 
     def number(head: int, row: int) -> int:
         masks = [rows_of(mask, row, row + row_count) for mask in whole.fixed[head : head + head_count]]
@@ -56,5 +57,5 @@ def _cut(whole: Pattern, head_count: int, row_count: int) -> tuple[tuple[Pattern
     return tuple(numbers), grid
 
 
-def _rows(mask: Runs | Bitmap, start: int, stop: int) -> Runs | Bitmap:
+def _rows(mask: FrozenMask, start: int, stop: int) -> FrozenMask:
     return mask if stop - start == mask.shape[0] else mask.rows(slice(start, stop))

@@ -55,10 +55,11 @@ def _routes(*routes, slow=()):
 _DOT_PRODUCT = [Route(backend) for backend in ("xla", "tpu", "gpu")]
 _SPLASH = [Route(backend, "splash") for backend in ("xla", "tpu", "gpu")]
 
-on_each_backend = _routes(*_DOT_PRODUCT)
 on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH)
-# Past their checks the entry points share all code, so by default each computes on one back end.
-computing_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[Route("tpu"), Route("xla", "splash")])
+# Each computation compiles for seconds, so a default run computes on the kernels, through one entry point.
+computing_on_each_backend = _routes(*_DOT_PRODUCT, slow=[Route("xla")])
+computing_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[*_DOT_PRODUCT, Route("xla", "splash")])
+on_each_backend = _routes(*_DOT_PRODUCT)
 slowly_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[*_DOT_PRODUCT, *_SPLASH])
 
 

@@ -103,7 +103,7 @@ def residuals(lib, q, k, v, sinks):
         slow(numpy_mask),
         slow(their_objects_in_our_kernel),
         reference_maker,
-        residuals,
+        slow(residuals),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:jax.experimental.pallas.ops")

@@ -48,7 +48,7 @@ MASKS = {
 
 @pytest.mark.parametrize("backend", ["xla", slow("tpu")])
 @pytest.mark.parametrize(
-    "name", ["band", "intervals", "stored", slow("one head"), slow("bitmap"), slow("traced")]
+    "name", [slow("band"), "intervals", "stored", slow("one head"), slow("bitmap"), slow("traced")]
 )
 def test_heads_and_queries_are_sharded(name, backend):
     mask, by_query, ids = MASKS[name](), sharding("heads", "rows"), np.arange(256, dtype=np.int32) // 200

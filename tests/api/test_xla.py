@@ -1,6 +1,7 @@
 """The blockwise XLA path, against plain attention."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from splash_attn import masks, reference, xla
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from tests import helpers
 from tests.api import support
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def every_part(q_len, kv_len):
@@ -24,14 +27,14 @@ def every_part(q_len, kv_len):
     )
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, slow(jnp.bfloat16)])
 def test_every_part_of_a_pattern_at_once(dtype):
     shape = {"batch": 2, "q_heads": 4, "kv_heads": 2, "head_dim": 24, "head_dim_v": 8}
     inputs = helpers.random_inputs(every_part(270, 300), **shape, dtype=dtype, sinks=dtype == jnp.float32)
     helpers.assert_accurate(lambda inputs: xla.attention(inputs, 0.2, 3.0), inputs, 0.2, 3.0)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 1, 140), (1, 2, 150, 1)])
+@pytest.mark.parametrize("shape", [(2, 1, 1, 140), slow((1, 1, 1, 1)), slow((1, 2, 150, 1))])
 def test_bias_broadcasts(shape):
     inputs = helpers.random_inputs(Pattern(150, 140, Band(high=0)), batch=2, head_dim=8, dtype=jnp.float32)
     helpers.assert_matches(
@@ -75,7 +78,9 @@ def test_empty_tiles_are_never_read():
     pattern = Pattern(256, 256, segments=SegmentIds(jnp.zeros_like(ids), ids))
     inputs = helpers.random_inputs(pattern, head_dim=8, dtype=jnp.float32)
     inputs = inputs._replace(v=inputs.v.at[:, :, 128:].set(jnp.nan))
-    value, dq = jax.value_and_grad(lambda q: xla.attention(inputs._replace(q=q), 1.0).out.sum())(inputs.q)
+    value, dq = helpers.quick_jit(
+        jax.value_and_grad(lambda q: xla.attention(inputs._replace(q=q), 1.0).out.sum()), inputs.q
+    )
     assert np.isfinite(value) and np.isfinite(dq).all()
 
 
