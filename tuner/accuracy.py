@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
 
     The cotangent is zero elsewhere, so those rows also make up the whole of dk and dv.
     """
-    attention, (ids, arrays, *cotangent) = programs.attention, args
+    attention, (constants, arrays, *cotangent) = programs.attention, args
     rows = np.unique(np.linspace(0, attention.pattern.q_len - 1, _ROWS).astype(np.int32))
     heads = range(attention.q_heads - attention.q_heads // attention.kv_heads, attention.q_heads)
     allowed = np.stack([attention.mask_rows(head, rows) for head in heads])[None]
@@ -45,7 +46,8 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
         last = programs.as_given(array)[-1:].astype(jnp.float32)
         return last[:, -1:] if name in "kv" else last[:, heads.start :, rows]
 
-    @jax.jit
+    # XLA would spend longer tuning the reference's matmuls than the whole check takes.
+    @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
     def errors(results: Any, arrays: dict[str, jax.Array], *cotangent: jax.Array) -> dict[str, jax.Array]:
         def plain(arrays: dict[str, jax.Array]) -> jax.Array:
             pattern = Pattern(*allowed.shape[2:], dense=jnp.asarray(allowed))
@@ -60,7 +62,7 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
         return {name: _rms(x - wanted) / (_rms(wanted) + 1e-6) for name, (x, wanted) in pairs.items()}
 
     inputs = prepared(arrays, cotangent)
-    for name, error in jax.device_get(errors(step(ids, *inputs), *inputs)).items():
+    for name, error in jax.device_get(errors(step(constants, *inputs), *inputs)).items():
         if not error <= _TOLERANCE:
             return f"{name} differs from the reference by {error:.1%}"
     return None

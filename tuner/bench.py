@@ -89,9 +89,8 @@ class DeviceBench(Bench):
         self._holders: dict[str, Worker] = {}
         self.interpret = bool(interpret)
         try:
-            with self._pool.lease() as worker:
-                self.device_kind = worker.call(measure.device_kind)
-            self.chip = chip_name(interpret or self.device_kind)
+            self.device_kind, *_ = self._threads.map(lambda _: self._open_device(), range(jobs))
+            self.chip = chip_name(interpret or str(self.device_kind))
         except TunerError as error:
             self.__exit__()
             problem = (
@@ -105,6 +104,10 @@ class DeviceBench(Bench):
             return self._on_device(job, measure.check_prepared)
         except WorkerError as error:
             return str(error)
+
+    def _open_device(self) -> str:
+        with self._pool.lease() as worker:
+            return worker.call(measure.device_kind)
 
     def _run(self, job: Job) -> Outcome:
         return self._on_device(job, measure.time_prepared, self.chip)

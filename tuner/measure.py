@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 import re
 import tempfile
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tuner import accuracy, copies, hlo
@@ -28,7 +30,8 @@ from tuner.programs import AttentionPrograms, Program
 _SAMPLES = 9
 _SAMPLE_S = 0.004
 """Calls are queued back to back for this long, so that a sample is not mostly launch latency."""
-_KEPT_EXECUTABLES = 16
+_KEPT_EXECUTABLES = 32
+_STRETCH = 100_003
 
 
 class _Prepared(NamedTuple):
@@ -57,7 +60,7 @@ def prepare(key: str, job: Job) -> None:
     _prepared.move_to_end(key)
     if len(_prepared) > _KEPT_EXECUTABLES:
         _prepared.popitem(last=False)
-    _inputs.extend(jax.block_until_ready(jax.device_put(random_inputs(_prepared[key].program.args))))
+    _inputs.extend(jax.block_until_ready(random_inputs(_prepared[key].program.args)))
 
 
 def time_prepared(key: str, job: Job, chip: str) -> Outcome:
@@ -81,18 +84,22 @@ def check_prepared(key: str, job: Job) -> str | None:
 
 
 def random_inputs(args: Any) -> Any:
-    """Repeats a long odd stretch of normal values, which is far quicker than drawing them all."""
+    """Repeats an odd stretch of normal values on the device, which is far quicker than sending them all."""
     generator = np.random.default_rng(0)
 
-    def fill(path: Any, arg: Any) -> Any:
+    def fill(path: Any, arg: Any) -> jax.Array:
         if not isinstance(arg, jax.ShapeDtypeStruct):
-            return arg
+            return jax.device_put(arg)
         is_weight = "'w_" in jax.tree_util.keystr(path)
         spread = arg.shape[0] ** -0.5 if is_weight else 1
-        values = spread * generator.standard_normal(min(arg.size, 1_000_003), np.float32)
-        return np.resize(values.astype(arg.dtype), arg.shape)
+        return _repeated((spread * generator.standard_normal(_STRETCH)).astype(arg.dtype), arg.shape)
 
     return jax.tree.map_with_path(fill, args)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _repeated(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.resize(values, shape)
 
 
 def median_without_outliers(samples: Sequence[float]) -> float:

@@ -29,6 +29,12 @@ def layer_shapes(attention: Attention) -> tuple[dict[str, jax.ShapeDtypeStruct],
     return arrays, arrays["x"]
 
 
+def rotation_shapes(attention: Attention) -> dict[str, jax.ShapeDtypeStruct]:
+    """Models work out RoPE's sines and cosines once for all layers, so a layer is given them."""
+    length = max(attention.pattern.q_len, attention.pattern.kv_len)
+    return dict.fromkeys(("sin", "cos"), jax.ShapeDtypeStruct((length, attention.head_dim // 2), jnp.float32))
+
+
 def layer(producer: str, attend: Attend, arrays: dict[str, Any]) -> jax.Array:
     """Each part runs under its tensor's name, so that a copy can be traced to it."""
     operands = []
@@ -38,7 +44,9 @@ def layer(producer: str, attend: Attend, arrays: dict[str, Any]) -> jax.Array:
             x = jnp.einsum("bsm,mhd->bshd", source, arrays[f"w_{name}"])
             if name != "v" and producer == "qk_norm_rope":
                 x = _rms_norm(x)
-            operands.append(_rope(x) if name != "v" and producer != "projection" else x)
+            operands.append(
+                _rope(x, arrays["sin"], arrays["cos"]) if name != "v" and producer != "projection" else x
+            )
     out = attend(*operands)
     with jax.named_scope("out"):
         return jnp.einsum("bshd,hdm->bsm", out, arrays["w_out"])
@@ -49,11 +57,10 @@ def _rms_norm(x: jax.Array) -> jax.Array:
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + 1e-6)).astype(x.dtype)
 
 
-def _rope(x: jax.Array) -> jax.Array:
+def _rope(x: jax.Array, sin: jax.Array, cos: jax.Array) -> jax.Array:
     """Rotates the first half of each head against the second, as Llama and Gemma do."""
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * 10_000 ** (-jnp.arange(half) / half)
-    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    sin, cos = sin[: x.shape[1], None], cos[: x.shape[1], None]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     rotated = (first * cos - second * sin, second * cos + first * sin)
     return jnp.concatenate([*(part.astype(x.dtype) for part in rotated), rest], axis=-1)

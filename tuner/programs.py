@@ -93,16 +93,20 @@ class AttentionPrograms:
             q, k, v = map(reorder, qkv)
             return reorder(subject.attend(sizes, self.attention.inputs(q, k, v, ids)))
 
-        def forward(ids: Any, arrays: dict[str, jax.Array]) -> jax.Array:
+        def forward(constants: Any, arrays: dict[str, jax.Array]) -> jax.Array:
+            ids, rotation = constants
             if self.producer == "none":
                 return attend(ids, self.as_given, arrays["q"], arrays["k"], arrays["v"])
-            return producers.layer(self.producer, functools.partial(attend, ids, _swap_heads), arrays)
+            return producers.layer(
+                self.producer, functools.partial(attend, ids, _swap_heads), arrays | rotation
+            )
 
         *qkv, out = map(self.as_given, self.attention.shapes())
         arrays = dict(zip("qkv", qkv, strict=True))
         if self.producer != "none":
             arrays, out = producers.layer_shapes(self.attention)
-        args = (self.attention.segment_ids(), arrays)
+        rotation = producers.rotation_shapes(self.attention) if "rope" in self.producer else {}
+        args = ((self.attention.segment_ids(), rotation), arrays)
         return (forward, args) if self.forward_only else (_with_backward(forward), (*args, out))
 
     def _kernel(
@@ -152,8 +156,8 @@ class FunctionPrograms:
 
 
 def _with_backward(forward: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def step(integers: Any, arrays: Any, d_out: Any) -> Any:
-        out, pullback = jax.vjp(functools.partial(forward, integers), arrays)
+    def step(constants: Any, arrays: Any, d_out: Any) -> Any:
+        out, pullback = jax.vjp(functools.partial(forward, constants), arrays)
         return out, *pullback(d_out)
 
     return step

@@ -35,6 +35,8 @@ class Limits(NamedTuple):
     seed: int = 0
     layouts: bool = True
     """Whether to search them."""
+    both_forms: bool = True
+    """Whether to also search the form of the backward pass that the defaults do not use."""
     front: bool = True
     """Whether to also build the steps that cannot win, but show what more or less memory would give."""
 
@@ -90,11 +92,8 @@ class Search:
 
     def _try_defaults(self) -> list[Trial]:
         """One step for each form of the backward pass. If the replay cannot read these, it is not used."""
-        other = (
-            None
-            if self.programs.forward_only
-            else self._subject.start(not self.defaults.use_fused_bwd_kernel)
-        )
+        has_other = self.limits.both_forms and not self.programs.forward_only
+        other = self._subject.start(not self.defaults.use_fused_bwd_kernel) if has_other else None
         starts = [self.defaults, other] if other else [self.defaults]
         trials = self.steps(starts)
         if unread := next((trial.outcome for trial in trials if trial.outcome.replay_failed), None):

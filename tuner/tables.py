@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
+import functools
 import json
 import threading
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+import tqdm
 
+from splash_attn.backend import TPU_CHIPS
 from splash_attn.block_sizes import FORMAT_VERSION
 from tuner import files
 from tuner.bench import Bench
@@ -47,13 +50,24 @@ def make_table(
     """Saves each entry as it is found.
 
     Layouts stay as the back end chooses them: to suit the code around attention, and not the kernels alone.
+    So does the form of a TPU's backward pass, where fusing always saves two matmuls.
     """
     entries = _entries(path)
+    limits = limits._replace(layouts=False, both_forms=bench.chip not in TPU_CHIPS, front=False)
     saving = threading.Lock()
+
+    done: dict[str, int] = {}
+    bar = tqdm.tqdm(total=len(names) * limits.trials, desc=bench.chip, unit="trial", mininterval=5)
+
+    def show_progress(name: str, trials: int) -> None:
+        with saving:
+            done[name] = trials
+            bar.update(sum(done.values()) - bar.n)
 
     def make(name: str) -> None:
         programs = AttentionPrograms(WORKLOADS[name].per_chip(), bench.chip)
-        search = Search(bench, programs, storage, limits._replace(layouts=False, front=False))
+        search = Search(bench, programs, storage, limits)
+        search.on_progress = functools.partial(show_progress, name)
         result = conclude(search, WORKLOADS[name])
         with saving:
             entries[name] = _entry(result, programs, limits.trials)
@@ -70,13 +84,14 @@ def make_table(
         errors = {name: future.exception() for name, future in [(x, threads.submit(make, x)) for x in names]}
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+        bar.close()
     if failed := [f"{name}: {error}" for name, error in errors.items() if error]:
         raise TunerError("; ".join(failed))
 
 
 def unfinished(path: Path, names: Sequence[str], trials: int) -> list[str]:
     """The workloads whose entries are missing, or were made from fewer trials."""
-    return [name for name in names if _entries(path).get(name, {}).get("trials", 0) < trials]
+    return [name for name in names if _entries(path).get(name, {}).get("trials", -1) < trials]
 
 
 def _entries(path: Path) -> dict[str, Any]:

@@ -18,10 +18,10 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
 }
 
 
-def parse_count(name: str, value: object) -> int:
+def parse_count(name: str, value: object, least: int = 1) -> int:
     """`8192`, `8k` or `1M`, where k is 1,024 as it is in lengths."""
     number = _parse(value, _COUNT_UNITS)
-    if number is None or number < 1 or number.denominator != 1:
+    if number is None or number < least or number.denominator != 1:
         raise TunerError(f"{name} must be a positive whole number such as 8 or 8k, not {value!r}.")
     return int(number)
 

@@ -27,7 +27,9 @@ def winner(search: Search) -> Trial:
         trial for trial in ranked[:_FINALISTS] if trial.outcome.ms <= _CONTENDS_WITHIN * ranked[0].outcome.ms
     ]
     finalists = [trial for trial in ranked if trial in close or trial.sizes == search.defaults]
-    for trial in sorted(_timed_in_turn(search, finalists), key=lambda trial: trial.outcome.ms):
+    if len(finalists) > 1:
+        finalists = _timed_in_turn(search, finalists)
+    for trial in sorted(finalists, key=lambda trial: trial.outcome.ms):
         bare = dataclasses.replace(search.programs, producer="none")
         if (wrong := search.bench.check(Job(bare, trial.sizes))) is None:
             return trial

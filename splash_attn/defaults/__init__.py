@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import math
 from importlib import resources
+from typing import Any
 
 import jax.numpy as jnp
 
-from splash_attn.backend import Problem
+from splash_attn.backend import TPU_CHIPS, Problem
 from splash_attn.block_sizes import BlockSizes
+
+_KEY_BLOCKS = ("block_kv", "block_kv_dkv", "block_kv_dq")
+_LONGEST_BLOCK = 16384
 
 
 def nearest(chip: str, problem: Problem) -> BlockSizes | None:
-    """The sizes tuned for the most similar problem, or None if the chip has no table.
+    """The sizes tuned for the most similar problem, or None if the chip's table has none that can serve.
 
     They need not fit: `Backend.resolve_block_sizes` adjusts them.
     """
-    entries = _table(chip)
-    return min(entries, key=lambda entry: _distance(entry[0], problem))[1] if entries else None
+    entries = [
+        entry for entry in _table(chip) if chip not in TPU_CHIPS or _lanes(entry[0]) == _lanes(problem)
+    ]
+    if not entries:
+        return None
+    tuned_for, sizes = min(entries, key=lambda entry: _distance(entry[0], problem))
+    # A block that held every key was limited by the length, and grows with it.
+    growth = max(min(problem.kv_len, _LONGEST_BLOCK) // tuned_for.kv_len, 1)
+    whole = [name for name in _KEY_BLOCKS if getattr(sizes, name) == tuned_for.kv_len]
+    grown: dict[str, Any] = dict.fromkeys(whole, growth * tuned_for.kv_len)
+    return dataclasses.replace(sizes, **grown)
+
+
+def _lanes(problem: Problem) -> tuple[bool, bool]:
+    """Whether each head dim fills a TPU's lanes, which decides the layouts."""
+    return problem.head_dim % 128 == 0, problem.head_dim_v % 128 == 0
 
 
 @functools.cache
@@ -41,12 +60,12 @@ def _coordinates(problem: Problem) -> tuple[float, ...]:
     """Weighted by how far each moves the best sizes: head dims set memory and layouts, and a narrow mask
     caps the useful tile, while long rows all behave alike."""
     return (
-        4.0 * math.log2(max(problem.head_dim, 64)),
+        2.0 * math.log2(max(problem.head_dim, 64)),
         1.0 * math.log2(max(problem.head_dim_v, 64)),
         2.0 * math.log2(jnp.dtype(problem.dtype).itemsize),
-        1.5 * math.log2(min(max(problem.keys_per_query, 64), 4096)),
+        3.0 * math.log2(min(max(problem.keys_per_query, 64), 2048)),
         1.5 * (problem.keys_per_query >= problem.kv_len),
-        3.0 * problem.has_segments,
+        5.0 * problem.has_segments,
         1.0 * problem.has_stored_tiles,
         0.7 * math.log2(problem.group),
         0.4 * math.log2(problem.q_len),

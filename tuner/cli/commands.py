@@ -58,7 +58,9 @@ def defaults(options: argparse.Namespace) -> None:
         raise TunerError(f"workload {unknown[0]!r} is unknown; choose from {', '.join(tables.WORKLOADS)}.")
     timeout_s = parse_seconds("timeout", options.timeout) if "timeout" in options else math.inf
     limits = Limits(
-        parse_count("trials", flag("trials", tuning.TRIALS)), timeout_s=timeout_s, seed=flag("seed", 0)
+        parse_count("trials", flag("trials", tuning.TRIALS), least=0),
+        timeout_s=timeout_s,
+        seed=flag("seed", 0),
     )
     storage = open_storage(flag("storage"))
     for chip in chips:

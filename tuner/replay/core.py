@@ -21,7 +21,8 @@ from tuner.replay.listing import CORE_INDEX_ADDRESS, Instruction, Term
 type Step = Callable[[], None]
 
 DMA_LATENCY_S = 0.5e-6
-_LONGEST_KERNEL_S = 600
+_MOST_BLOCKS = 50_000_000
+"""Visits to one block. A causal mask over a million tokens and 16 heads stays under this."""
 _OPERAND_SPACING = 22
 """Operand `i` is given the address `(i + 1) << 22`, so that a DMA's source tells which one it reads."""
 
@@ -48,7 +49,7 @@ class Core:
             for block in blocks
         ]
         registers, taken = self._registers, self._slot(TAKEN)
-        visits, at, limit = [0] * len(blocks), 0, _LONGEST_KERNEL_S * self.tpu.clock_hz
+        visits, at = [0] * len(blocks), 0
         while at < len(program):
             steps, cycles, jump = program[at]
             for step in steps:
@@ -58,7 +59,7 @@ class Core:
             if jump is not None and registers[taken]:
                 self.issued += blocks[at].jump_cycles
                 at = jump
-                if self.issued > limit:
+                if visits[at] > _MOST_BLOCKS:
                     raise ReplayError("the replay does not end")
             else:
                 at += 1
