@@ -43,6 +43,9 @@ RUNS = [
     ("all_gather", 16),
     ("ring, window 4096", 16),
 ]
+SIZES = splash_attn.BlockSizes(
+    TILE, TILE, 512, TILE, TILE, 512, use_fused_bwd_kernel=True, heads_per_step=1, heads_per_step_bwd=1
+)
 RESULTS = Path(__file__).parent / "results" / "ring.json"
 GIB = 1 << 30
 
@@ -110,7 +113,7 @@ def live_tiles(chips: int, balanced: bool, tokens: int = TOKENS) -> list[int]:
 
 
 def measure(name: str, chips: int) -> dict[str, Any]:
-    traced = trace_step(chips, **VARIANTS[name])
+    traced = trace_step(chips, block_sizes=SIZES, **VARIANTS[name])
     compiled = traced.lower().compile()
     overlapped, transfers = overlapped_transfers(compiled.as_text())
     row = {"hbm_bytes": hbm_bytes(compiled), "bytes_sent": bytes_sent(traced.jaxpr, chips)}
@@ -138,9 +141,7 @@ def main() -> None:
             tiles = live_tiles(chips, balanced)
             balance.append({"chips": chips, "balanced": balanced, "fewest": min(tiles), "most": max(tiles)})
             spread = (max(tiles) - min(tiles)) / max(tiles)
-            print(
-                f"{chips:2} chips, balanced={balanced!s:5}: {min(tiles):6} to {max(tiles):6} live tiles ({spread:.1%})"
-            )
+            print(f"{chips:2} chips, {balanced=}: {min(tiles)} to {max(tiles)} live tiles ({spread:.1%})")
     shape = {"tokens": TOKENS, "q_heads": Q_HEADS, "kv_heads": KV_HEADS, "head_dim": HEAD_DIM, "tile": TILE}
     versions = {name: metadata.version(name) for name in ("jax", "libtpu")}
     results = {"shape": shape, "versions": versions, "steps": steps, "live_tiles": balance}

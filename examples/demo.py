@@ -26,9 +26,7 @@ def tune() -> splash_attn.BlockSizes:
     result = tuner.tune(workload, chip="v6e", hbm_budget="1GiB", trials=8, storage=":memory:", progress=True)
     TUNED.parent.mkdir(exist_ok=True)
     result.save(TUNED)
-    print(
-        f"Forward and backward: {result.ms:.3f} ms ({result.method}), {result.hbm_bytes / 2**20:.0f} MiB of HBM"
-    )
+    print(f"One step: {result.ms:.3f} ms ({result.method}), {result.hbm_bytes / 2**20:.0f} MiB of HBM")
     return splash_attn.BlockSizes.load(TUNED)
 
 
@@ -69,9 +67,7 @@ def check(sizes: splash_attn.BlockSizes) -> bool:
 
 def main() -> int:
     jax.config.update("jax_platforms", "cpu")
-    print(
-        f"1. Tuning {Q_HEADS} query and {KV_HEADS} kv heads of {HEAD_DIM}, {SEQ} causal tokens, offline for v6e"
-    )
+    print(f"1. Tuning for v6e: {Q_HEADS} query and {KV_HEADS} kv heads of {HEAD_DIM}, {SEQ} causal tokens")
     try:
         sizes = tune()
     except tuner.TunerError as error:

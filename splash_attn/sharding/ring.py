@@ -1,7 +1,8 @@
 """Context parallelism in which keys and values pass from neighbour to neighbour.
 
 Each step sends on the keys that it is reading, so a transfer never waits for a kernel. In the backward
-pass their float32 gradients follow one step behind, and go home after the last.
+pass their float32 gradients follow one step behind, and go home after the last. Keys and values travel as
+one array, because the TPU compiler hides only two transfers behind each step.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn import autodiff
-from splash_attn.backend import Cotangents, Gradients, Outputs
+from splash_attn.backend import Cotangents, Outputs
 from splash_attn.dispatch import passes
 from splash_attn.dispatch.placement import switch_on
 from splash_attn.masks.pattern import SegmentIds
@@ -23,41 +24,30 @@ from splash_attn.sharding.blocks import Block, shard_blocks
 from splash_attn.sharding.plan import Plan, Shard
 
 
-class Lap(NamedTuple):
+class _Lap(NamedTuple):
     """Keys move `hops` times, from shard `i` to shard `i + direction`."""
 
     direction: int
     hops: int
 
 
-class _Keys(NamedTuple):
-    k: jax.Array
-    v: jax.Array
-    segments: jax.Array | None
-
-
-def laps(plan: Plan) -> list[Lap]:
-    """As far each way as the mask reaches, or once round if that is no longer."""
-    blocks = shard_blocks(plan.pattern, plan.split)
-    reach = [i - j for i, row in enumerate(blocks) for j, block in enumerate(row) if block is not None]
-    ahead, behind = max(reach), -min(reach)
-    if ahead + behind >= plan.split.shards:
-        ahead, behind = plan.split.shards - 1, 0
-    return [lap for lap in (Lap(1, ahead), Lap(-1, behind)) if lap.hops]
+class _Sums(NamedTuple):
+    dq: jax.Array
+    dkv: jax.Array
 
 
 @default_promotion()
 def _forward(plan: Plan, shard: Shard) -> Outputs:
     def run(block: Block, part: Shard) -> Outputs:
-        return _widen(_with_own_masks(plan, block, part, passes.forward))
+        return _widen(_run_pass(passes.forward, plan, block, part))
 
-    def visit(total: Outputs, block: Block, keys: _Keys) -> Outputs:
-        merged = _merge(_take(total, block.queries), run(block, _part(shard, keys, block)))
-        return jax.tree.map(lambda whole, part: whole.at[:, :, block.queries].set(part), total, merged)
+    def visit(total: Outputs, block: Block, part: Shard) -> Outputs:
+        merged = _merge(_take(total, block.queries), run(block, part))
+        return jax.tree.map(lambda whole, rows: whole.at[:, :, block.queries].set(rows), total, merged)
 
     total = _on_own_block(plan, lambda block: run(block, shard))
-    for lap in laps(plan):
-        total = _go_round(plan, lap, _keys(shard), total, visit)
+    for lap in _laps(plan):
+        total = _go_round(plan, lap, shard, total, lambda dispatch, total: dispatch(visit, total))
     return total._replace(out=total.out.astype(shard.q.dtype))
 
 
@@ -65,21 +55,25 @@ def _forward(plan: Plan, shard: Shard) -> Outputs:
 def _backward(plan: Plan, residuals: tuple[Shard, Outputs], cotangents: Outputs) -> tuple[Shard]:
     shard, outputs = residuals
 
-    def run(block: Block, part: Shard) -> Gradients:
+    def run(block: Block, part: Shard) -> _Sums:
         rows = _take((outputs, Cotangents(*cotangents)), block.queries)
-        return _widen(_with_own_masks(plan, block, part, passes.backward, *rows))
+        dq, dk, dv = _run_pass(passes.backward, plan, block, part, *rows)
+        return _widen(_Sums(dq, jnp.concatenate([dk, dv], axis=-1)))
 
-    def visit(sums: Gradients, block: Block, keys: _Keys) -> Gradients:
-        gradients, places = run(block, _part(shard, keys, block)), (block.queries, block.keys, block.keys)
-        return Gradients(*(s.at[:, :, at].add(g) for s, at, g in zip(sums, places, gradients, strict=True)))
+    def visit(sums: _Sums, block: Block, part: Shard) -> _Sums:
+        dq, dkv = run(block, part)
+        return _Sums(sums.dq.at[:, :, block.queries].add(dq), sums.dkv.at[:, :, block.keys].add(dkv))
 
-    dq, dk, dv = _on_own_block(plan, lambda block: run(block, shard))
-    for lap in laps(plan):
-        dq, *away = _go_round_backward(plan, lap, _keys(shard), Gradients(dq, dk, dv), visit)
-        home = _send(plan, away, -lap.direction * lap.hops)
-        dk, dv = dk + home[0], dv + home[1]
-    dq, dk, dv = (gradient.astype(shard.q.dtype) for gradient in (dq, dk, dv))
-    return (Shard(dq, dk, dv, None, _sink_gradient(shard.sinks, outputs, cotangents)),)
+    def step(lap: _Lap, dispatch: Callable[..., _Sums], sums: _Sums) -> _Sums:
+        dq, dkv = dispatch(visit, sums._replace(dkv=jnp.zeros_like(sums.dkv)))
+        return _Sums(dq, dkv + _send(plan, sums.dkv, lap.direction) if lap.hops > 1 else dkv)
+
+    dq, dkv = _on_own_block(plan, lambda block: run(block, shard))
+    for lap in _laps(plan):
+        dq, away = _go_round(plan, lap, shard, _Sums(dq, jnp.zeros_like(dkv)), functools.partial(step, lap))
+        dkv += _send(plan, away, -lap.direction * lap.hops)
+    dk, dv = jnp.split(dkv.astype(shard.k.dtype), [shard.k.shape[-1]], axis=-1)
+    return (Shard(dq.astype(shard.q.dtype), dk, dv, None, _sink_gradient(shard.sinks, outputs, cotangents)),)
 
 
 def _forward_with_residuals(plan: Plan, shard: Shard) -> tuple[Outputs, tuple[Shard, Outputs]]:
@@ -91,51 +85,50 @@ ring_attention = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 ring_attention.defvjp(_forward_with_residuals, _backward)
 
 
-def _go_round[State](
-    plan: Plan,
-    lap: Lap,
-    keys: _Keys,
-    state: State,
-    visit: Callable[[Any, Block, _Keys], Any],
-    around: Callable[[Callable[[Any], Any], State], State] = lambda step, state: step(state),
-) -> State:
-    """Folds `visit` over the blocks that `lap` brings to this device. `around` wraps each step."""
+def _laps(plan: Plan) -> list[_Lap]:
+    """As far each way as the mask reaches, or once round if that is no longer."""
+    blocks = shard_blocks(plan.pattern, plan.split)
+    reach = [i - j for i, row in enumerate(blocks) for j, block in enumerate(row) if block is not None]
+    ahead, behind = max(reach), -min(reach)
+    if ahead + behind >= plan.split.shards:
+        ahead, behind = plan.split.shards - 1, 0
+    return [lap for lap in (_Lap(1, ahead), _Lap(-1, behind)) if lap.hops]
+
+
+def _go_round[State](plan: Plan, lap: _Lap, shard: Shard, state: State, step: Callable[..., State]) -> State:
+    """Runs `state = step(dispatch, state)` after each hop. `dispatch(visit, state)` is `visit(state, block,
+    part)` for the block that the hop brought to this device, or `state` if the mask empties that block."""
     blocks, shards = shard_blocks(plan.pattern, plan.split), plan.split.shards
+    ids = None if shard.segments is None else _visiting_ids(plan, lap, shard.segments.kv)
 
-    def step(hops: range, hop: Any, keys: _Keys, state: Any) -> Any:
+    def dispatch(hops: range, hop: Any, kv: jax.Array, visit: Callable[..., State], state: State) -> State:
+        def visit_block(block: Block | None) -> State:
+            if block is None:
+                return state
+            return visit(state, block, _part(shard, block, kv, None if ids is None else ids[hop - 1]))
+
         cases = [blocks[i][(i - lap.direction * h) % shards] for h in hops for i in range(shards)]
-        index = (hop - hops.start) * shards + jax.lax.axis_index(plan.axes)
-        return switch_on(index, cases, lambda block: state if block is None else visit(state, block, keys))
+        return switch_on((hop - hops.start) * shards + jax.lax.axis_index(plan.axes), cases, visit_block)
 
-    def send_and_step(hop: jax.Array, carry: tuple[_Keys, State]) -> tuple[_Keys, State]:
-        keys, state = carry
-        return _send(plan, keys, lap.direction), around(
-            functools.partial(step, range(1, lap.hops), hop, keys), state
-        )
+    def send_and_step(hop: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        kv, state = carry
+        sent = _send(plan, kv, lap.direction)
+        return sent, step(functools.partial(dispatch, range(1, lap.hops), hop, kv), state)
 
-    keys = _send(plan, keys, lap.direction)
+    kv = _send(plan, jnp.concatenate([shard.k, shard.v], axis=-1), lap.direction)
     if lap.hops > 1:
-        keys, state = jax.lax.fori_loop(1, lap.hops, send_and_step, (keys, state))
-    return around(functools.partial(step, range(lap.hops, lap.hops + 1), lap.hops, keys), state)
+        kv, state = jax.lax.fori_loop(1, lap.hops, send_and_step, (kv, state))
+    return step(functools.partial(dispatch, range(lap.hops, lap.hops + 1), lap.hops, kv), state)
 
 
-def _go_round_backward(plan: Plan, lap: Lap, keys: _Keys, sums: Gradients, visit: Any) -> Gradients:
-    """Adds to dq, and gives the dk and dv of the keys that this device holds last."""
-    zeros = jax.tree.map(jnp.zeros_like, sums)
-
-    def follow_the_keys(step: Callable[[Gradients], Gradients], sums: Gradients) -> Gradients:
-        fresh = step(zeros._replace(q=sums.q))
-        if lap.hops == 1:
-            return fresh
-        dk, dv = _send(plan, (sums.k, sums.v), lap.direction)
-        return Gradients(fresh.q, dk + fresh.k, dv + fresh.v)
-
-    return _go_round(plan, lap, keys, zeros._replace(q=sums.q), visit, follow_the_keys)
+def _visiting_ids(plan: Plan, lap: _Lap, ids: jax.Array) -> jax.Array:
+    """`[hops, ...]`. Segment ids are small, so they make the whole lap beforehand."""
+    return jax.lax.scan(lambda ids, _: (_send(plan, ids, lap.direction),) * 2, ids, length=lap.hops)[1]
 
 
-def _send[Tree](plan: Plan, arrays: Tree, distance: int) -> Tree:
+def _send(plan: Plan, array: jax.Array, distance: int) -> jax.Array:
     shards = plan.split.shards
-    return jax.lax.ppermute(arrays, plan.axes, [(i, (i + distance) % shards) for i in range(shards)])
+    return jax.lax.ppermute(array, plan.axes, [(i, (i + distance) % shards) for i in range(shards)])
 
 
 def _on_own_block[T](plan: Plan, function: Callable[[Any], T]) -> T:
@@ -143,21 +136,17 @@ def _on_own_block[T](plan: Plan, function: Callable[[Any], T]) -> T:
     return switch_on(jax.lax.axis_index(plan.axes), own, function)
 
 
-def _with_own_masks(plan: Plan, block: Block, part: Shard, run_pass: Any, *rows: Any) -> Any:
-    return plan.placement.with_own_masks(
-        lambda own: run_pass(part.under(own), *rows, plan.options), block.pattern
-    )
+def _run_pass(run: Callable[..., Any], plan: Plan, block: Block, part: Shard, *rows: Any) -> Any:
+    return plan.placement.with_own_masks(lambda own: run(part.under(own), *rows, plan.options), block.pattern)
 
 
-def _keys(shard: Shard) -> _Keys:
-    return _Keys(shard.k, shard.v, shard.segments and shard.segments.kv)
-
-
-def _part(shard: Shard, keys: _Keys, block: Block) -> Shard:
+def _part(shard: Shard, block: Block, kv: jax.Array, kv_ids: jax.Array | None) -> Shard:
     """What meets in `block`. The sinks count once, with a shard's own keys."""
-    q, q_segments = _take((shard.q, shard.segments and shard.segments.q), block.queries)
-    k, v, kv_segments = _take(keys, block.keys)
-    return Shard(q, k, v, None if kv_segments is None else SegmentIds(q_segments, kv_segments), None)
+    k, v = jnp.split(_take(kv, block.keys), [shard.k.shape[-1]], axis=-1)
+    segments = None
+    if shard.segments is not None:
+        segments = SegmentIds(_take(shard.segments.q, block.queries), _take(kv_ids, block.keys))
+    return Shard(_take(shard.q, block.queries), k, v, segments, None)
 
 
 def _take(arrays: Any, tokens: slice) -> Any:
@@ -171,14 +160,11 @@ def _widen[Tree](arrays: Tree) -> Tree:
 def _merge(first: Outputs, second: Outputs) -> Outputs:
     """Attention over the keys of both."""
     logsumexp = jnp.logaddexp(first.logsumexp, second.logsumexp)
-    first_out, second_out = (
-        autodiff.share(part.logsumexp, logsumexp)[..., None] * part.out for part in (first, second)
-    )
-    return Outputs(first_out + second_out, logsumexp)
+    parts = [autodiff.share(part.logsumexp, logsumexp)[..., None] * part.out for part in (first, second)]
+    return Outputs(parts[0] + parts[1], logsumexp)
 
 
 def _sink_gradient(sinks: jax.Array | None, outputs: Outputs, cotangents: Outputs) -> jax.Array | None:
     if sinks is None:
         return None
-    shift = functools.partial(autodiff.sink_tangents, sinks, outputs)
-    return jax.vjp(shift, sinks)[1](cotangents)[0]
+    return jax.vjp(functools.partial(autodiff.sink_tangents, sinks, outputs), sinks)[1](cotangents)[0]

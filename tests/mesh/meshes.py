@@ -1,5 +1,6 @@
 """Meshes, inputs and plain attention for the sharding tests."""
 
+import functools
 import math
 import re
 
@@ -10,12 +11,17 @@ import pytest
 from jax.experimental import topologies
 from jax.extend.core import jaxprs_in_params
 
-from splash_attn import reference
+from splash_attn import BlockSizes, reference
 from splash_attn.backend import Inputs
 from splash_attn.masks.pattern import Pattern
 from tests import helpers
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+# The interpreted kernels that compile soonest.
+ONE_HEAD = {"heads_per_step": 1, "heads_per_step_bwd": 1}
+INTERPRETED = {"interpret": True, "block_sizes": BlockSizes(128, 128, use_fused_bwd_kernel=True, **ONE_HEAD)}
+QUICKLY = {"xla_backend_optimization_level": 0}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def make_mesh(kind=AUTO, devices=None, **sizes):

@@ -11,14 +11,13 @@ import splash_attn
 from splash_attn import autodiff, reference
 from splash_attn.masks.pattern import Band, Pattern, SegmentIds
 from tests import helpers
-from tests.mesh.meshes import kernels_in, operands, plain_attention
+from tests.mesh.meshes import INTERPRETED, kernels_in, operands, plain_attention, slow
 
 LENGTH = 24
 CAUSAL = Pattern(LENGTH, LENGTH, Band(high=0))
 BACK_ENDS = [
-    pytest.param({"interpret": True}, id="tpu"),
-    pytest.param({}, id="cpu"),
-    pytest.param({"implementation": "xla"}, id="xla", marks=pytest.mark.slow),
+    pytest.param(INTERPRETED, id="tpu"),
+    slow({}, id="cpu"),
     pytest.param({"implementation": "gpu"}, id="gpu", marks=pytest.mark.gpu),
 ]
 
@@ -91,9 +90,10 @@ OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
 )
 
 
-@pytest.mark.parametrize("policy", [SAVE, pytest.param(OFFLOAD, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [SAVE, OFFLOAD])
 def test_scan_over_rematerialised_layers(policy):
-    ours = functools.partial(layers, attend=functools.partial(attention, interpret=True), policy=policy)
+    ours = functools.partial(layers, attend=functools.partial(attention, **INTERPRETED), policy=policy)
     plain = functools.partial(layers, attend=lambda *x: plain_attention(*x, is_causal=True)[0])
     helpers.assert_matches(ours, plain, *operands(LENGTH, dtype=jnp.bfloat16))
 
@@ -115,17 +115,17 @@ def grad_of_grad(function):
     return jax.grad(lambda *x: jnp.square(jax.grad(function, 1)(*x)).sum())
 
 
-@pytest.mark.parametrize("derivative", [jvp, grad_of_grad])
-@pytest.mark.parametrize("implementation", [None, pytest.param("xla", marks=pytest.mark.slow)])
-def test_higher_derivatives_on_the_xla_path(derivative, implementation):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default is a kernel here")
+@pytest.mark.parametrize("derivative", [jvp, slow(grad_of_grad)])
+def test_higher_derivatives_work_by_default_on_a_cpu(derivative):
     arrays = operands(8, batch=1)
-    ours = derivative(functools.partial(loss, implementation=implementation))
+    ours = derivative(loss)
     plain = derivative(lambda *x: jnp.square(plain_attention(*x, is_causal=True)[0]).sum())
     np.testing.assert_allclose(jax.jit(ours)(*arrays), jax.jit(plain)(*arrays), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("derivative", [jvp, grad_of_grad, jax.jacfwd, jax.hessian])
-@pytest.mark.parametrize(("how", "platform"), [({"interpret": True}, "cpu"), ({}, "tpu")])
+@pytest.mark.parametrize(("how", "platform"), [slow({"interpret": True}, "cpu"), ({}, "tpu")])
 def test_kernels_refuse_higher_derivatives(derivative, how, platform):
     function = jax.jit(derivative(functools.partial(loss, **how)))
     with pytest.raises(NotImplementedError, match='implementation="xla"'):

@@ -11,11 +11,14 @@ import splash_attn
 from tests.mesh.meshes import (
     AUTO,
     EXPLICIT,
+    INTERPRETED,
+    QUICKLY,
     collectives,
     make_mesh,
     operands,
     plain_attention,
     shapes_on,
+    slow,
     tpu_devices,
 )
 
@@ -23,8 +26,6 @@ LENGTH = 32
 SHARDED, BY_BATCH = jax.P("data", None, "model"), jax.P("data")
 DOCUMENTS = np.arange(LENGTH, dtype=np.int32) // np.array([[7], [20]], np.int32)
 MESH_KINDS = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["automatic", "explicit"])
-QUICKLY = {"xla_backend_optimization_level": 0}
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def with_gradients(attend):
@@ -37,18 +38,22 @@ def with_gradients(attend):
 
 def check(mesh, arrays, specs, *, wrap=lambda attend: attend, interpret=True, **meaning):
     """Compares with one device, and gives the collectives that were compiled."""
-    ours = functools.partial(splash_attn.dot_product_attention, interpret=interpret, **meaning)
+    ours = functools.partial(
+        splash_attn.dot_product_attention, **(INTERPRETED if interpret else {}), **meaning
+    )
     placed = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)]
     with jax.set_mesh(mesh):
         compiled = with_gradients(wrap(ours)).lower(*placed).compile(QUICKLY)
     results = compiled(*placed)
-    expected = with_gradients(lambda *x: plain_attention(*x, **meaning)[0])(*arrays)
+    expected = (
+        with_gradients(lambda *x: plain_attention(*x, **meaning)[0]).lower(*arrays).compile(QUICKLY)(*arrays)
+    )
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, wanted, atol=2e-5)
     return collectives(compiled)
 
 
-@MESH_KINDS
+@pytest.mark.parametrize("kind", [AUTO, slow(EXPLICIT)])
 def test_no_collective(kind):
     mesh, arrays = make_mesh(kind, data=2, model=4), operands(LENGTH, q_heads=8, kv_heads=4)
     assert not check(mesh, arrays, [SHARDED] * 3, is_causal=True, segment_ids=DOCUMENTS)
@@ -61,7 +66,8 @@ def test_fewer_kv_heads_than_shards(kind, q_heads, kv_heads):
     assert "all-reduce" in check(mesh, arrays, [SHARDED, BY_BATCH, BY_BATCH], interpret=False, is_causal=True)
 
 
-@pytest.mark.parametrize("kind", [AUTO, slow(EXPLICIT)])
+@pytest.mark.slow
+@MESH_KINDS
 def test_a_mask_for_each_head(kind):
     mask = splash_attn.MultiHeadMask(
         [splash_attn.LocalMask((LENGTH, LENGTH), (n, 0), 0) for n in (1, 3, 5, 9)]

@@ -11,7 +11,7 @@ import pytest
 from splash_attn import masks
 from splash_attn.sharding import balance_sequence, context_parallel_attention, restore_sequence
 from tests import helpers
-from tests.mesh.meshes import AUTO, EXPLICIT, make_mesh, operands, plain_attention
+from tests.mesh.meshes import AUTO, EXPLICIT, INTERPRETED, make_mesh, operands, plain_attention, slow
 
 LENGTH = 64
 SHAPE = (LENGTH, LENGTH)
@@ -42,11 +42,12 @@ def check(mesh, arrays, *, segment_ids=None, soft_cap=None, mask=None, **how):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "shards", "balanced"), [("ring", 4, False), ("ring", 8, True), ("all_gather", 8, True)]
+    ("strategy", "shards", "balanced"),
+    [("ring", 4, False), slow("ring", 8, True), ("all_gather", 8, True), slow("all_gather", 4, False)],
 )
 def test_tpu_kernels_match_one_device(strategy, shards, balanced):
     arrays = operands(LENGTH, dtype=jnp.bfloat16, sinks=True)
-    how = {"strategy": strategy, "balanced": balanced, "interpret": True}
+    how = {"strategy": strategy, "balanced": balanced, **INTERPRETED}
     check(make_mesh(seq=shards), arrays, is_causal=True, segment_ids=DOCUMENTS, soft_cap=5.0, **how)
 
 
@@ -64,20 +65,20 @@ def cases_for(strategy, quick):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "name"), cases_for("ring", {"two-sided window"}) + cases_for("all_gather", {"chunked"})
+    ("strategy", "name"), cases_for("ring", {"balanced window"}) + cases_for("all_gather", set())
 )
 def test_masks(strategy, name):
     check(make_mesh(seq=4), operands(LENGTH), strategy=strategy, **CASES[name])
 
 
-@pytest.mark.parametrize("strategy", ["ring", pytest.param("all_gather", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", [slow("ring"), "all_gather"])
 def test_batch_heads_and_sequence_with_one_kv_head_and_a_mask_for_each_head(strategy):
     names = {"batch_axis_name": "data", "head_axis_name": "model"}
     arrays = operands(LENGTH, kv_heads=1, sinks=True)
     check(make_mesh(data=2, seq=2, model=2), arrays, mask=PER_HEAD, strategy=strategy, **names)
 
 
-@pytest.mark.parametrize("inside_shard_map", [False, True])
+@pytest.mark.parametrize("inside_shard_map", [slow(False), True])
 def test_explicit_mesh(inside_shard_map):
     mesh, spec = make_mesh(EXPLICIT, data=2, seq=2), jax.P("data", "seq")
     attend = functools.partial(context_parallel_attention, axis_name="seq", is_causal=True, balanced=True)
@@ -106,7 +107,7 @@ def test_a_window_talks_to_neighbours_only(balanced):
     transfers = re.findall(r"source_target_pairs = dense<\[\[(\d), (\d)\]", text)
     assert {(int(target) - int(source)) % 8 for source, target in transfers} == {1, 7}
     # Keys and values in each pass, and their gradients: once, or once each way.
-    assert len(transfers) == (12 if balanced else 6)
+    assert len(transfers) == (6 if balanced else 3)
     assert "all_gather" not in text
 
 

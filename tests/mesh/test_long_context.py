@@ -22,7 +22,7 @@ def test_a_million_causal_tokens_compile_for_sixteen_v5p_chips():
     # Keys and values make 15 hops in each pass, and their float32 gradients 16.
     assert ring.bytes_sent(traced.jaxpr, 16) == (2 * 15 + 2 * 16) * 2 * ring.KV_HEADS * shard
     overlapped, transfers = ring.overlapped_transfers(compiled.as_text())
-    assert overlapped >= transfers - 4 > 0
+    assert overlapped == transfers - 1 > 0  # The gradients' last hop has no kernel left to hide behind.
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlib import _jax
 
 import splash_attn
-from tests.mesh.meshes import make_mesh, operands, plain_attention
+from tests.mesh.meshes import QUICKLY, make_mesh, operands, plain_attention
 
 
 def test_a_ring_across_two_processes():
@@ -48,13 +48,13 @@ def main(address, rank):
         return out, *pull_back(out)
 
     def ring(q, k, v):
-        return splash_attn.context_parallel_attention(
-            q, k, v, axis_name="seq", is_causal=True, interpret=True
-        )
+        return splash_attn.context_parallel_attention(q, k, v, axis_name="seq", is_causal=True)
 
     placed = [jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in arrays]
-    results = jax.jit(step, static_argnums=0)(ring, *placed)
-    expected = jax.jit(step, static_argnums=0)(lambda *x: plain_attention(*x, is_causal=True)[0], *arrays)
+    results = jax.jit(step, static_argnums=0, compiler_options=QUICKLY)(ring, *placed)
+    expected = jax.jit(step, static_argnums=0, compiler_options=QUICKLY)(
+        lambda *x: plain_attention(*x, is_causal=True)[0], *arrays
+    )
     pairs = [
         (s, wanted)
         for result, wanted in zip(results, expected, strict=True)
