@@ -76,7 +76,7 @@ class Contest:
 
 
 def _measured(function: Callable[..., Any], args: list[Any], options: dict[str, int] | None) -> Result:
-    executable = jax.jit(function).lower(*args).compile(options)
+    executable: Any = jax.jit(function).lower(*args).compile(options)
     inputs = jax.device_put(measure.random_inputs(args))
 
     def ms_per_call(calls: int = 10) -> float:

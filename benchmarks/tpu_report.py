@@ -107,7 +107,7 @@ def _costs(report: dict[str, Any]) -> str:
     ]
     for name, entry in report["workloads"].items():
         steps = [[trial["both"] for trial in entry.get(x, []) if "ms" in trial["both"]] for x in libraries]
-        fastest = [min(found, key=lambda step: step["ms"], default={}) for found in steps]
+        fastest: Trials = [min(found, key=lambda step: step["ms"], default={}) for found in steps]
         memory = [str(step["temp_hbm_bytes"] >> 20) if step else "-" for step in fastest]
         rows.append([name, *memory, *(str(step.get("compile_cpu_s", "-")) for step in fastest)])
     return _markdown(rows)

@@ -39,7 +39,7 @@ class StoredTiles(NamedTuple):
     """
 
     tiles: Array
-    index: Array
+    index: Array  # type: ignore[assignment]
 
 
 def schedule_by_query(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:

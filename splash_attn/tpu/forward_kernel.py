@@ -34,6 +34,11 @@ class _Operands(NamedTuple):
     mask: MaskOperands
 
 
+class _Results(NamedTuple):
+    out: Any
+    logsumexp: Any
+
+
 class _Running(NamedTuple):
     """The softmax so far, with queries along the lanes."""
 
@@ -57,7 +62,7 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
             (None, tiling.heads, *shape[2:]), lambda step: (step.batch, step.q_heads, 0, 0)
         )
 
-    def body(step: Step, operands: _Operands, results: Outputs, running: _Running) -> None:
+    def body(step: Step, operands: _Operands, results: _Results, running: _Running) -> None:
         walk = TileWalk(mask, tiling, step, operands.mask, running.stored_tiles)
         walk.for_each_query_tile(_Forward(walk, settings, operands, results, running).query_tile)
 
@@ -83,11 +88,11 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
             sinks_spec,
             mask.specs,
         ),
-        out_shape=Outputs(
+        out_shape=_Results(
             jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype),
             jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32),
         ),
-        out_specs=Outputs(grid.queries(problem.head_dim_v, sizes.v_layout), grid.statistics()),
+        out_specs=_Results(grid.queries(problem.head_dim_v, sizes.v_layout), grid.statistics()),
         scratch=_Running(per_query(1), per_query(_SUBLANES), per_query(problem.head_dim_v), mask.scratch),
     )
     return Outputs(layouts.restored(out, problem.q_len, sizes.v_layout), logsumexp[:, :, 0, : problem.q_len])
@@ -98,7 +103,7 @@ class _Forward:
     walk: TileWalk
     settings: Settings
     operands: _Operands
-    results: Outputs
+    results: _Results
     running: _Running
 
     @property
@@ -114,7 +119,8 @@ class _Forward:
     def _begin(self, queries: pl.Slice) -> None:
         # Finite, so that a row with no key so far subtracts it from -inf and not -inf from -inf.
         lowest = float(jnp.finfo(jnp.float32).min) / max(2.0, 2 * self.scoring.unit)
-        for ref, value in zip(self.running, (lowest, 0.0, 0.0), strict=False):
+        running = self.running
+        for ref, value in [(running.maximum, lowest), (running.total, 0.0), (running.weighted, 0.0)]:
             ref[:, :, queries] = jnp.full((*ref.shape[:2], queries.size), value, jnp.float32)
 
     def _accumulate(self, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from splash_attn.tpu.layouts import ordered
 from splash_attn.tpu.step_table import Entry, StepTable
 from splash_attn.tpu.tiling import Tiling
 
-_AXES = ("parallel", "parallel", "arbitrary", "arbitrary")
+_AXES: Final = ("parallel", "parallel", "arbitrary", "arbitrary")
 """Batch, heads, table entry, and the step within an entry's run."""
 
 
@@ -71,7 +71,8 @@ class Grid:
         """
 
         def kernel(table: Any, *refs: Any) -> None:
-            step = self._locate(*(pl.program_id(axis) for axis in range(len(_AXES))), table)
+            batch, heads, entry, offset = map(pl.program_id, range(len(_AXES)))
+            step = self._locate(batch, heads, entry, offset, table)
             pl.when(step.entry.in_range)(lambda: body(step, *refs))
 
         problem = self.tiling.problem

@@ -144,6 +144,7 @@ def _closing_columns(closes: Array, run: int, columns: int) -> Array:
     flat = closes.reshape(len(closes), -1)
     position = np.arange(flat.shape[1], dtype=np.int32)
     marked = xp.where(flat, position, flat.shape[1])
+    upcoming: Array
     if xp is np:
         upcoming = np.minimum.accumulate(marked[:, ::-1], axis=1)[:, ::-1]
     else:

@@ -45,11 +45,10 @@ class TileWalk:
             return self._word(row, 0), self._word(row, 1)
         band, tiling = self.mask.pattern.band, self.tiling
         first_key = self._first_key(0)
-        diagonal = self._first_query(row) - first_key
-        start = 0 if band.low is None else diagonal + band.low
+        start = 0 if band.low is None else self._first_query(row) + band.low - first_key
         stop = self.mask.pattern.kv_len - first_key
         if band.high is not None:
-            stop = jnp.minimum(stop, diagonal + tiling.tile_q + band.high)
+            stop = jnp.minimum(stop, self._last_query(row) + band.high + 1 - first_key)
         size = np.int32(tiling.tile_kv)
         return lax.div(jnp.maximum(start, 0), size), lax.div(
             jnp.clip(stop, 0, tiling.block_kv) + size - 1, size
@@ -74,13 +73,13 @@ class TileWalk:
             return kind == TileKind.FULL.value, kind == TileKind.PARTIAL.value
         if TileKind.FULL not in self.mask.kinds:
             return False, True
-        if TileKind.PARTIAL not in self.mask.kinds:
-            return True, False
         pattern, tiling = self.mask.pattern, self.tiling
+        if pattern.band.is_open and TileKind.PARTIAL not in self.mask.kinds:
+            return True, False
         first_query, first_key = self._first_query(row), self._first_key(column)
         is_full = first_key + tiling.tile_kv <= pattern.kv_len
         if pattern.band.low is not None:
-            is_full &= first_key - (first_query + tiling.tile_q - 1) >= pattern.band.low
+            is_full &= first_key - self._last_query(row) >= pattern.band.low
         if pattern.band.high is not None:
             is_full &= first_key + tiling.tile_kv - 1 - first_query <= pattern.band.high
         return is_full, ~is_full
@@ -134,6 +133,10 @@ class TileWalk:
 
     def _first_query(self, row: jax.Array) -> jax.Array:
         return self.step.q_block * self.tiling.block_q + row * self.tiling.tile_q
+
+    def _last_query(self, row: jax.Array) -> jax.Array:
+        """Padding does not count, or it would bring tiles to life that the schedule calls empty."""
+        return jnp.minimum(self._first_query(row) + self.tiling.tile_q, self.mask.pattern.q_len) - 1
 
     def _first_key(self, column: jax.Array | int) -> jax.Array:
         return self.step.kv_block * self.tiling.block_kv + column * self.tiling.tile_kv

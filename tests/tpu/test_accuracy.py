@@ -144,6 +144,15 @@ def test_a_single_key(dtype):
     assert (np.abs(dq) <= 2 * rounding * np.abs(k) * SCALE).all()
 
 
+@pytest.mark.parametrize("band", [Band(high=127), Band(low=128)])
+def test_one_query_whose_keys_are_whole_tiles(band):
+    """The kernel then has no mask code, so the query tile's padding must not widen its keys."""
+    check(
+        helpers.random_inputs(Pattern(1, 384, band), q_heads=1),
+        BlockSizes(128, 384, 128, 128, 384, 128, 128, 384),
+    )
+
+
 def test_default_sizes_with_several_pieces_in_a_tile():
     check(helpers.random_inputs(Pattern(1024, 1024), q_heads=2, kv_heads=1), None)
 
