@@ -1,4 +1,4 @@
-"""The split backward's dk and dv kernel. One item sums a whole head group in one order, so it repeats exactly."""
+"""The split backward's dk and dv kernel. One item sums a whole head group, so it repeats exactly."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The split backward's dq kernel. Each dq tile is summed by one warpgroup in one order, so it repeats exactly."""
+"""The split backward's dq kernel. One warpgroup sums each tile of dq, so it repeats exactly."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.hopper import pipeline
-from splash_attn.hopper.pipeline import Ref, accumulator
+from splash_attn.hopper.pipeline import FIRST_SLOT, Ref, accumulator
 from splash_attn.hopper.plan import ROWS, Plan
 from splash_attn.hopper.query_rows import Queries, Scratch, key_tile, order_of, resident_tiles
-from splash_attn.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands
+from splash_attn.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, weight_gain
 from splash_attn.hopper.softmax import PER_ROW, Logits, across_columns
 from splash_attn.hopper.work import Item, Launch, run_kernel
 
@@ -48,9 +47,9 @@ def _kernel(
         scratch.keys.open()
         scratch.values.open()
         worker = _Worker(plan, logits, operands, results[0], scratch, warpgroup)
-        scratch.queue.consume(launch.order, worker.run, np.int32(0))
+        scratch.queue.consume(launch.order, worker.run, FIRST_SLOT)
 
-    pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, np.int32(0)), compute)
+    pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, FIRST_SLOT), compute)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +94,7 @@ class _Worker:
 
         total, next_slot = pl.run_scoped(visit_keys, accumulator(plan.head_dim))
         self.scratch.queue.ring.release(resident)
-        result = total * self.logits.scale, queries.tile(self.result)
+        result = total * (self.logits.scale / weight_gain(plan.dtype)), queries.tile(self.result)
         pipeline.store(plan, self.scratch.staging.at[warpgroup], result)
         return next_slot
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -20,9 +19,9 @@ from splash_attn.hopper import pipeline
 from splash_attn.hopper.key_rows import Scratch, for_each_step, order_of, sum_over_queries
 from splash_attn.hopper.mask import Steps
 from splash_attn.hopper.operands import tile_of
-from splash_attn.hopper.pipeline import Ref, accumulator
+from splash_attn.hopper.pipeline import FIRST_SLOT, Ref, accumulator
 from splash_attn.hopper.plan import ROWS, Plan, round_up
-from splash_attn.hopper.row_statistics import BackwardOperands
+from splash_attn.hopper.row_statistics import BackwardOperands, weight_gain
 from splash_attn.hopper.softmax import Logits
 from splash_attn.hopper.work import Item, Launch, run_kernel
 
@@ -49,7 +48,7 @@ def gradients(operands: BackwardOperands, logits: Logits, plan: Plan) -> Sequenc
     dq, dk, dv = run_kernel(
         body, plan, order, operands, results=results, scratch=scratch, timetable=timetable
     )
-    return [array.astype(plan.dtype) for array in (dq * logits.scale, dk, dv)]
+    return [array.astype(plan.dtype) for array in (dq * (logits.scale / weight_gain(plan.dtype)), dk, dv)]
 
 
 def _kernel(
@@ -89,7 +88,7 @@ def _sum_dq(launch: Launch, operands: BackwardOperands, dq: Ref, scratch: Scratc
         return slot
 
     ring.open()
-    scratch.queue.consume(launch.order, run, np.int32(0))
+    scratch.queue.consume(launch.order, run, FIRST_SLOT)
 
 
 def _product(left: Ref, right: Ref) -> jax.Array:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -18,7 +17,7 @@ from splash_attn.backend import Inputs, Outputs
 from splash_attn.hopper import pipeline, ptx
 from splash_attn.hopper.mask import Steps, Tables
 from splash_attn.hopper.operands import from_kernel, to_kernel
-from splash_attn.hopper.pipeline import Ref, Turns, accumulator
+from splash_attn.hopper.pipeline import FIRST_SLOT, Ref, Turns, accumulator
 from splash_attn.hopper.plan import ROWS, Plan
 from splash_attn.hopper.query_rows import Queries, Scratch, key_tile, order_of, resident_tiles
 from splash_attn.hopper.softmax import Logits, RunningSoftmax, across_columns
@@ -52,13 +51,13 @@ def _kernel(
     logits: Logits, launch: Launch, operands: _Operands, results: Sequence[Ref], scratch: Scratch
 ) -> None:
     def copy() -> None:
-        scratch.queue.produce(launch, functools.partial(_load, launch, operands, scratch), np.int32(0))
+        scratch.queue.produce(launch, functools.partial(_load, launch, operands, scratch), FIRST_SLOT)
 
     def compute(warpgroup: jax.Array) -> None:
         scratch.keys.open()
         scratch.values.open()
         worker = _Worker(launch, logits, operands, results, scratch, Turns.start(launch.plan, warpgroup))
-        scratch.queue.consume(launch.order, worker.run, np.int32(0))
+        scratch.queue.consume(launch.order, worker.run, FIRST_SLOT)
 
     pipeline.specialise(launch.plan, copy, compute)
 
@@ -128,7 +127,7 @@ class _Worker:
         def softmax_of(products: jax.Array, step: jax.Array, softmax: RunningSoftmax, slot: jax.Array) -> Any:
             scores = self.operands.tables.apply(self.logits.scores(products), steps, step, queries.offset)
             updated = lax.optimization_barrier(softmax.update(scores, self.logits))
-            # Awaited here, because the branch stops the assembler from moving the softmax past the values' product.
+            # Awaited here, since the branch keeps the assembler from moving the softmax later.
             pl.when(step + 1 < steps.stop)(lambda: plgpu.barrier_wait(keys.full.at[keys.after(slot)]))
             return updated
 

@@ -1,6 +1,6 @@
-"""What the dkv and fused kernels share: each warpgroup holds 64 keys, and a head group's queries stream past.
+"""What the dkv and fused kernels share: each warpgroup holds 64 keys, and queries stream past.
 
-Scores are transposed, keys on rows, so that the weights and their cotangents feed the next products from registers.
+Scores are transposed, keys on rows, so that the weights feed the next products straight from registers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -19,9 +19,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from splash_attn.hopper import pipeline
 from splash_attn.hopper.mask import Steps
 from splash_attn.hopper.operands import bytes_per_head, tile_of
-from splash_attn.hopper.pipeline import Ref, Ring, Turns, accumulator
+from splash_attn.hopper.pipeline import FIRST_SLOT, Ref, Ring, Turns, accumulator
 from splash_attn.hopper.plan import ROWS, Plan
-from splash_attn.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands
+from splash_attn.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, weight_gain
 from splash_attn.hopper.softmax import PER_COLUMN, Logits, across_rows
 from splash_attn.hopper.work import Item, Launch, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
@@ -91,7 +91,7 @@ def sum_over_queries(
 
         def work(offset: Any, **wanted: Ref) -> None:
             worker = _Worker(plan, logits, operands, scratch, turns, offset, wanted)
-            scratch.queue.consume(launch.order, worker.run, _Slots(np.int32(0), np.int32(0)))
+            scratch.queue.consume(launch.order, worker.run, _Slots(FIRST_SLOT, FIRST_SLOT))
 
         dk, dv = results
         if plan.shares_keys:
@@ -99,7 +99,7 @@ def sum_over_queries(
         else:
             work(warpgroup * ROWS, dk=dk, dv=dv)
 
-    pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, np.int32(0)), compute, assist)
+    pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, FIRST_SLOT), compute, assist)
 
 
 def _key_tile(operands: BackwardOperands, item: Item, ref: Ref, offset: Any, size: int) -> Ref:
@@ -147,8 +147,8 @@ class _Worker:
         accumulators = {name: accumulator(ref.shape[-1]) for name, ref in self.results.items()}
         totals, after = pl.run_scoped(visit_queries, **accumulators)
         ring.release(resident)
-        if "dk" in totals:
-            totals["dk"] *= self.logits.scale
+        for name in totals:
+            totals[name] *= (self.logits.scale if name == "dk" else 1.0) / weight_gain(plan.dtype)
         pairs = [
             (totals[name], _key_tile(self.operands, item, ref, self.offset, ROWS))
             for name, ref in self.results.items()
@@ -159,61 +159,62 @@ class _Worker:
     def _step(
         self, resident: jax.Array, totals: dict[str, Ref], steps: Steps, step: jax.Array, slots: _Slots
     ) -> _Slots:
-        queries, ds_ring = self.scratch.queries, self.scratch.ds
+        queries = self.scratch.queries
         k, v = (tile.at[pl.ds(self.offset, ROWS)] for tile in self.scratch.queue.ring.afresh(resident))
         tiles = _Tiles(k, v, *queries.wait(slots.queries))
         weights, sloped = pl.run_scoped(
             functools.partial(self._weights, tiles, steps, step), accumulator(self.plan.block_q)
         )
-
-        def add_dv() -> None:
-            self._add_product(totals["dv"], weights, tiles.d_out)
-
         # With a cap there are two sets of weights, and no room for their cotangents until one is spent.
-        overlap_dv = len(totals) == 2 and not self.logits.soft_cap
-        if "dv" in totals and not overlap_dv:
-            add_dv()
+        if "dv" in totals and (self.logits.soft_cap or "dk" not in totals):
+            self._add_product(totals["dv"], weights, tiles.d_out)
             plgpu.wgmma_wait(0)
-        if "dk" in totals:
-            if ds_ring is not None:
-                # Early, since the assembler moves nothing across a wait, and would run out of registers here.
-                ds_ring.reserve(slots.ds)
-            ds = self._d_scores(tiles, sloped, add_dv if overlap_dv else None)
-            self.turns.take()
-            self._add_product(totals["dk"], ds, tiles.q)
-            if ds_ring is not None:
-                slots = slots._replace(ds=self._share(ds_ring, ds, slots.ds))
-            plgpu.wgmma_wait(0)
+            totals = {name: total for name, total in totals.items() if name != "dv"}
+        if totals:
+            slots = slots._replace(ds=self._add_with_cotangents(tiles, sloped, totals, slots.ds))
         else:
             self.turns.take()
         queries.release(slots.queries)
         return slots._replace(queries=queries.after(slots.queries))
 
+    def _add_with_cotangents(
+        self, tiles: _Tiles, sloped: jax.Array, totals: dict[str, Ref], slot: jax.Array
+    ) -> jax.Array:
+        """Adds to dk, and to dv if it is among `totals`. Returns the next slot for ds."""
+        plan, ring = self.plan, self.scratch.ds
+        if ring is not None:
+            # Early, since the assembler moves nothing across a wait, and would run out of registers here.
+            ring.reserve(slot)
+        centred = pl.run_scoped(functools.partial(self._centred, tiles), accumulator(plan.block_q))
+        sloped = sloped.astype(centred.dtype)
+        ds, weights = (centred * sloped).astype(plan.dtype), sloped.astype(plan.dtype)
+        self.turns.take()
+        if "dv" in totals:
+            self._add_product(totals["dv"], weights, tiles.d_out)
+        self._add_product(totals["dk"], ds, tiles.q)
+        if ring is not None:
+            slot = self._share(ring, ds, slot)
+        plgpu.wgmma_wait(0)
+        return slot
+
     def _weights(
         self, tiles: _Tiles, steps: Steps, step: jax.Array, products: Ref
     ) -> tuple[jax.Array, jax.Array]:
-        """The weights, and the same times the cap's slope. They are rounded at once, to free registers."""
-        logits, dtype = self.logits, self.plan.dtype
+        """The weights, and the same times the cap's slope. Only 16-bit values leave room for the next
+        product, and float16 loses the least."""
         plgpu.wgmma(products, tiles.k, tiles.q.T)
         self.turns.give()
         shift = tiles.statistic(SHIFT)
-        scores = self.operands.tables.apply(logits.scores(products[...]), steps, step, self.offset)
-        exact = logits.weights(scores, shift)
-        weights = lax.optimization_barrier(exact.astype(dtype))
-        if logits.soft_cap and "dk" in self.results:
-            return weights, lax.optimization_barrier(logits.through_cap(exact, scores).astype(dtype))
-        return weights, weights
+        scores = self.operands.tables.apply(self.logits.scores(products[...]), steps, step, self.offset)
+        weights = self.logits.weights(scores, shift)
+        sloped = self.logits.through_cap(weights, scores).astype(jnp.float16)
+        return weights.astype(self.plan.dtype), lax.optimization_barrier(sloped)
 
-    def _d_scores(self, tiles: _Tiles, sloped: jax.Array, meanwhile: Callable[[], None] | None) -> jax.Array:
-        def multiply(d_weights: Ref) -> jax.Array:
-            pipeline.overwrite(self.plan, d_weights, tiles.statistic(MINUS_DELTA))
-            plgpu.wgmma(d_weights, tiles.v, tiles.d_out.T)
-            if meanwhile:
-                meanwhile()
-            return plgpu.wgmma_accumulator_load(d_weights, wait_n=1 if meanwhile else 0)
-
-        centred = pl.run_scoped(multiply, accumulator(self.plan.block_q))
-        return (centred * sloped.astype(centred.dtype)).astype(self.plan.dtype)
+    def _centred(self, tiles: _Tiles, d_weights: Ref) -> jax.Array:
+        """The weights' cotangents, less their weighted mean."""
+        pipeline.overwrite(self.plan, d_weights, tiles.statistic(MINUS_DELTA))
+        plgpu.wgmma(d_weights, tiles.v, tiles.d_out.T)
+        return d_weights[...]
 
     def _add_product(self, total: Ref, left: jax.Array, right: Ref) -> None:
         width = total.shape[1]

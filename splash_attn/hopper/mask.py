@@ -19,7 +19,7 @@ from splash_attn.hopper.operands import pad_axis
 from splash_attn.hopper.pipeline import Ref
 from splash_attn.hopper.plan import ROWS, Plan
 from splash_attn.hopper.softmax import PER_COLUMN, PER_ROW, STRIP, across_columns, across_rows
-from splash_attn.masks.pattern import Band, Pattern, array_module
+from splash_attn.masks.pattern import Band, Pattern, SegmentIds, array_module
 
 
 class Steps(NamedTuple):
@@ -37,7 +37,7 @@ class Steps(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tables:
-    """Arrays outside a kernel, and refs inside. Rows of scores are keys if the plan holds keys, else queries."""
+    """Arrays outside a kernel, and refs inside. Rows are whichever the plan holds: keys or queries."""
 
     plan: Plan = dataclasses.field(metadata={"static": True})
     band: Band = dataclasses.field(metadata={"static": True})
@@ -58,15 +58,14 @@ class Tables:
         all_full = isinstance(bounds, np.ndarray) and np.array_equal(bounds[..., 0::2], bounds[..., 1::2])
         intervals, segments = pattern.key_intervals(), pattern.segments
         if intervals is not None:
-            intervals = intervals._make(pad_axis(bound, -1, plan.block_q) for bound in intervals)
+            intervals = jax.tree.map(lambda bound: pad_axis(bound, -1, plan.block_q), intervals)
         if segments is not None:
-            segments = segments._make(
-                pad_axis(ids, -1, block) for ids, block in zip(segments, blocks, strict=True)
-            )
+            q_ids, kv_ids = (pad_axis(ids, -1, block) for ids, block in zip(segments, blocks, strict=True))
+            segments = SegmentIds(q_ids, kv_ids)
         if (stored := schedules.stored_tiles(pattern, *blocks)) is not None:
-            if plan.holds_keys:
-                stored = stored._make(array.swapaxes(-1, -2) for array in stored)
             stored = stored._replace(tiles=stored.tiles.astype(np.int8))
+            if plan.holds_keys:
+                stored = jax.tree.map(lambda array: array.swapaxes(-1, -2), stored)
         band = pattern.band.within(pattern.q_len, pattern.kv_len)
         ragged_kv_len = pattern.kv_len if pattern.kv_len % plan.block_kv else None
         return cls(plan, band, ragged_kv_len, all_full, bounds, schedule.columns, intervals, segments, stored)

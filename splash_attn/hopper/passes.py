@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import jax
 
@@ -19,7 +21,7 @@ from splash_attn.hopper.softmax import Logits
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
     logits, problem = Logits(settings.scale, settings.soft_cap), Problem.of(inputs)
     plan = _plan(Kernel.FORWARD, settings, problem)
-    with jax.enable_x64(False):
+    with _tracing():
         if few_queries.applies(problem, plan):
             return few_queries.attend_in_parts(inputs, logits, plan)
         return attend(inputs, logits, plan)
@@ -29,10 +31,8 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
     logits, problem = Logits(settings.scale, settings.soft_cap), Problem.of(inputs)
     kernels = [Kernel.FUSED] if settings.block_sizes.use_fused_bwd_kernel else [Kernel.DQ, Kernel.DKV]
     plans = [_plan(kernel, settings, problem) for kernel in kernels]
-    with jax.enable_x64(False):
-        statistics = row_statistics(
-            outputs, cotangents, math.lcm(*(plan.block_q for plan in plans)), settings.interpret
-        )
+    with _tracing():
+        statistics = row_statistics(outputs, cotangents, math.lcm(*(plan.block_q for plan in plans)))
         calls = [
             (BackwardOperands.of(inputs, cotangents.out, statistics, plan), logits, plan) for plan in plans
         ]
@@ -43,6 +43,13 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
     return Gradients(
         *(from_kernel(array, *primal.shape[2:]) for array, primal in zip(found, inputs[:3], strict=True))
     )
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Indices stay 32 bits wide. Pallas keeps a scope's tracers in its jaxpr, which looks like a leak."""
+    with jax.enable_x64(False), jax.check_tracer_leaks(False):
+        yield
 
 
 def _plan(kernel: Kernel, settings: Settings, problem: Problem) -> Plan:

@@ -19,6 +19,7 @@ from splash_attn.hopper.plan import ROWS, Plan
 
 type Ref = Any
 
+FIRST_SLOT: Any = np.int32(0)
 _ASSISTANT_REGISTERS = 64
 _FIRST_FREE_BARRIER = 8  # Mosaic takes barrier 0, and one more for each warpgroup.
 
@@ -42,7 +43,7 @@ class Ring(NamedTuple):
         return self.buffers[0].shape[0]
 
     def after(self, slot: jax.Array) -> jax.Array:
-        return lax.select(slot == self.slots - 1, np.int32(0), slot + 1)
+        return lax.select(slot == self.slots - 1, FIRST_SLOT, slot + 1)
 
     def open(self) -> None:
         """Every reader calls this first, so that writers need no special first lap."""
@@ -70,7 +71,7 @@ class Ring(NamedTuple):
         return [buffer.at[slot] for buffer in self.buffers]
 
     def afresh(self, slot: jax.Array) -> list[Ref]:
-        """As `at`, inside a loop: otherwise every address in the tiles is hoisted into a register of its own."""
+        """As `at`, inside a loop: otherwise each address in the tiles is hoisted into a register."""
         return self.at(lax.optimization_barrier(slot))
 
     def release(self, slot: jax.Array | int) -> None:
@@ -86,7 +87,8 @@ class Turns:
 
     @classmethod
     def start(cls, plan: Plan, warpgroup: jax.Array) -> Turns:
-        turns = cls(warpgroup, 1 if plan.interpret else plan.warpgroups)
+        # With one stage, the warpgroup whose turn it is would wait for a slot that the next must free.
+        turns = cls(warpgroup, 1 if plan.interpret or plan.stages == 1 else plan.warpgroups)
         if turns.count > 1:
             pl.when(warpgroup == turns.count - 1)(turns.give)
         return turns

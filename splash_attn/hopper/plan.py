@@ -13,7 +13,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes
 
-X: dict = {}
 ROWS = 64
 """The rows of one warpgroup's matrix instruction, and the 16-bit columns of one swizzled row."""
 SHARED_BYTES = 227 * 1024
@@ -35,7 +34,7 @@ def round_up(size: int, multiple: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A kernel keeps one operand's tile resident, and streams the tiles that it meets through `stages` slots."""
+    """A kernel keeps one operand's tile resident, and streams the other's through `stages` slots."""
 
     kernel: Kernel
     block_q: int
@@ -55,7 +54,7 @@ class Plan:
     @classmethod
     def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem) -> Plan:
         """The plan for these sizes, with as much buffering as shared memory has room for."""
-        block_q, block_kv, heads, stages = (name and getattr(sizes, name) for name in FIELDS[kernel])
+        block_q, block_kv, heads, stages = (getattr(sizes, name) if name else 0 for name in FIELDS[kernel])
         heads = heads or _default_heads(kernel, block_q, problem)
         splits_group = kernel == Kernel.FUSED and heads < problem.group
         dims = round_up(problem.head_dim, ROWS), round_up(problem.head_dim_v, ROWS)
@@ -114,23 +113,23 @@ class Plan:
         groups, dims = self.warpgroups, (self.head_dim, self.head_dim_v)
         buffers: dict[str, Any] = {
             "tickets": plgpu.SMEM((self.resident_slots,), jnp.int32),
-            "staging": swizzled(
+            "staging": _swizzled(
                 self.result_dtype, groups, self.staging_slots, ROWS, _row_items(self.result_dtype)
             ),
         }
         if not self.holds_keys:
             resident = dims if self.kernel == Kernel.DQ else dims[:1]
             buffers["resident"] = [
-                swizzled(self.dtype, self.resident_slots, groups, ROWS, dim) for dim in resident
+                _swizzled(self.dtype, self.resident_slots, groups, ROWS, dim) for dim in resident
             ]
-            buffers["streamed"] = [swizzled(self.dtype, self.stages, self.block_kv, dim) for dim in dims]
+            buffers["streamed"] = [_swizzled(self.dtype, self.stages, self.block_kv, dim) for dim in dims]
             return buffers
-        buffers["resident"] = [swizzled(self.dtype, self.resident_slots, self.block_kv, dim) for dim in dims]
-        buffers["streamed"] = [swizzled(self.dtype, self.stages, self.block_q, dim) for dim in dims]
+        buffers["resident"] = [_swizzled(self.dtype, self.resident_slots, self.block_kv, dim) for dim in dims]
+        buffers["streamed"] = [_swizzled(self.dtype, self.stages, self.block_q, dim) for dim in dims]
         buffers["streamed"].append(plgpu.SMEM((self.stages, 2, self.block_q), jnp.float32))
         if self.kernel == Kernel.FUSED:
-            buffers["ds"] = [swizzled(self.dtype, 2, self.block_q // ROWS, self.block_kv, ROWS)]
-            buffers["dq_staging"] = swizzled(jnp.float32, self.staging_slots, ROWS, ROWS)
+            buffers["ds"] = [_swizzled(self.dtype, 2, self.block_q // ROWS, self.block_kv, ROWS)]
+            buffers["dq_staging"] = _swizzled(jnp.float32, self.staging_slots, ROWS, ROWS)
         return buffers
 
     @property
@@ -158,7 +157,7 @@ def _row_items(dtype: Any) -> int:
     return 128 // jnp.dtype(dtype).itemsize
 
 
-def swizzled(dtype: Any, *shape: int) -> Any:
+def _swizzled(dtype: Any, *shape: int) -> Any:
     """Swizzled, as both the copy engine and the tensor cores want them."""
-    transforms = (plgpu.TilingTransform((8, _row_items(dtype))), plgpu.SwizzleTransform(128))
+    transforms = (plgpu.TilingTransform((8, _row_items(dtype))), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=transforms)

@@ -1,4 +1,4 @@
-"""The instructions that Pallas has no name for. They bear on speed alone, and the interpreter does without."""
+"""The instructions that Pallas has no name for. They bear on speed alone, so the interpreter skips them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import llvm, vector
 from splash_attn.hopper.softmax import PER_ROW
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+_INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR)
 
 _TAKE_TICKET = """{
 .reg .pred first; .reg .b32 lane, ticket;
@@ -26,9 +27,7 @@ shfl.sync.idx.b32 $0, ticket, 0, 31, 0xffffffff;
 def take_ticket(counter: Any) -> jax.Array:
     """Adds one to a counter in global memory, once for the whole warp, and returns what it held."""
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct((), jnp.int32, _SCALAR)
-    )
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=_INTEGER)
     def take(_: Any, ref: Any) -> Any:
         int32 = ir.IntegerType.get_signless(32)
         ticket = llvm.inline_asm(
@@ -58,10 +57,10 @@ vote.sync.any.pred below, below, 0xffffffff; selp.u32 $0, 1, 0, below;
 
 
 def any_below_one(per_row: jax.Array) -> jax.Array:
-    """Whether any of the 16 rows of the calling warp is. Warps may differ, so nothing that depends on the answer
-    may synchronise them."""
+    """Whether any of the 16 rows of the calling warp is. Warps may differ, so nothing that depends
+    on the answer may synchronise them."""
 
-    @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=plgpu.ShapeDtypeStruct((), jnp.int32, _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=_INTEGER)
     def vote(_: Any, rows: Any) -> Any:
         values = [vector.extract(register, [], [0]) for register in rows.registers.flat]
         answer = llvm.inline_asm(

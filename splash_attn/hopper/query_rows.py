@@ -1,4 +1,4 @@
-"""What the forward and dq kernels share: each warpgroup holds 64 queries of one head, and keys stream past."""
+"""What the forward and dq kernels share: each warpgroup holds 64 queries, and keys stream past."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ def misfit(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> st
     if plan.heads > 1 and not plan.holds_keys and problem.mask_varies_by_head:
         return f"{heads_field}={plan.heads} must be 1 when heads have different masks"
     if plan.warpgroups > (most := 2 if kernel == Kernel.FUSED else 4):
-        return f"{blocks}, for {plan.heads} heads a step, need {plan.warpgroups} warpgroups of the {most} there are"
+        return f"{blocks}, for {plan.heads} heads a step, need {plan.warpgroups} warpgroups, of {most}"
     if plan.stages < 2 and kernel == Kernel.FORWARD:
         return f"{blocks} need room for {stages_field}=2 or more"
     if (registers := plan.tile_registers + _SCALAR_REGISTERS) > plan.register_limit:
@@ -99,17 +99,25 @@ def _with_requested(
         chosen[kernel] = _clamped(kernel, blocks | given, problem) if given else default
         if (reason := _misfit(kernel, chosen[kernel], problem)) is None:
             continue
+        if (
+            kernel == Kernel.FUSED
+            and _misfit(Kernel.DKV, chosen[kernel], problem) is None
+            and not given.get("heads_per_step_bwd")
+        ):
+            chosen[kernel] = default  # Sizes for the split form, of which only the flag was flipped.
+            continue
         given_blocks = [given[name] for name in blocks if name in given]
         too_large = _misfit(kernel, {name: chosen[kernel][name] for name in blocks}, problem)
         if too_large and not any(size % _TPU_MULTIPLE for size in given_blocks):
-            _warn_replaced(reason)
+            _warn_replaced(reason, problem)
             return defaults
         fitting = ", ".join(f"{name}={default.get(name)}" for name in blocks | given)
         raise ValueError(f"On a Hopper GPU, {reason}; try {fitting}.")
     return chosen
 
 
-def _warn_replaced(reason: str) -> None:
+@functools.cache  # Both passes of a call ask for its sizes.
+def _warn_replaced(reason: str, _: Problem) -> None:
     warnings.warn(
         f"splash_attn: these block sizes are meant for a TPU (on a Hopper GPU, {reason}), "
         "so the GPU's defaults replace them. Pass block_sizes=None to accept that.",
@@ -145,7 +153,7 @@ def _fusing_pays(problem: Problem) -> bool:
 
 
 def _fits_fused_registers(problem: Problem) -> bool:
-    """Whether a warpgroup can sum both dk and dv. If not, the fused kernel works, but the split ones are faster."""
+    """Whether a warpgroup can sum both dk and dv. If not, the split kernels are faster."""
     return round_up(problem.head_dim, ROWS) + round_up(problem.head_dim_v, ROWS) <= 256
 
 

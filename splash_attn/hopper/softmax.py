@@ -38,7 +38,7 @@ def across_rows(per_column: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """A logit, in base 2, is `factor * scores(q . k)`. The factor is positive, and joins a later subtraction."""
+    """A logit, in base 2, is `factor * scores(q . k)`. The factor is positive, and is applied late."""
 
     scale: float
     soft_cap: float | None
@@ -82,10 +82,11 @@ class RunningSoftmax(NamedTuple):
 
     def finish(self, sink: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The factor that normalises each row (0 for one that saw nothing), and its natural logsumexp."""
-        peak, total, shrink = self.peak, self.sums.sum(axis=1), 1.0
+        peak, total = self.peak, self.sums.sum(axis=1)
+        shrink: jax.Array | float = 1.0
         if sink is not None:
             peak = jnp.maximum(peak, sink * LOG2_E)
-            shrink = jnp.exp2(self.peak - peak)  # type: ignore[assignment]
+            shrink = jnp.exp2(self.peak - peak)
             total = total * shrink + jnp.exp2(sink * LOG2_E - peak)
         return jnp.where(total == 0, 0.0, shrink / total), peak / LOG2_E + jnp.log(total)
 

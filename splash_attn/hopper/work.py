@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.hopper import ptx
-from splash_attn.hopper.pipeline import Ref, Ring
+from splash_attn.hopper.pipeline import FIRST_SLOT, Ref, Ring
 from splash_attn.hopper.plan import Plan
 from splash_attn.masks.pattern import Array, array_module
 
 MULTIPROCESSORS = 132
-COMPILER_PARAMS = plgpu.CompilerParams(
+_COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
@@ -74,10 +75,12 @@ class Order:
         return Item(batch, head_block * self.heads, self.rows - 1 - row if self.last_row_first else row, part)
 
     def timetable(self, steps: Array) -> Array | None:
-        """The items' numbers, with any that would hold up the end moved early enough not to. None if none would.
+        """The items' numbers, with any that would hold up the end moved earlier. None if that is no help.
 
         `steps` is `[batch or 1, heads or 1, rows]`, for rows taken first to last and in one part.
         """
+        if self.count <= MULTIPROCESSORS:
+            return None
         xp = array_module(steps)
         costs = xp.broadcast_to(steps, (self.batch, self.head_blocks * self.heads, self.rows)).astype(
             np.float32
@@ -85,9 +88,16 @@ class Order:
         costs = costs.reshape(-1, self.section, self.heads, self.rows).sum(2).swapaxes(1, 2).ravel() + 1
         finished = xp.cumsum(costs) / MULTIPROCESSORS
         starts, latest = finished - costs / MULTIPROCESSORS, finished[-1] - _MARGIN * costs
-        if self.count <= MULTIPROCESSORS or (xp is np and (starts + costs).max() < 1.01 * finished[-1]):
-            return None
-        return xp.argsort(xp.minimum(starts, latest), stable=True).astype(np.int32)
+        numbers = xp.argsort(xp.minimum(starts, latest), stable=True).astype(np.int32)
+        return None if xp is np and time_to_finish(costs[numbers]) >= time_to_finish(costs) else numbers
+
+
+def time_to_finish(costs: Array) -> float:
+    """When each item goes, in turn, to the first block that is free."""
+    blocks = [0.0] * MULTIPROCESSORS
+    for cost in costs.tolist():
+        heapq.heapreplace(blocks, blocks[0] + cost)
+    return max(blocks)
 
 
 def divide(number: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
@@ -102,8 +112,8 @@ class Queue(NamedTuple):
     tickets: Ref
 
     def produce[C](self, launch: Launch, load: Callable[[Item, Callable[..., None], C], C], carry: C) -> None:
-        """Calls `load(item, begin, carry)` for each item that this block wins. `load` first passes `begin` the
-        resident tiles: a source for each buffer, or a list of them with one for each warpgroup."""
+        """Calls `load(item, begin, carry)` for each item that this block wins. `load` first passes
+        `begin` the resident tiles: for each buffer, one source or a list with one for each warpgroup."""
         order, ring = launch.order, self.ring
 
         def announce(slot: jax.Array, ticket: jax.Array) -> None:
@@ -126,7 +136,7 @@ class Queue(NamedTuple):
             carry = load(order.item(number), begin, carry)
             return launch.ticket_after(ticket), ring.after(slot), carry
 
-        state = (lax.axis_index("block"), np.int32(0), carry)
+        state = (lax.axis_index("block"), FIRST_SLOT, carry)
         ticket, slot, _ = lax.while_loop(lambda state: state[0] < order.count, load_item, state)
         announce(slot, ticket)
         for _ in range(resident_copies(launch.plan)):
@@ -146,7 +156,7 @@ class Queue(NamedTuple):
             return receive(slot), slot, carry
 
         self.ring.open()
-        lax.while_loop(lambda state: state[0] < order.count, run_item, (receive(0), np.int32(0), carry))
+        lax.while_loop(lambda state: state[0] < order.count, run_item, (receive(0), FIRST_SLOT, carry))
 
 
 def resident_copies(plan: Plan) -> int:
@@ -213,7 +223,7 @@ def run_kernel(
         thread_name="warpgroup",
         kernel_name=f"splash_{plan.kernel}",
         interpret=plgpu.InterpretGPUParams() if plan.interpret is True else plan.interpret or None,
-        compiler_params=COMPILER_PARAMS,
+        compiler_params=_COMPILER_PARAMS,
     )
 
     @pl.run_state  # Unlike `jax.new_ref`, this leaves no effect for the caller's primitives to handle.

@@ -13,7 +13,7 @@ from splash_attn.block_sizes import BlockSizes
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from tests import helpers
 
-CAUSAL = Band(high=0)
+OPEN, CAUSAL = Band(), Band(high=0)
 
 
 @dataclasses.dataclass
@@ -51,7 +51,7 @@ def both_passes(inputs, cotangents, settings):
     return outputs, hopper.backward(inputs, outputs, cotangents, settings)
 
 
-def band(q_len, kv_len=None, band=Band()):
+def band(q_len, kv_len=None, band=OPEN):
     return lambda: Pattern(q_len, kv_len or q_len, band)
 
 
