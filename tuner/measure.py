@@ -27,8 +27,10 @@ from tuner.jobs import Job, Outcome
 from tuner.offline import hbm_bytes
 from tuner.programs import AttentionPrograms, Program
 
-_SAMPLES = 9
-_SAMPLE_S = 0.004
+_SAMPLES = 5
+_REST_S = 0.04
+"""Before each sample. A GPU that never rests lowers its clock, by an amount that varies."""
+_SAMPLE_S = 0.01
 """Calls are queued back to back for this long, so that a sample is not mostly launch latency."""
 _KEPT_EXECUTABLES = 32
 _STRETCH = 100_003
@@ -42,7 +44,6 @@ class _Prepared(NamedTuple):
 
 
 _prepared: collections.OrderedDict[str, _Prepared] = collections.OrderedDict()
-_inputs: list[Any] = []
 
 
 def device_kind() -> str:
@@ -50,8 +51,7 @@ def device_kind() -> str:
 
 
 def prepare(key: str, job: Job) -> None:
-    """Compiles, unless this worker still holds the executable, and puts random inputs on the device."""
-    _inputs.clear()
+    """Compiles, unless this worker still holds the executable."""
     if key not in _prepared:
         program = job.build()
         lowered = jax.jit(program.function).lower(*program.args)
@@ -60,18 +60,21 @@ def prepare(key: str, job: Job) -> None:
     _prepared.move_to_end(key)
     if len(_prepared) > _KEPT_EXECUTABLES:
         _prepared.popitem(last=False)
-    _inputs.extend(jax.block_until_ready(random_inputs(_prepared[key].program.args)))
+    for arg in jax.tree.leaves(_prepared[key].program.args):
+        if isinstance(arg, jax.ShapeDtypeStruct):
+            _repeater(arg)
 
 
 def time_prepared(key: str, job: Job, chip: str) -> Outcome:
-    _, executable, options, useful_macs = _prepared[key]
-    ms = median_without_outliers(_samples_ms(lambda: executable(*_inputs)))
+    program, executable, options, useful_macs = _prepared[key]
+    call = functools.partial(executable, *random_inputs(program.args))
+    ms = median_without_outliers(_samples_ms(call))
     if reason := impossible(ms, useful_macs, chip):
         return Outcome(failure=reason)
     outcome = Outcome(ms, hbm_bytes(executable), executable.memory_analysis().temp_size_in_bytes, options)
     if not job.find_copies:
         return outcome
-    module, times = hlo.parse(executable.as_text()), _profile(lambda: executable(*_inputs))
+    module, times = hlo.parse(executable.as_text()), _profile(call)
     kernel_ms = sum(times.get(name, 0) for name, each in module.entry.items() if each.is_kernel)
     return dataclasses.replace(outcome, kernel_ms=kernel_ms, copies=copies.find(module, times))
 
@@ -80,7 +83,8 @@ def check_prepared(key: str, job: Job) -> str | None:
     """How the step's results differ from the reference's, if they do."""
     if not isinstance(job.programs, AttentionPrograms):
         raise TunerError("only attention has a reference")
-    return accuracy.mismatch(job.programs, _prepared[key].executable, _inputs)
+    program, executable, *_ = _prepared[key]
+    return accuracy.mismatch(job.programs, executable, random_inputs(program.args))
 
 
 def random_inputs(args: Any) -> Any:
@@ -92,14 +96,15 @@ def random_inputs(args: Any) -> Any:
             return jax.device_put(arg)
         is_weight = "'w_" in jax.tree_util.keystr(path)
         spread = arg.shape[0] ** -0.5 if is_weight else 1
-        return _repeated((spread * generator.standard_normal(_STRETCH)).astype(arg.dtype), arg.shape)
+        return _repeater(arg)((spread * generator.standard_normal(_STRETCH)).astype(arg.dtype))
 
-    return jax.tree.map_with_path(fill, args)
+    return jax.block_until_ready(jax.tree.map_with_path(fill, args))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _repeated(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.resize(values, shape)
+@functools.cache
+def _repeater(result: jax.ShapeDtypeStruct) -> Any:
+    stretch = jax.ShapeDtypeStruct((_STRETCH,), result.dtype)
+    return jax.jit(lambda values: jnp.resize(values, result.shape)).lower(stretch).compile()
 
 
 def median_without_outliers(samples: Sequence[float]) -> float:
@@ -128,7 +133,12 @@ def _samples_ms(call: Callable[[], Any]) -> list[float]:
 
     seconds_per_call(1)
     calls = math.ceil(_SAMPLE_S / seconds_per_call(1))
-    return [seconds_per_call(calls) * 1e3 for _ in range(_SAMPLES)]
+    samples = []
+    for _ in range(_SAMPLES):
+        time.sleep(_REST_S)
+        jax.block_until_ready(call())  # Wakes the device.
+        samples.append(seconds_per_call(calls) * 1e3)
+    return samples
 
 
 def _profile(call: Callable[[], Any], calls: int = 5) -> dict[str, float]:

@@ -109,7 +109,7 @@ class Search:
         """On the whole step, since layouts act mostly through the copies around the kernels."""
         if not self.limits.layouts or self.bench.chip not in TPU_CHIPS:
             return start, 0
-        flipped = [_flip(start, operands) for operands in _LAYOUT_FLIPS[: self.limits.trials // 8]]
+        flipped = [_flip(start, operands) for operands in _LAYOUT_FLIPS[: self.limits.trials // 10]]
         tried = self.steps([start])
         for batch in itertools.batched(flipped, self.bench.jobs):
             if self._time_used() < 0.25:

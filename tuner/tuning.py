@@ -19,7 +19,7 @@ from tuner.subjects import SUBJECTS
 from tuner.units import parse_bytes, parse_count, parse_seconds
 from tuner.workload import Workload, choice
 
-TRIALS = 48
+TRIALS = 40
 
 
 def tune(

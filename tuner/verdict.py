@@ -16,6 +16,8 @@ from tuner.units import format_bytes
 _FINALISTS = 3
 _CONTENDS_WITHIN = 1.1
 _ROUNDS = 3
+_NOISE = 1.015
+"""How much faster than the defaults a measurement must be, to be believed."""
 
 
 def winner(search: Search) -> Trial:
@@ -29,7 +31,9 @@ def winner(search: Search) -> Trial:
     finalists = [trial for trial in ranked if trial in close or trial.sizes == search.defaults]
     if len(finalists) > 1:
         finalists = _timed_in_turn(search, finalists)
-    for trial in sorted(finalists, key=lambda trial: trial.outcome.ms):
+    for trial in sorted(
+        finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes == search.defaults else 1)
+    ):
         bare = dataclasses.replace(search.programs, producer="none")
         if (wrong := search.bench.check(Job(bare, trial.sizes))) is None:
             return trial

@@ -16,6 +16,8 @@ from splash_attn.block_sizes import BlockSizes
 
 _KEY_BLOCKS = ("block_kv", "block_kv_dkv", "block_kv_dq")
 _LONGEST_BLOCK = 16384
+_FURTHEST = 6.0
+"""Past this distance, a back end's rule of thumb is the better guess."""
 
 
 def nearest(chip: str, problem: Problem) -> BlockSizes | None:
@@ -24,7 +26,10 @@ def nearest(chip: str, problem: Problem) -> BlockSizes | None:
     They need not fit: `Backend.resolve_block_sizes` adjusts them.
     """
     entries = [
-        entry for entry in _table(chip) if chip not in TPU_CHIPS or _lanes(entry[0]) == _lanes(problem)
+        (other, sizes)
+        for other, sizes in _table(chip)
+        if _distance(other, problem) <= _FURTHEST
+        and (chip not in TPU_CHIPS or _lanes(other) == _lanes(problem))
     ]
     if not entries:
         return None
@@ -65,7 +70,7 @@ def _coordinates(problem: Problem) -> tuple[float, ...]:
         2.0 * math.log2(jnp.dtype(problem.dtype).itemsize),
         3.0 * math.log2(min(max(problem.keys_per_query, 64), 2048)),
         1.5 * (problem.keys_per_query >= problem.kv_len),
-        5.0 * problem.has_segments,
+        7.0 * problem.has_segments,
         1.0 * problem.has_stored_tiles,
         0.7 * math.log2(problem.group),
         0.4 * math.log2(problem.q_len),

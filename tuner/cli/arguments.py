@@ -109,7 +109,7 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_search(add: Any) -> None:
-    add("--trials", metavar="N", help="compiles to search with, earlier runs' included (default: 48)")
+    add("--trials", metavar="N", help="compiles to search with, earlier runs' included (default: 40)")
     add("--timeout", metavar="TIME", help="start no trial after this long, such as 90 or 10m")
     add("--seed", type=int, metavar="N")
     add("--storage", metavar="URL", help="an Optuna URL, a file or :memory: (default: a file in ~/.cache)")
