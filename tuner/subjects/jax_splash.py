@@ -153,7 +153,7 @@ def _jax_fixed_mask(mask: FixedMask, shape: tuple[int, int]) -> Any:
     intervals = mask.key_intervals()
     chunk = 0 if intervals is None else int((intervals.stop - intervals.start).max())
     if chunk and to_pattern(ChunkedCausalMask(shape, chunk)).fixed == (mask,):
-        return splash.ChunkedCausalMask(shape, chunk)
+        return splash.splash_attention_mask.ChunkedCausalMask(shape, chunk)
     return _Stored(mask, shape)
 
 
