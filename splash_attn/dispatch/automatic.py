@@ -49,7 +49,7 @@ def split_over_devices(ctx: mlir.LoweringRuleContext, run: Pass, types: Operands
     placement = _placement(types.inputs, mesh, annotations)
     q_spec, kv_spec = placement.q_spec, placement.kv_spec
     specs = jax.tree.map(lambda _: q_spec, types)._replace(inputs=placement.specs(types.inputs))
-    out_specs = Gradients(q_spec, kv_spec, kv_spec) if types.is_backward else q_spec
+    out_specs = Gradients._make((q_spec, kv_spec, kv_spec)) if types.is_backward else q_spec
     return map_over_devices(
         functools.partial(_run_shard, run, placement), mesh, (specs,), out_specs, check_vma=False
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from splash_attn.masks import frozen, tiles
 from splash_attn.masks.lowering import pattern_of_heads
-from splash_attn.masks.pattern import Band, Pattern, TileKind
+from splash_attn.masks.pattern import Band, FixedMask, Pattern, TileKind
 from splash_attn.sharding.balance import SequenceSplit
 
 type Spans = Sequence[range]
@@ -62,13 +62,13 @@ def cut(pattern: Pattern, rows: Spans, columns: Spans) -> Pattern:
     banded = frozen.Runs.of_band(pattern.band, positions, pattern.kv_len)
     band = _cut_runs(banded.start, banded.stop, columns)
 
-    @functools.cache
-    def cut_head(head: frozen.FrozenMask) -> frozen.FrozenMask:
+    def cut_head(head: FixedMask) -> frozen.FrozenMask:
         if isinstance(head, frozen.Runs):
             return _cut_runs(head.start[:, positions], head.stop[:, positions], columns) & band
         return frozen.scan(band.shape, lambda strip: _read(head, positions[strip], columns) & band[strip, :])
 
-    return pattern_of_heads([cut_head(head) for head in pattern.fixed] or [band])
+    cuts = {head: cut_head(head) for head in set(pattern.fixed)}
+    return pattern_of_heads([cuts[head] for head in pattern.fixed] or [band])
 
 
 def _live_part(chunks: np.ndarray, is_live: np.ndarray, length: int) -> tuple[tuple[range, ...], slice]:
@@ -89,7 +89,7 @@ def _cut_runs(start: np.ndarray, stop: np.ndarray, columns: Spans) -> frozen.Run
     return frozen.Runs(kept_before(start), kept_before(stop), sum(map(len, columns)))
 
 
-def _read(head: frozen.Bitmap, positions: np.ndarray, columns: Spans) -> np.ndarray:
+def _read(head: FixedMask, positions: np.ndarray, columns: Spans) -> np.ndarray:
     stretches = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
     return np.block(
         [[head[rows[0] : rows[-1] + 1, span.start : span.stop] for span in columns] for rows in stretches]

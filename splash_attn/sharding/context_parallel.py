@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -27,7 +28,10 @@ from splash_attn.varying import vary_together
 
 type AxisName = str | tuple[str, ...]
 
-_STRATEGIES = {"ring": ring_attention, "all_gather": all_gather_attention}
+_STRATEGIES: dict[str, Callable[[Plan, Shard], Outputs]] = {
+    "ring": ring_attention,
+    "all_gather": all_gather_attention,
+}
 
 
 @default_promotion()
@@ -79,7 +83,7 @@ def context_parallel_attention(
     axes = _mesh_axes("axis_name", axis_name, mesh)
     split = SequenceSplit(math.prod(mesh.shape[axis] for axis in axes), checks.flag("balanced", balanced))
     copies = split.shards if _is_manual(axes, mesh) else 1
-    scores = dot_product.Scores(*q.shape[:2], q.shape[2] * copies, k.shape[2] * copies)
+    scores = dot_product.Scores(q.shape[0], q.shape[1], q.shape[2] * copies, k.shape[2] * copies)
     split.chunk_length(scores.q_len, "query's sequence")
     split.chunk_length(scores.kv_len, "key's sequence")
 
@@ -110,7 +114,8 @@ def _attend(plan: Plan, strategy: str, mesh: Any, shard: Shard) -> Outputs:
     placement, sequence = plan.placement, None if _is_manual(plan.axes, mesh) else plan.axes
     q_spec, kv_spec = jax.P(*placement.q_spec, sequence), jax.P(*placement.kv_spec, sequence)
     segments = jax.tree.map(lambda ids: jax.P(*placement.broadcast_spec(ids), sequence), shard.segments)
-    specs = Shard(q_spec, kv_spec, kv_spec, segments, jax.tree.map(placement.broadcast_spec, shard.sinks))
+    sinks = jax.tree.map(placement.broadcast_spec, shard.sinks)
+    specs = Shard._make((q_spec, kv_spec, kv_spec, segments, sinks))
     return map_over_devices(on_device, mesh, (specs,), q_spec)(shard)
 
 
