@@ -144,7 +144,9 @@ def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
         first = [(64, 64, 4), (64, 64, 2), (128, 64)] if narrow else [(192, 128), (64, 128, 2), (128, 128)]
         return [*first, (64, 64, 2), (128, 64), (64, 64)]
     if kernel == Kernel.DQ:
-        return [(64, 64)] if narrow and heads_to_pack(problem, 2) > 1 else [(128, 128), (128, 64), (64, 64)]
+        one_stage = problem.head_dim + problem.head_dim_v > 384  # All that 128 queries would leave room for.
+        small = one_stage or (narrow and heads_to_pack(problem, 2) > 1)
+        return [*([] if small else [(128, 128), (128, 64)]), (64, 64)]
     return [*([] if narrow else [(128, 128)]), (64, 128), (64, 64)]
 
 
