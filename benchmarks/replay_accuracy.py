@@ -56,8 +56,8 @@ class Estimates:
         return sum(self._estimate("fwd+bwd", part) for part in parts) - self._estimate("fwd+bwd", quick)
 
     def _estimate(self, passes: str, sizes: BlockSizes) -> np.ndarray:
-        def attend(*qkv: jax.Array) -> jax.Array:
-            return self.subject.attend(sizes, self.attention.inputs(*qkv, ids=None))  # type: ignore[misc]
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            return self.subject.attend(sizes, self.attention.inputs(q, k, v, None))
 
         def run(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> Any:
             if passes == "fwd":
@@ -79,7 +79,7 @@ def agreement(estimated: np.ndarray, measured: np.ndarray) -> dict[str, float]:
     errors = np.abs(estimated / measured - 1)
     return {
         "rows": len(measured),
-        "rank_correlation": round(float(np.corrcoef(*ranks)[0, 1]), 3),
+        "rank_correlation": round(float(np.corrcoef(ranks[0], ranks[1])[0, 1]), 3),
         "median_error": round(float(np.median(errors)), 3),
         "worst_error": round(float(errors.max()), 3),
     }

@@ -18,7 +18,7 @@ from tuner.bench import versions
 from tuner.units import format_bytes
 
 RESULTS = Path(__file__).parent / "results"
-WORKLOAD = tuner.Workload(seq="32k", q_heads=2, head_dim=128)
+WORKLOAD = tuner.Workload(seq=32768, q_heads=2, head_dim=128)
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
     @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
     def errors(results: Any, arrays: dict[str, jax.Array], *cotangent: jax.Array) -> dict[str, jax.Array]:
         def plain(arrays: dict[str, jax.Array]) -> jax.Array:
-            pattern = Pattern(*allowed.shape[2:], dense=jnp.asarray(allowed))
+            pattern = Pattern(len(rows), attention.pattern.kv_len, dense=jnp.asarray(allowed))
             inputs = Inputs(arrays["q"], arrays["k"], arrays["v"], pattern)
             return reference.attention(inputs, scale, attention.soft_cap).out
 

@@ -148,7 +148,7 @@ class FunctionPrograms:
 
         def forward(others: dict[int, Any], floats: dict[int, Any]) -> Any:
             merged = others | floats
-            return self.function(sizes, *tree.unflatten([merged[i] for i in range(len(leaves))]))
+            return self.function(sizes, *jax.tree.unflatten(tree, [merged[i] for i in range(len(leaves))]))
 
         if self.forward_only:
             return Program(forward, (others, floats))

@@ -75,7 +75,9 @@ class Search:
         self._assemble(forms)
 
     def trials(self) -> list[Trial]:
-        return [trial for study in (*self.studies.values(), self.step_study) for trial in study.trials()]
+        return [
+            trial for study in self.studies.values() for trial in study.trials()
+        ] + self.step_study.trials()
 
     def steps(self, wanted: Iterable[BlockSizes]) -> list[Trial]:
         """Compiles those that the study does not hold yet."""

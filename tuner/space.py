@@ -21,7 +21,7 @@ class Space(NamedTuple):
     def sizes(self, values: dict[str, Any], base: BlockSizes | None = None) -> BlockSizes:
         """Raises ValueError if an inner size does not divide its block."""
         # An inner size that only echoes its block, and is not searched, follows the block.
-        followers = {
+        followers: dict[str, Any] = {
             inner: None
             for inner, outer in (("block_kv_compute", "block_kv"), ("block_kv_dkv_compute", "block_kv_dkv"))
             if outer in values

@@ -93,7 +93,9 @@ def of_search(result: Result) -> str:
 def of_layouts(costs: Sequence[LayoutCost]) -> str:
     """`costs` holds the fastest first."""
     lines = []
-    rows = [("q", "k", "v", "copies", "copied", "copy ms", "fused", "kernel ms", "total ms", "temporary HBM")]
+    rows: list[Sequence[str]] = [
+        ("q", "k", "v", "copies", "copied", "copy ms", "fused", "kernel ms", "total ms", "temporary HBM")
+    ]
     for cost in costs:
         layouts = [getattr(cost.block_sizes, name).name for name in LAYOUT_FIELDS]
         count = sum(not copy.fused for copy in cost.copies)
@@ -107,7 +109,7 @@ def of_layouts(costs: Sequence[LayoutCost]) -> str:
                 *times,
                 format_bytes(cost.temp_hbm_bytes),
             )
-        )  # type: ignore[arg-type]
+        )
         details = [
             (
                 *(copy.tensor, f"{copy.from_layout} -> {copy.to_layout}", format_bytes(copy.bytes)),

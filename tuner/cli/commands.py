@@ -76,7 +76,7 @@ def _split(options: argparse.Namespace) -> tuple[dict[str, Any], Workload, dict[
     flags = dict(vars(options))
     del flags["command"]
     flags["progress"] = not flags.pop("quiet", False)
-    outputs = {name: flags.pop(name) for name in ("out", "report") if name in flags}
+    outputs: dict[str, str] = {name: flags.pop(name) for name in ("out", "report") if name in flags}
     for name, path in outputs.items():
         files.check_writable(f"--{name}", path)
     named = [path for path in (*outputs.values(), flags.get("model_config"), flags.get("storage")) if path]

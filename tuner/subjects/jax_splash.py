@@ -161,5 +161,7 @@ def _jax_sizes(sizes: BlockSizes) -> Any:
     values = {field.name: getattr(sizes, field.name) for field in dataclasses.fields(splash.BlockSizes)}
     if sizes.use_fused_bwd_kernel:
         values |= {"block_q_dq": None, "block_kv_dq": None}
-    layouts = {name: splash.QKVLayout(value) for name, value in values.items() if name.endswith("_layout")}
+    layouts: dict[str, Any] = {
+        name: splash.QKVLayout(value) for name, value in values.items() if name.endswith("_layout")
+    }
     return splash.BlockSizes(**values | layouts)
