@@ -56,7 +56,7 @@ def draw(report: dict[str, Any]) -> None:
             places = [place + (number - 2) * 0.17 for place in range(len(entries))]
             axes.bar(places, rates, 0.16, label=library, color=colours[number])
         axes.set(title=f"{title}, {report['card']}", ylabel="Useful TFLOP/s")
-        axes.set_xticks(range(len(entries)), list(entries), fontsize=9)
+        axes.set_xticks(range(len(entries)), list(entries), fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(libraries), frameon=False
