@@ -39,7 +39,6 @@ RUNS = [
     ("ring", 4),
     ("ring", 8),
     ("ring", 16),
-    ("all_gather", 4),
     ("all_gather", 16),
     ("ring, window 4096", 16),
 ]
