@@ -53,4 +53,9 @@ def _tracing() -> Iterator[None]:
 
 
 def _plan(kernel: Kernel, settings: Settings, problem: Problem) -> Plan:
+    if settings.interpret and jax.__version_info__ < (0, 12, 1):
+        raise ValueError(
+            f"interpret=True needs JAX 0.12.1 or later for the GPU kernels, not {jax.__version__}. "
+            'Upgrade JAX, or pass implementation="xla".'
+        )
     return dataclasses.replace(Plan.of(kernel, settings.block_sizes, problem), interpret=settings.interpret)
