@@ -16,8 +16,9 @@ from splash_attn.block_sizes import BlockSizes
 
 _KEY_BLOCKS = ("block_kv", "block_kv_dkv", "block_kv_dq")
 _LONGEST_BLOCK = 16384
-_FURTHEST = 6.0
-"""Past this distance, a back end's rule of thumb is the better guess."""
+# Past these distances, a back end's rule of thumb is the better guess.
+_FURTHEST_ON_A_TPU = 3.0
+_FURTHEST_ON_A_GPU = 6.0
 
 
 def nearest(chip: str, problem: Problem) -> BlockSizes | None:
@@ -25,12 +26,7 @@ def nearest(chip: str, problem: Problem) -> BlockSizes | None:
 
     They need not fit: `Backend.resolve_block_sizes` adjusts them.
     """
-    entries = [
-        (other, sizes)
-        for other, sizes in _table(chip)
-        if _distance(other, problem) <= _FURTHEST
-        and (chip not in TPU_CHIPS or _lanes(other) == _lanes(problem))
-    ]
+    entries = [(other, sizes) for other, sizes in _table(chip) if _can_serve(chip, other, problem)]
     if not entries:
         return None
     tuned_for, sizes = min(entries, key=lambda entry: _distance(entry[0], problem))
@@ -41,9 +37,12 @@ def nearest(chip: str, problem: Problem) -> BlockSizes | None:
     return dataclasses.replace(sizes, **grown)
 
 
-def _lanes(problem: Problem) -> tuple[bool, bool]:
-    """Whether each head dim fills a TPU's lanes, which decides the layouts."""
-    return problem.head_dim % 128 == 0, problem.head_dim_v % 128 == 0
+def _can_serve(chip: str, tuned_for: Problem, problem: Problem) -> bool:
+    """On a TPU, whether a head dim fills the lanes decides the layouts."""
+    if chip not in TPU_CHIPS:
+        return _distance(tuned_for, problem) <= _FURTHEST_ON_A_GPU
+    lanes = {(each.head_dim % 128 == 0, each.head_dim_v % 128 == 0) for each in (tuned_for, problem)}
+    return len(lanes) == 1 and _distance(tuned_for, problem) <= _FURTHEST_ON_A_TPU
 
 
 @functools.cache

@@ -154,7 +154,8 @@ def test_tables_resume_and_serve_their_neighbours(pretend, tmp_path, monkeypatch
 
     monkeypatch.setattr(defaults.resources, "files", lambda package: tmp_path)
     monkeypatch.setattr(defaults, "_table", defaults._table.__wrapped__)
-    problem = Workload(seq=4096, q_heads=16, kv_heads=2, head_dim=64, window=256).per_chip().problem
+    problem = Workload(seq=4096, q_heads=16, kv_heads=2, head_dim=64, window=160).per_chip().problem
     entry = json.loads(path.read_text())["entries"]["oss-window"]
     assert defaults.nearest("v6e", problem) == BlockSizes.from_dict(entry["block_sizes"])
     assert defaults.nearest("v4", problem) is None
+    assert defaults.nearest("v6e", tables.WORKLOADS["packed-docs"].per_chip().problem) is None
