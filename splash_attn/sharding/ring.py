@@ -43,7 +43,7 @@ def _forward(plan: Plan, shard: Shard) -> Outputs:
 
     def visit(total: Outputs, block: Block, part: Shard) -> Outputs:
         merged = _merge(_take(total, block.queries), run(block, part))
-        return jax.tree.map(lambda whole, rows: whole.at[:, :, block.queries].set(rows), total, merged)
+        return jax.tree.map(lambda whole, rows: _put(whole, block.queries, rows), total, merged)
 
     total = _on_own_block(plan, lambda block: run(block, shard))
     for lap in _laps(plan):
@@ -62,7 +62,10 @@ def _backward(plan: Plan, residuals: tuple[Shard, Outputs], cotangents: Outputs)
 
     def visit(sums: _Sums, block: Block, part: Shard) -> _Sums:
         dq, dkv = run(block, part)
-        return _Sums(sums.dq.at[:, :, block.queries].add(dq), sums.dkv.at[:, :, block.keys].add(dkv))
+        return _Sums(
+            _put(sums.dq, block.queries, _take(sums.dq, block.queries) + dq),
+            _put(sums.dkv, block.keys, _take(sums.dkv, block.keys) + dkv),
+        )
 
     def step(lap: _Lap, dispatch: Callable[..., _Sums], sums: _Sums) -> _Sums:
         dq, dkv = dispatch(visit, sums._replace(dkv=jnp.zeros_like(sums.dkv)))
@@ -151,6 +154,11 @@ def _part(shard: Shard, block: Block, kv: jax.Array, kv_ids: jax.Array | None) -
 
 def _take(arrays: Any, tokens: slice) -> Any:
     return jax.tree.map(lambda array: array[:, :, tokens], arrays)
+
+
+def _put(whole: jax.Array, tokens: slice, part: jax.Array) -> jax.Array:
+    """Not `.at[].set`, whose empty index array can crash JAX 0.11.2's partitioner inside `shard_map`."""
+    return jax.lax.dynamic_update_slice_in_dim(whole, part, tokens.start or 0, axis=2)
 
 
 def _widen[Tree](arrays: Tree) -> Tree:
