@@ -8,10 +8,10 @@ demo:
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: dev
-	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m slow
 
 lint: dev
 	$(BIN)/ruff check .
