@@ -18,7 +18,7 @@ from splash_attn.tpu import layouts
 from splash_attn.tpu.grid import Grid, Step
 from splash_attn.tpu.layouts import Block, tile_slice
 from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.tpu.tile_math import LOG2_E, Piece, PieceShape, Scoring, for_each_piece, product
+from splash_attn.tpu.tile_math import LOG2_E, Piece, PieceShape, Scoring, for_each_piece, multiplier
 from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
@@ -148,6 +148,7 @@ class BackwardStep:
 
     def _add_tile(self, sums: Sums, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
         tiling, sizes, scoring = self.walk.tiling, self.settings.block_sizes, Scoring.of(self.settings)
+        product = multiplier(self.settings)
         k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
 
         def once(read: Callable[[int, pl.Slice], jax.Array]) -> Callable[[Piece], jax.Array]:

@@ -17,7 +17,7 @@ from splash_attn.tpu import layouts
 from splash_attn.tpu.grid import Grid, Step
 from splash_attn.tpu.layouts import Block, tile_slice
 from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.tpu.tile_math import Piece, PieceShape, Scoring, for_each_piece, parts, product
+from splash_attn.tpu.tile_math import Piece, PieceShape, Scoring, for_each_piece, multiplier, parts
 from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
@@ -130,6 +130,7 @@ class _Forward:
             self.running,
             self.scoring,
         )
+        product = multiplier(self.settings)
         k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
         load_keys = functools.cache(
             lambda head, part: k.seq_major(head, tile_slice(column, tiling.tile_kv, part))

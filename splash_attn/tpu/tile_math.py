@@ -25,11 +25,20 @@ from splash_attn.tpu.tiling import Tiling
 LOG2_E = math.log2(math.e)
 
 
-def product(left: jax.Array, right: jax.Array, *, transpose_right: bool = False) -> jax.Array:
-    """Summed in float32. float32 operands keep all their bits, at the price of more passes."""
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
-    axes = (((1,), (int(transpose_right),)), ((), ()))
-    return lax.dot_general(left, right.astype(left.dtype), axes, precision, jnp.float32)
+def multiplier(settings: Settings) -> Callable[..., jax.Array]:
+    # Before 0.12, JAX's CPU runtime lacks some bfloat16 products. Widening the operands is exact.
+    widen = bool(settings.interpret) and jax.__version_info__ < (0, 12)
+
+    def product(left: jax.Array, right: jax.Array, *, transpose_right: bool = False) -> jax.Array:
+        """Summed in float32. float32 operands keep all their bits, at the price of more passes."""
+        right = right.astype(left.dtype)
+        if widen:
+            left, right = left.astype(jnp.float32), right.astype(jnp.float32)
+        precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+        axes = (((1,), (int(transpose_right),)), ((), ()))
+        return lax.dot_general(left, right, axes, precision, jnp.float32)
+
+    return product
 
 
 @dataclasses.dataclass(frozen=True)
