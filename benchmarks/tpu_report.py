@@ -74,7 +74,7 @@ def draw(report: dict[str, Any]) -> None:
                 [x + (number - 1) * 0.27 for x in range(len(rates))], rates, 0.25, label=library, color=colour
             )
         axes.set(title=f"{title}, {report['chip']}: {report['method']}", ylabel="Useful TFLOP/s")
-        axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS), fontsize=9)
+        axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS), fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     CHART_FILE.parent.mkdir(exist_ok=True)
