@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu_peers import OURS
+from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 
-ROOT = Path(__file__).parent.parent
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100.json"
 CHART_FILE = ROOT / "docs/figures/gpu-h100.png"
-PASSES = {"both": "Forward and backward", "forward": "Forward"}
 
 
 def teraflops(entry: dict[str, Any], library: str, which: str) -> float | None:
@@ -22,13 +20,13 @@ def teraflops(entry: dict[str, Any], library: str, which: str) -> float | None:
 def table(entries: dict[str, Any], which: str) -> str:
     """Milliseconds and TFLOP/s for each library, and our speed over the best peer's."""
     libraries = _libraries(entries)
-    lines = [["Workload", *libraries, "Over best peer"], ["---", *["--:"] * (len(libraries) + 1)]]
+    lines = [["Workload", *libraries, "Over best peer"]]
     for name, entry in entries.items():
         ours, *peers = rates = [teraflops(entry, library, which) for library in libraries]
         cells = [f"{entry['flops'][which] / rate / 1e9:.2f} ({rate:.0f})" if rate else "-" for rate in rates]
         best = max(filter(None, peers), default=None)
         lines.append([name, *cells, f"{ours / best:.2f}" if ours and best else "-"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(lines)
 
 
 def details(entries: dict[str, Any]) -> str:
@@ -45,24 +43,12 @@ def details(entries: dict[str, Any]) -> str:
 
 
 def draw(report: dict[str, Any]) -> None:
-    from matplotlib.figure import Figure
+    entries = report["suite"]
 
-    entries, libraries = report["suite"], _libraries(report["suite"])
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    colours = ("#c2410c", "#1e3a8a", "#3b82f6", "#64748b", "#cbd5e1")
-    for axes, (which, title) in zip(figure.subplots(2, sharex=True), PASSES.items(), strict=True):
-        for number, library in enumerate(libraries):
-            rates = [teraflops(entry, library, which) or 0 for entry in entries.values()]
-            places = [place + (number - 2) * 0.17 for place in range(len(entries))]
-            axes.bar(places, rates, 0.16, label=library, color=colours[number])
-        axes.set(title=f"{title}, {report['card']}", ylabel="Useful TFLOP/s")
-        axes.set_xticks(range(len(entries)), list(entries), fontsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(libraries), frameon=False
-    )
-    CHART_FILE.parent.mkdir(exist_ok=True)
-    figure.savefig(CHART_FILE, dpi=110)
+    def rate(workload: str, library: str, which: str) -> float | None:
+        return teraflops(entries[workload], library, which)
+
+    draw_rates(CHART_FILE, report["card"], list(entries), _libraries(entries), rate)
 
 
 def _libraries(entries: dict[str, Any]) -> list[str]:

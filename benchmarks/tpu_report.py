@@ -6,13 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 from benchmarks.tpu_peers import OURS, OURS_SEQ_MAJOR, PEERS
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
 from tuner.chips import TPUS
 
-ROOT = Path(__file__).parent.parent
 CHART_FILE = ROOT / "docs/figures/tpu-v6e.png"
-PASSES = {"both": "Forward and backward", "forward": "Forward"}
 
 type Trials = list[dict[str, Any]]
 
@@ -61,24 +60,11 @@ def tables(report: dict[str, Any]) -> str:
 
 
 def draw(report: dict[str, Any]) -> None:
-    from matplotlib.figure import Figure
+    def rate(workload: str, library: str, which: str) -> float | None:
+        ms = best_ms(report["workloads"][workload].get(library, []), which)
+        return ms and WORKLOADS[workload].flops(backward=which == "both") / ms / 1e9
 
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    colours = dict(zip((OURS, *PEERS), ("#c2410c", "#1e3a8a", "#94a3b8"), strict=True))
-    for axes, (which, title) in zip(figure.subplots(2, sharex=True), PASSES.items(), strict=True):
-        for number, (library, colour) in enumerate(colours.items()):
-            times = [best_ms(report["workloads"][name].get(library, []), which) for name in WORKLOADS]
-            flops = [workload.flops(backward=which == "both") for workload in WORKLOADS.values()]
-            rates = [work / ms / 1e9 if ms else 0 for work, ms in zip(flops, times, strict=True)]
-            axes.bar(
-                [x + (number - 1) * 0.27 for x in range(len(rates))], rates, 0.25, label=library, color=colour
-            )
-        axes.set(title=f"{title}, {report['chip']}: {report['method']}", ylabel="Useful TFLOP/s")
-        axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS), fontsize=8)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    CHART_FILE.parent.mkdir(exist_ok=True)
-    figure.savefig(CHART_FILE, dpi=110)
+    draw_rates(CHART_FILE, f"{report['chip']}: {report['method']}", list(WORKLOADS), (OURS, *PEERS), rate)
 
 
 def _times(report: dict[str, Any], which: str) -> str:
@@ -97,7 +83,7 @@ def _times(report: dict[str, Any], which: str) -> str:
                 seq_major,
             ]
             rows.append([name, *map(_cell, numbers)])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def _costs(report: dict[str, Any]) -> str:
@@ -110,16 +96,11 @@ def _costs(report: dict[str, Any]) -> str:
         fastest: Trials = [min(found, key=lambda step: step["ms"], default={}) for found in steps]
         memory = [str(step["temp_hbm_bytes"] >> 20) if step else "-" for step in fastest]
         rows.append([name, *memory, *(str(step.get("compile_cpu_s", "-")) for step in fastest)])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def _cell(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
-
-
-def _markdown(rows: list[list[str]]) -> str:
-    rule = ["---", *["--:"] * (len(rows[0]) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
 
 
 def main() -> None:

@@ -6,6 +6,9 @@ import dataclasses
 
 import numpy as np
 
+import tuner
+from tuner import tables
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -43,18 +46,13 @@ class Workload:
         return 2 * (self.head_dim + self.head_dim_v) * self.live_pairs * (3.5 if backward else 1)
 
 
-_DOCUMENTS = (412, 1873, 96, 3310, 745, 228, 1502, 611, 4097, 333, 1290, 57, 880, 950)
+def _with_benchmark_terms(w: tuner.Workload) -> Workload:
+    assert w.kv_heads and w.head_dim_v
+    shape = (w.batch, w.seq, w.q_heads, w.kv_heads, w.head_dim, w.head_dim_v)
+    return Workload(*shape, w.mask != "full", w.window, w.soft_cap, tuple(w.documents or ()) or None)
 
-WORKLOADS = {
-    "llama-causal": Workload(2, 8192, 32, 8, 128, 128),
-    "dit-full": Workload(4, 4096, 16, 16, 128, 128, causal=False),
-    "gpt2-d64": Workload(16, 2048, 16, 16, 64, 64),
-    "mla-192": Workload(1, 8192, 32, 32, 192, 128),
-    "gemma3-window": Workload(1, 32768, 32, 16, 128, 128, window=1024),
-    "gemma2-softcap": Workload(2, 8192, 16, 8, 256, 256, window=4096, soft_cap=50.0),
-    "oss-window": Workload(4, 8192, 64, 8, 64, 64, window=128),
-    "packed-docs": Workload(2, 16384, 32, 8, 128, 128, documents=_DOCUMENTS),
-}
+
+WORKLOADS = {name: _with_benchmark_terms(workload) for name, workload in tables.WORKLOADS.items()}
 
 NEIGHBOURS = {
     "causal-3k": Workload(4, 3072, 24, 4, 128, 128),
