@@ -99,7 +99,7 @@ class Problem:
         _, kv_heads, kv_len, head_dim_v = inputs.v.shape
         pattern = inputs.pattern
         seen = pattern.band.key_intervals(np.arange(q_len, dtype=np.int32), kv_len)
-        fixed = Pattern(q_len, kv_len, fixed=pattern.fixed).key_intervals()
+        fixed = pattern.host_part.key_intervals()
         if fixed is not None:
             seen = seen.intersect(fixed)
         return cls(

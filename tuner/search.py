@@ -18,7 +18,7 @@ from splash_attn.block_sizes import BlockSizes, QKVLayout
 from tuner.bench import Bench, versions
 from tuner.jobs import Job, Outcome
 from tuner.programs import AttentionPrograms
-from tuner.space import space_of
+from tuner.space import Space, space_of
 from tuner.studies import Goal, KernelStudy, StepStudy, Trial, study_name
 from tuner.subjects.fields import LAYOUT_FIELDS, step_kernels
 
@@ -61,13 +61,7 @@ class Search:
         leader, spent = self._choose_layouts(leader)
         layouts = {name: getattr(leader, name) for name in LAYOUT_FIELDS}
         forms = [dataclasses.replace(start.sizes, **layouts) for start in starts]
-        goal = Goal(self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s)
-        for base in forms:
-            for kernel in self._kernels(base):
-                if kernel not in self.studies:
-                    space = space_of(self._subject, kernel, base)
-                    name = self._study_name(kernel, space)
-                    self.studies[kernel] = KernelStudy(self._storage, name, space, goal)
+        self._open_studies(forms)
         shares = {
             kernel: _SHARES[kernel] / (1 if kernel in self._kernels(leader) else 3) for kernel in self.studies
         }
@@ -96,16 +90,31 @@ class Search:
         """One step for each form of the backward pass. If the replay cannot read these, it is not used."""
         has_other = self.limits.both_forms and not self.programs.forward_only
         other = self._subject.start(not self.defaults.use_fused_bwd_kernel) if has_other else None
-        starts = [self.defaults, other] if other else [self.defaults]
-        trials = self.steps(starts)
+        trials = self._starts(other)
         if unread := next((trial.outcome for trial in trials if trial.outcome.replay_failed), None):
             warnings.warn(
                 f"{unread.failure}. A plain cost model ranks instead; its times are rough.", stacklevel=2
             )
             self.uses_cost_model = True
             self.step_study = StepStudy(self._storage, self._study_name("step"))
-            return self.steps(starts)
+            return self._starts(other)
         return trials
+
+    def _starts(self, other_form: BlockSizes | None) -> list[Trial]:
+        starts = [self.step_study.start_like(sizes) for sizes in (self.defaults, other_form) if sizes]
+        return self.steps([*starts, self.defaults])[: len(starts)]
+
+    def _open_studies(self, forms: Sequence[BlockSizes]) -> None:
+        goal = Goal(self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s)
+        for base in forms:
+            for kernel in self._kernels(base):
+                if kernel not in self.studies:
+                    space = self._space(kernel, base)
+                    name = self._study_name(kernel, space)
+                    self.studies[kernel] = KernelStudy(self._storage, name, space, goal)
+
+    def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
+        return space_of(self._subject, kernel, base)
 
     def _choose_layouts(self, start: BlockSizes) -> tuple[BlockSizes, int]:
         """On the whole step, since layouts act mostly through the copies around the kernels."""

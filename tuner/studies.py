@@ -10,7 +10,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +24,9 @@ from tuner.jobs import Outcome
 from tuner.space import Space
 
 IN_MEMORY = ":memory:"
+
+TIMING_REVISION = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
+"""Part of every study's name. Replace it when a change to a kernel or the replay outdates stored times."""
 
 
 class Trial(NamedTuple):
@@ -60,10 +62,9 @@ def open_storage(location: str | os.PathLike[str] | None) -> optuna.storages.Bas
 
 
 def study_name(stage: str, *identity: object) -> str:
-    """Trials are reused only where the workload, the libraries and the kernels' source are all the same."""
-    return (
-        f"splash-tune/{stage}/{hashlib.sha256(repr((_source_digest(), identity)).encode()).hexdigest()[:16]}"
-    )
+    """Trials are reused only where the workload, the libraries and `TIMING_REVISION` are all the same."""
+    digest = hashlib.sha256(repr((TIMING_REVISION, identity)).encode()).hexdigest()
+    return f"splash-tune/{stage}/{digest[:16]}"
 
 
 class StepStudy:
@@ -80,6 +81,14 @@ class StepStudy:
         """
         latest = {trial.sizes: trial for trial in _finished("step", self._study)}
         return [trial for trial in latest.values() if not trial.outcome.failure or trial.sizes in self._added]
+
+    def start_like(self, sizes: BlockSizes) -> BlockSizes:
+        """Where the first run began with this form of the backward pass, or `sizes` in the first run.
+
+        The kernels' studies grow from there, so they resume even after the defaults have changed.
+        """
+        recorded = (trial.sizes for trial in _finished("step", self._study))
+        return next((x for x in recorded if x.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel), sizes)
 
     def add(self, sizes: BlockSizes, outcome: Outcome) -> None:
         self._added.add(sizes)
@@ -205,12 +214,3 @@ def _key(values: dict[str, Any]) -> tuple[Any, ...]:
 def _with_typical_for_none(column: list[Any]) -> list[float]:
     typical = float(np.median([value for value in column if value] or [1]))
     return [value or typical for value in column]
-
-
-@functools.cache
-def _source_digest() -> str:
-    roots = (Path(str(resources.files(package))) for package in ("splash_attn", "tuner"))
-    digest = hashlib.sha256()
-    for path in (path for root in roots for path in sorted(root.rglob("*.py"))):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

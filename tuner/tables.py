@@ -6,23 +6,25 @@ import concurrent.futures
 import dataclasses
 import functools
 import json
+import math
 import threading
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import optuna
 import tqdm
 
-from splash_attn.backend import TPU_CHIPS
-from splash_attn.block_sizes import FORMAT_VERSION
+from splash_attn.backend import TPU_CHIPS, Kernel
+from splash_attn.block_sizes import FORMAT_VERSION, BlockSizes
 from tuner import files
-from tuner.bench import Bench
+from tuner.bench import Bench, versions
 from tuner.errors import TunerError
 from tuner.programs import AttentionPrograms
-from tuner.result import Result
 from tuner.search import Limits, Search
+from tuner.space import Space
+from tuner.subjects.ours import Kernels
 from tuner.tuning import conclude
 from tuner.workload import Workload
 
@@ -42,6 +44,54 @@ WORKLOADS = {
     "oss-window": Workload(batch=4, seq=8192, q_heads=64, kv_heads=8, head_dim=64, window=128),
     "packed-docs": Workload(batch=2, seq=16384, q_heads=32, kv_heads=8, head_dim=128, documents=_DOCUMENTS),
 }
+GPU_WORKLOADS = {
+    "short-full": Workload(batch=64, seq=256, q_heads=16, head_dim=64, mask="full"),
+    "short-causal": Workload(batch=64, seq=512, q_heads=16, head_dim=128),
+    "short-grouped": Workload(batch=32, seq=512, q_heads=32, kv_heads=4, head_dim=128),
+    "ungrouped-window": Workload(batch=8, seq=4096, q_heads=16, head_dim=64, window=128),
+}
+"""Short rows of keys. On a GPU, the suite's entries are up to a fifth slower on them."""
+
+
+def workloads_for(chip: str) -> dict[str, Workload]:
+    return WORKLOADS if chip in TPU_CHIPS else WORKLOADS | GPU_WORKLOADS
+
+
+class _EntrySearch(Search):
+    """Tries only sizes that the back end would leave as they are, were they the entry."""
+
+    def best(self, workload: Workload, tuned: BlockSizes | None) -> tuple[BlockSizes, float]:
+        """The fastest sizes and their ms, starting from `tuned` or else from the rule of thumb."""
+        self.defaults = self._as_defaults(tuned)
+        if self.bench.chip in TPU_CHIPS:
+            # With no budget to hold and no noise, a whole step would only compile its kernels again.
+            self._open_studies([self.defaults])
+            self._search_kernels(dict.fromkeys(self.studies, 1.0), 0)
+            times = [
+                [x.outcome.ms for x in study.trials() if x.fits(math.inf)] for study in self.studies.values()
+            ]
+            if all(times):
+                return self._best_parts(self.defaults, math.inf)[0], sum(map(min, times))
+        result = conclude(self, workload)
+        return result.block_sizes, result.ms
+
+    def trials_made(self) -> int:
+        """As many as were asked for, if nothing is left to try."""
+        if all(study.is_exhausted() for study in self.studies.values()):
+            return self.limits.trials
+        return sum(study.spent() for study in self.studies.values())
+
+    def _as_defaults(self, tuned: BlockSizes | None) -> BlockSizes:
+        return cast(Kernels, self._subject).defaults_from(tuned)
+
+    def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
+        space = super()._space(kernel, base)
+        start, *others = space.candidates
+        kept = [x for x in others if x.items() <= vars(self._as_defaults(space.sizes(x))).items()]
+        return space._replace(candidates=[start, *kept])
+
+    def _study_name(self, stage: str, *more: object) -> str:
+        return super()._study_name(stage, "table", *more)
 
 
 def make_table(
@@ -65,19 +115,18 @@ def make_table(
             bar.update(sum(done.values()) - bar.n)
 
     def make(name: str) -> None:
-        programs = AttentionPrograms(WORKLOADS[name].per_chip(), bench.chip)
-        search = Search(bench, programs, storage, limits)
+        workload = workloads_for(bench.chip)[name]
+        programs = AttentionPrograms(workload.per_chip(), bench.chip)
+        search = _EntrySearch(bench, programs, storage, limits)
         search.on_progress = functools.partial(show_progress, name)
-        result = conclude(search, WORKLOADS[name])
+        # Never from another workload's entry: a table half made may have nothing near.
+        own = BlockSizes.from_dict(entries[name]["block_sizes"]) if name in entries else None
+        sizes, ms = search.best(workload, own)
         with saving:
-            entries[name] = _entry(result, programs, limits.trials)
+            entries[name] = _entry(search, sizes, ms)
             ordered = {name: entries[name] for name in sorted(entries)}
             files.write_json(path, {"format_version": FORMAT_VERSION, "chip": bench.chip, "entries": ordered})
-            speed_up = result.default.outcome.ms / result.ms
-            print(
-                f"{bench.chip} {name}: {result.ms:.3f} ms, {speed_up:.2f} times the defaults' speed",
-                flush=True,
-            )
+            print(f"{bench.chip} {name}: {ms:.3f} ms ({bench.method})", flush=True)
 
     threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
     try:
@@ -91,19 +140,20 @@ def make_table(
 
 def unfinished(path: Path, names: Sequence[str], trials: int) -> list[str]:
     """The workloads whose entries are missing, or were made from fewer trials."""
-    return [name for name in names if _entries(path).get(name, {}).get("trials", -1) < trials]
+    entries = _entries(path)
+    return [name for name in names if entries.get(name, {}).get("trials", -1) < trials]
 
 
 def _entries(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())["entries"] if path.exists() else {}
 
 
-def _entry(result: Result, programs: AttentionPrograms, trials: int) -> dict[str, Any]:
+def _entry(search: _EntrySearch, sizes: BlockSizes, ms: float) -> dict[str, Any]:
     return {
-        "problem": dataclasses.asdict(programs.attention.problem),
-        "block_sizes": result.block_sizes.to_dict(),
-        "ms": round(result.ms, 4),
-        "method": result.method,
-        "trials": trials,
-        "versions": {name: result.versions[name] for name in ("jax", "libtpu") if name in result.versions},
+        "problem": dataclasses.asdict(search.programs.attention.problem),
+        "block_sizes": sizes.to_dict(),
+        "ms": round(ms, 4),
+        "method": search.bench.method,
+        "trials": search.trials_made(),
+        "versions": {name: version for name, version in versions().items() if name in ("jax", "libtpu")},
     }

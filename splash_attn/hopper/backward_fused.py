@@ -20,10 +20,11 @@ from splash_attn.hopper.key_rows import Scratch, for_each_step, order_of, sum_ov
 from splash_attn.hopper.mask import Steps
 from splash_attn.hopper.operands import tile_of
 from splash_attn.hopper.pipeline import FIRST_SLOT, Ref, accumulator
-from splash_attn.hopper.plan import ROWS, Plan, round_up
+from splash_attn.hopper.plan import ROWS, Plan
 from splash_attn.hopper.row_statistics import BackwardOperands, weight_gain
 from splash_attn.hopper.softmax import Logits
 from splash_attn.hopper.work import Item, Launch, run_kernel
+from splash_attn.masks.tiles import round_up
 
 
 def gradients(operands: BackwardOperands, logits: Logits, plan: Plan) -> Sequence[jax.Array]:

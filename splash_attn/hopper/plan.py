@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes
+from splash_attn.masks.tiles import round_up
 
 ROWS = 64
 """The rows of one warpgroup's matrix instruction, and the 16-bit columns of one swizzled row."""
@@ -26,10 +27,6 @@ FIELDS = {
     Kernel.DQ: ("block_q_dq", "block_kv_dq", None, None),
 }
 """The `BlockSizes` fields that give each kernel's `block_q`, `block_kv`, `heads` and `stages`."""
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes
-from splash_attn.hopper.plan import FIELDS, ROWS, SHARED_BYTES, Plan, heads_to_pack, round_up
+from splash_attn.hopper.plan import FIELDS, ROWS, SHARED_BYTES, Plan, heads_to_pack
+from splash_attn.masks.tiles import round_up
 
 _MAX_HEAD_DIM = 256
 _MAX_BLOCK = 256
@@ -132,6 +133,8 @@ def _default(kernel: Kernel, tuned: BlockSizes | None, problem: Problem) -> Fiel
     ]
     if tuned and (kernel == Kernel.FORWARD or tuned.use_fused_bwd_kernel == (kernel == Kernel.FUSED)):
         candidates.insert(0, _fields_of(kernel, tuned))
+        if kernel == Kernel.DQ and _has_wide_heads(problem):
+            candidates[0]["block_q_dq"] = ROWS
     blocks = set(FIELDS[kernel][:2])
     complete = (_clamped(kernel, fields, problem) for fields in candidates if blocks <= set(fields))
     return next(fields for fields in complete if _misfit(kernel, fields, problem) is None)
@@ -144,10 +147,14 @@ def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
         first = [(64, 64, 4), (64, 64, 2), (128, 64)] if narrow else [(192, 128), (64, 128, 2), (128, 128)]
         return [*first, (64, 64, 2), (128, 64), (64, 64)]
     if kernel == Kernel.DQ:
-        one_stage = problem.head_dim + problem.head_dim_v > 384  # All that 128 queries would leave room for.
-        small = one_stage or (narrow and heads_to_pack(problem, 2) > 1)
+        small = _has_wide_heads(problem) or (narrow and heads_to_pack(problem, 2) > 1)
         return [*([] if small else [(128, 128), (128, 64)]), (64, 64)]
     return [*([] if narrow else [(128, 128)]), (64, 128), (64, 64)]
+
+
+def _has_wide_heads(problem: Problem) -> bool:
+    """Whether 128 queries would leave the dq kernel room for only one stage."""
+    return problem.head_dim + problem.head_dim_v > 384
 
 
 def _fusing_pays(problem: Problem) -> bool:

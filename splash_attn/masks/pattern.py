@@ -115,6 +115,11 @@ class Pattern:
         return not self.fixed and not jax.tree.leaves(self)
 
     @property
+    def host_part(self) -> Pattern:
+        """What is known before the call runs. It allows every pair that the whole pattern does."""
+        return Pattern(self.q_len, self.kv_len, self.band, self.fixed)
+
+    @property
     def varies_by_head(self) -> bool:
         return len(self.fixed) > 1 or any(leaf.shape[1] > 1 for leaf in jax.tree.leaves(self))
 

@@ -15,6 +15,10 @@ def tile_count(length: int, block: int) -> int:
     return -(-length // block)
 
 
+def round_up(length: int, multiple: int) -> int:
+    return tile_count(length, multiple) * multiple
+
+
 def split_into_tiles(values: Array, block: int, axis: int = -1) -> Array:
     """Splits a negative `axis` into `[tiles, block]`. Repeating the last value fills a ragged tile."""
     widths = [(0, 0)] * values.ndim

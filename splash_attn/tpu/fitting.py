@@ -7,12 +7,12 @@ import math
 
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes
-from splash_attn.masks.tiles import tile_count
+from splash_attn.masks.tiles import round_up, tile_count
 from splash_attn.tpu import vmem
-from splash_attn.tpu.tiling import FIELDS, LANES, Tiling, round_up
+from splash_attn.tpu.tiling import FIELDS, LANES, Tiling
 
 MOST_SCORES = 1 << 21
-"""In a default tile, over all its heads. A tile is unrolled, so this bounds the compile time."""
+"""In a tile of head dim 128, over all its heads. A tile is unrolled, so this bounds the compile time."""
 
 _TWO_CORE_CHIPS = ("v4", "v5p")
 
@@ -78,7 +78,8 @@ class Fitter:
         block_kv, tile_kv = self._block_and_tile(sizes, "kv", problem.kv_len)
         most = sizes["heads"]
         if "heads" not in self.fixed and self.kernel != Kernel.DQ:
-            most = min(most, max(1, MOST_SCORES // (tile_q * tile_kv)))
+            code_per_score = max(1, (problem.head_dim + problem.head_dim_v) // (2 * LANES))
+            most = min(most, max(1, MOST_SCORES // (code_per_score * tile_q * tile_kv)))
             if self.chip in _TWO_CORE_CHIPS and problem.batch == 1 and problem.kv_heads > 1:
                 most = min(most, problem.q_heads // 2)  # Leaves some heads for the second core.
         return Tiling(problem, block_q, block_kv, tile_q, tile_kv, head_counts(problem, most)[-1])

@@ -56,9 +56,7 @@ class Grid:
                 return live
             return array_module(live).tile(live.swapaxes(1, 2), (1, 1, tiling.steps_per_group))
 
-        possible = np.asarray(
-            live_blocks(Pattern(pattern.q_len, pattern.kv_len, pattern.band, pattern.fixed))
-        )
+        possible = np.asarray(live_blocks(pattern.host_part))
         live = live_blocks(pattern) if jax.tree.leaves(pattern) else possible
         return cls(
             kernel, tiling, StepTable.build(live, possible[0], visit_every_column=kernel == Kernel.FUSED)

@@ -82,8 +82,7 @@ def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
 
 
 def _possible_kinds(pattern: Pattern, tiling: Tiling) -> frozenset[TileKind]:
-    on_host = Pattern(pattern.q_len, pattern.kv_len, pattern.band, pattern.fixed)
-    rows = schedule.schedule_by_query(on_host, tiling.tile_q, tiling.tile_kv)
+    rows = schedule.schedule_by_query(pattern.host_part, tiling.tile_q, tiling.tile_kv)
     full = int((rows.full_stop - rows.full_start).sum())
     partial = int(rows.live_tiles.sum()) - full or jax.tree.leaves(pattern)
     return frozenset(kind for kind, occurs in [(TileKind.FULL, full), (TileKind.PARTIAL, partial)] if occurs)

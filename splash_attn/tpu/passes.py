@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
+from splash_attn.masks.tiles import round_up
 from splash_attn.tpu import forward_kernel
 from splash_attn.tpu.backward_dkv import backward_dkv
 from splash_attn.tpu.backward_dq import backward_dq
 from splash_attn.tpu.backward_fused import backward_fused
 from splash_attn.tpu.backward_tile import BackwardPass
 from splash_attn.tpu.layouts import pad_to
-from splash_attn.tpu.tiling import round_up
 
 _DIM_MULTIPLE = 8
 

@@ -9,11 +9,15 @@ from typing import Any
 
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes, QKVLayout
-from splash_attn.tpu.fitting import MOST_SCORES, Fitter, head_counts, settable_parts
-from splash_attn.tpu.tiling import FIELDS, LANES, round_up
+from splash_attn.masks.tiles import round_up
+from splash_attn.tpu.fitting import Fitter, head_counts, settable_parts
+from splash_attn.tpu.tiling import FIELDS, LANES
 
-_MOST_HEADS = 16
-_CHOICES = ("use_fused_bwd_kernel", "q_layout", "k_layout", "v_layout")
+_MOST_HEADS = 32
+_MOST_HEADS_SEARCHED = 16
+"""A search also tries the count that it starts from, which small tiles take beyond this."""
+_LAYOUTS = ("q_layout", "k_layout", "v_layout")
+_CHOICES = ("use_fused_bwd_kernel", *_LAYOUTS)
 _CANDIDATES = {
     "block_q": (256, 512, 1024, 2048, 4096),
     "block_kv": (512, 1024, 2048, 4096, 8192, 16384),
@@ -47,7 +51,7 @@ def misfit(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> st
 def search_space(kernel: Kernel, problem: Problem, chip: str) -> Mapping[str, Sequence[Any]]:
     def values(part: str) -> list[int]:
         if part == "heads":
-            return head_counts(problem, _MOST_HEADS)
+            return head_counts(problem, _MOST_HEADS_SEARCHED)
         whole = round_up(problem.q_len if part.endswith("_q") else problem.kv_len, LANES)
         return sorted({min(size, whole) for size in _CANDIDATES[part]})
 
@@ -66,12 +70,23 @@ def _fitted(
 
 
 def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem) -> BlockSizes:
-    """The tuned sizes, or the rule of thumb's where it has none, with the user's layouts and backward."""
+    """The tuned sizes, or the rule of thumb's where it has none, with the user's layouts and backward.
+
+    Tuned layouts are not taken: they suit the entry's head dims, which may not be this problem's.
+    """
     values = vars(_rule_of_thumb(problem))
     if tuned is not None:
-        values = values | {name: value for name, value in vars(tuned).items() if value is not None}
+        found = {name: value for name, value in vars(tuned).items() if name not in _LAYOUTS}
+        values = values | {name: value for name, value in found.items() if value is not None}
         for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
             values[names["tile_q"]] = math.gcd(values[names["tile_q"]], values[names["block_q"]])
+    for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
+        # A short sequence shrinks the tile, and more heads make up for it.
+        queries, keys = values[names["tile_q"]], values[names["tile_kv"]]
+        filled = min(queries, round_up(problem.q_len, LANES)) * min(keys, round_up(problem.kv_len, LANES))
+        values[names["heads"]] = min(
+            _MOST_HEADS, values[names["heads"]] * math.isqrt(queries * keys // filled)
+        )
     if requested is not None:
         values = values | {name: getattr(requested, name) for name in _CHOICES}
     return BlockSizes(**values)
@@ -81,7 +96,9 @@ def _rule_of_thumb(problem: Problem) -> BlockSizes:
     """Small tiles waste little at a mask's edge, and many heads in a step make up for their size."""
     span = min(problem.keys_per_query, 1024) if problem.has_segments else problem.keys_per_query
     tile = 512 if span >= 2048 or span == problem.kv_len else 256 if span >= 256 else 128
-    heads = min(_MOST_HEADS, MOST_SCORES // tile**2)
+    heads = _MOST_HEADS * LANES // tile
+    # One block of every key needs no dq in HBM. Where it cannot be had, a window wants heads more than keys.
+    is_long_window = problem.keys_per_query <= 1024 and problem.kv_len > 8192
     # A head dim that does not fill the lanes would be padded in HBM.
     qk_layout, v_layout = (
         QKVLayout.SEQ_MINOR if dim % LANES else QKVLayout.HEAD_DIM_MINOR
@@ -92,7 +109,7 @@ def _rule_of_thumb(problem: Problem) -> BlockSizes:
         block_kv=8192,
         block_kv_compute=tile,
         block_q_dkv=1024,
-        block_kv_dkv=16384,
+        block_kv_dkv=4096 if is_long_window else 16384,
         block_kv_dkv_compute=tile,
         block_q_dq=1024,
         block_kv_dq=8192,

@@ -7,13 +7,9 @@ import math
 
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes
-from splash_attn.masks.tiles import tile_count
+from splash_attn.masks.tiles import round_up, tile_count
 
 LANES = 128
-
-
-def round_up(value: int, multiple: int) -> int:
-    return tile_count(value, multiple) * multiple
 
 
 @dataclasses.dataclass(frozen=True)

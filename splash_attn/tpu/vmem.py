@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from splash_attn.backend import Kernel
 from splash_attn.block_sizes import BlockSizes, QKVLayout
-from splash_attn.tpu.tiling import LANES, Tiling, round_up
+from splash_attn.masks.tiles import round_up
+from splash_attn.tpu.tiling import LANES, Tiling
 
 MIB = 1 << 20
 _CAPACITY_MIB = {"v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "7x": 64}

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from splash_attn import BlockSizes, tpu
+from splash_attn import BlockSizes, QKVLayout, defaults, tpu
 from splash_attn.backend import TPU_CHIPS, Kernel, Problem
 
 LLAMA = Problem(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", 4096)
@@ -24,7 +24,7 @@ def problems():
 )
 def test_resolved_sizes_fit_and_stay_as_they_are(chip, requested):
     for problem in problems():
-        sizes = tpu.resolve_block_sizes(requested, None, problem, chip)
+        sizes = tpu.resolve_block_sizes(requested, defaults.nearest(chip, problem), problem, chip)
         backward = [Kernel.FUSED] if sizes.use_fused_bwd_kernel else [Kernel.DKV, Kernel.DQ]
         assert not any(tpu.misfit(kernel, sizes, problem, chip) for kernel in [Kernel.FORWARD, *backward])
         assert tpu.resolve_block_sizes(sizes, None, problem, chip) == sizes
@@ -40,6 +40,14 @@ def test_a_tuned_entry_too_large_for_the_chip_is_shrunk():
     tuned = tpu.resolve_block_sizes(None, None, LLAMA, "v6e")
     assert tpu.misfit(Kernel.FUSED, tuned, LLAMA, "v4")
     assert not tpu.misfit(Kernel.FUSED, tpu.resolve_block_sizes(None, tuned, LLAMA, "v4"), LLAMA, "v4")
+
+
+def test_an_entry_is_adjusted_to_other_head_dims_and_to_short_rows():
+    tuned = tpu.resolve_block_sizes(None, None, LLAMA, "v6e")
+    other = dataclasses.replace(LLAMA, q_len=256, kv_len=256, head_dim=80)
+    sizes = tpu.resolve_block_sizes(None, tuned, other, "v6e")
+    assert (sizes.k_layout, sizes.v_layout) == (QKVLayout.SEQ_MINOR, QKVLayout.HEAD_DIM_MINOR)
+    assert (sizes.block_kv_compute, sizes.heads_per_step) == (256, 2 * tuned.heads_per_step)
 
 
 def test_a_size_off_the_lanes_is_refused():

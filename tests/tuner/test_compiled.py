@@ -129,12 +129,12 @@ def test_the_replay_checks_its_matrix_work(bench):
     assert outcome.replay_failed and "of the matrix work" in outcome.failure
 
 
-@pytest.mark.parametrize("table", sorted(tables.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
-def test_each_table_entry_is_what_its_workload_gets(table):
-    chip, entries = table.stem, json.loads(table.read_text())["entries"]
-    assert chip in CHIPS and entries
+@pytest.mark.parametrize("chip", CHIPS)
+def test_each_table_is_whole_and_each_entry_is_what_its_workload_gets(chip):
+    entries = json.loads((tables.SHIPPED / f"{chip}.json").read_text())["entries"]
+    assert entries.keys() == tables.workloads_for(chip).keys()
     for name, entry in entries.items():
-        subject = AttentionPrograms(tables.WORKLOADS[name].per_chip(), chip).subject
+        subject = AttentionPrograms(tables.workloads_for(chip)[name].per_chip(), chip).subject
         assert subject.defaults() == BlockSizes.from_dict(entry["block_sizes"]), name
 
 

@@ -148,7 +148,7 @@ def test_tables_resume_and_serve_their_neighbours(pretend, tmp_path, monkeypatch
     path, names = tmp_path / "v6e.json", ["gpt2-d64", "oss-window"]
     with pretend() as bench:
         tables.make_table(bench, names, Limits(4), open_storage(IN_MEMORY), path)
-    assert {job.kernel for job in bench.ran} >= {None, Kernel.FORWARD}
+    assert len(bench.ran) == 8 and {job.kernel for job in bench.ran} == {Kernel.FORWARD, Kernel.FUSED}
     assert tables.unfinished(path, [*names, "dit-full"], 4) == ["dit-full"]
     assert tables.unfinished(path, names, 5) == names
 
@@ -158,4 +158,10 @@ def test_tables_resume_and_serve_their_neighbours(pretend, tmp_path, monkeypatch
     entry = json.loads(path.read_text())["entries"]["oss-window"]
     assert defaults.nearest("v6e", problem) == BlockSizes.from_dict(entry["block_sizes"])
     assert defaults.nearest("v4", problem) is None
-    assert defaults.nearest("v6e", tables.WORKLOADS["packed-docs"].per_chip().problem) is None
+
+
+def test_a_table_cut_short_by_the_timeout_is_unfinished(pretend, tmp_path):
+    path = tmp_path / "v6e.json"
+    with pretend() as bench:
+        tables.make_table(bench, ["dit-full"], Limits(4, timeout_s=1e-9), open_storage(IN_MEMORY), path)
+    assert tables.unfinished(path, ["dit-full"], 0) == [] != tables.unfinished(path, ["dit-full"], 1)

@@ -53,9 +53,10 @@ def relayout(options: argparse.Namespace) -> None:
 def defaults(options: argparse.Namespace) -> None:
     flag = vars(options).get
     chips = [chip_name(name) for name in _listed(flag("chip", TPU_CHIPS))]
-    names = _listed(flag("workloads", list(tables.WORKLOADS)))
-    if unknown := [name for name in names if name not in tables.WORKLOADS]:
-        raise TunerError(f"workload {unknown[0]!r} is unknown; choose from {', '.join(tables.WORKLOADS)}.")
+    asked = _listed(flag("workloads", []))
+    for known in map(tables.workloads_for, chips):
+        if unknown := [name for name in asked if name not in known]:
+            raise TunerError(f"workload {unknown[0]!r} is unknown; choose from {', '.join(known)}.")
     timeout_s = parse_seconds("timeout", options.timeout) if "timeout" in options else math.inf
     limits = Limits(
         parse_count("trials", flag("trials", tuning.TRIALS), least=0),
@@ -67,6 +68,7 @@ def defaults(options: argparse.Namespace) -> None:
         path = Path(flag("out", tables.SHIPPED)) / f"{chip}.json"
         files.check_writable("--out", path)
         with open_bench(chip, flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)) as bench:
+            names = asked or list(tables.workloads_for(chip))
             wanted = names if flag("afresh") else tables.unfinished(path, names, limits.trials)
             tables.make_table(bench, wanted, limits, storage, path)
 

@@ -14,11 +14,10 @@ from splash_attn import autodiff, defaults
 from splash_attn.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
 from splash_attn.block_sizes import BlockSizes
 from splash_attn.dispatch import passes
+from splash_attn.tpu.fitting import MOST_SCORES
 from tuner.attention import Attention
 from tuner.errors import TunerError
 from tuner.subjects.fields import inner_tile
-
-_MOST_UNROLLED_SCORES = 1 << 21
 
 
 class Kernels:
@@ -38,6 +37,10 @@ class Kernels:
     def defaults(self) -> BlockSizes:
         return self._resolve(None)
 
+    def defaults_from(self, tuned: BlockSizes | None) -> BlockSizes:
+        """What the defaults would be if the chip's table held `tuned`, or nothing."""
+        return self._backend.resolve_block_sizes(None, tuned, self._problem, self._chip)
+
     def start(self, fused: bool) -> BlockSizes | None:
         sizes = self.defaults()
         if sizes.use_fused_bwd_kernel == fused:
@@ -54,7 +57,7 @@ class Kernels:
         return self._backend.search_space(kernel, self._problem, self._chip)
 
     def misfit(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
-        if self._chip in TPU_CHIPS and _unrolled_scores(kernel, sizes) > _MOST_UNROLLED_SCORES:
+        if self._chip in TPU_CHIPS and _unrolled_scores(kernel, sizes) > MOST_SCORES:
             return "the tile takes too long to compile"
         return self._backend.misfit(kernel, sizes, self._problem, self._chip)
 
