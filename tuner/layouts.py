@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
+from splash_attn.backend import TPU_CHIPS
 from splash_attn.block_sizes import FORMAT_VERSION, BlockSizes, QKVLayout
 from tuner.bench import TRIAL_TIMEOUT_S, Bench, open_bench
 from tuner.copies import Copy
@@ -129,6 +130,10 @@ def compare(bench: Bench, programs: Programs, sizes: BlockSizes, progress: bool 
         outcomes, estimator = run_all(True), "cost model"
     if all(outcome.failure for outcome in outcomes):
         raise TunerError(f"every layout failed. The first: {outcomes[0].failure}")
+    if bench.chip not in TPU_CHIPS:
+        warnings.warn("the Hopper kernels ignore layouts, so these times differ only by noise.", stacklevel=3)
+    if not any(outcome.kernel_ms for outcome in outcomes):
+        warnings.warn("no attention kernel was found, so kernel_ms is 0 and not a measurement.", stacklevel=3)
     costs = []
     for variant, outcome in zip(variants, outcomes, strict=True):
         if outcome.failure:

@@ -34,6 +34,8 @@ _SAMPLE_S = 0.01
 """Calls are queued back to back for this long, so that a sample is not mostly launch latency."""
 _KEPT_EXECUTABLES = 32
 _STRETCH = 100_003
+_NO_CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+"""A trace names a graph, and not the operations inside it."""
 
 
 class _Prepared(NamedTuple):
@@ -55,7 +57,10 @@ def prepare(key: str, job: Job) -> None:
     if key not in _prepared:
         program = job.build()
         lowered = jax.jit(program.function).lower(*program.args)
-        executable, options = program.compile_with_fewest_options(lambda x: lowered.compile(x or None))
+        traceable = _NO_CUDA_GRAPHS if job.find_copies and jax.default_backend() == "gpu" else {}
+        executable, options = program.compile_with_fewest_options(
+            lambda x: lowered.compile(x | traceable or None)
+        )
         _prepared[key] = _Prepared(program, executable, options, program.useful_macs)
     _prepared.move_to_end(key)
     if len(_prepared) > _KEPT_EXECUTABLES:
