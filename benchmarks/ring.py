@@ -27,6 +27,7 @@ from splash_attn.schedule import schedule_by_query
 from splash_attn.sharding.balance import SequenceSplit
 from splash_attn.sharding.blocks import shard_blocks
 from tuner import offline
+from tuner.offline import hbm_bytes
 
 TOPOLOGIES = {4: "v5p:2x2x1", 8: "v5p:2x2x2", 16: "v5p:2x2x4"}
 TOKENS, Q_HEADS, KV_HEADS, HEAD_DIM, TILE = 1 << 20, 32, 8, 128, 1024
@@ -43,8 +44,9 @@ RUNS = [
     ("ring, window 4096", 16),
 ]
 SIZES = splash_attn.BlockSizes(
-    TILE, TILE, 512, TILE, TILE, 512, use_fused_bwd_kernel=True, heads_per_step=1, heads_per_step_bwd=1
+    TILE, 8192, 512, TILE, 8192, 512, use_fused_bwd_kernel=True, heads_per_step=1, heads_per_step_bwd=1
 )
+"""One head a step compiles quickly, and takes the same HBM."""
 RESULTS = Path(__file__).parent / "results" / "ring.json"
 GIB = 1 << 30
 
@@ -66,11 +68,6 @@ def trace_step(chips: int, tokens: int = TOKENS, **options: Any) -> Any:
         return out, pull_back(d_out)
 
     return jax.jit(step).trace(q, kv, kv, q)
-
-
-def hbm_bytes(compiled: Any) -> int:
-    memory = compiled.memory_analysis()
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 def bytes_sent(jaxpr: Any, chips: int) -> int:
