@@ -248,7 +248,7 @@ def _visits(pattern: Pattern, block_q: int, block_kv: int) -> tuple[Any, Any]:
     def live_anywhere(pattern: Pattern) -> Any:
         return (tiles.tile_kinds(pattern, block_q, block_kv) != TileKind.EMPTY.value).any(axis=(0, 1))
 
-    may_be_live = live_anywhere(Pattern(pattern.q_len, pattern.kv_len, pattern.band, pattern.fixed))
+    may_be_live = live_anywhere(pattern.host_part)
     steps = max(may_be_live.sum(-1).max(), 1)
     columns = np.argsort(~may_be_live, axis=-1, stable=True)[:, :steps].astype(np.int32)
     live = _any_under_vmap(live_anywhere(pattern)) if jax.tree.leaves(pattern) else may_be_live

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -131,11 +132,20 @@ class _Combination(Mask):
     def __getitem__(self, idx: Any) -> np.ndarray:
         return type(self)._combine(self.left[idx], self.right[idx])
 
-    def _runs(self) -> Runs | None:
-        left, right = (side._freeze() if isinstance(side, Mask) else None for side in (self.left, self.right))
-        return (
-            type(self)._combine(left, right) if isinstance(left, Runs) and isinstance(right, Runs) else None
-        )
+    def _freeze(self) -> FrozenMask:
+        if len(self.shape) != 2 or type(self).__getitem__ is not _Combination.__getitem__:
+            return super()._freeze()
+        if not (isinstance(self.left, Mask) and isinstance(self.right, Mask)):
+            return self._scan()
+        return _combined(type(self)._combine, self.left._freeze(), self.right._freeze())
+
+
+@functools.lru_cache(maxsize=8)
+def _combined(combine: Callable[[Any, Any], Any], left: FrozenMask, right: FrozenMask) -> FrozenMask:
+    """Remembered, since a scan visits every pair and each layer of a model would repeat it."""
+    if isinstance(left, Runs) and isinstance(right, Runs):
+        return combine(left, right)
+    return scan(left.shape, lambda rows: combine(left[rows, :], right[rows, :]))
 
 
 class LogicalOr(_Combination):

@@ -148,6 +148,15 @@ def test_a_predicate_is_scanned_once_and_again_after_a_change():
     assert to_pattern(mask).band == Band(high=3)
 
 
+def test_a_combination_is_scanned_once_and_again_after_a_change():
+    calls = []
+    strided = ours._ComputableMask((64, 64), lambda q, kv: calls.append(1) or (q - kv) % 3 == 0)
+    causal = ours.CausalMask((64, 64))
+    assert to_pattern(strided & causal) == to_pattern(strided & causal) and len(calls) == 1
+    causal.offset = 5
+    assert np.array_equal(to_pattern(strided & causal).fixed[0][:, :], strided[:, :] & causal[:, :])
+
+
 def test_a_copy_is_independent():
     mask = ours.CausalMask(SHAPE)
     assert pickle.loads(pickle.dumps(mask)) == mask
