@@ -5,7 +5,8 @@
     python -m benchmarks.tuner_search offline             # from the recorded sweep, in seconds
 
 Each configuration is timed once, and every search then reads those timings, so that noise favours no one.
-A step's time is the sum of its kernels'. Both searches start from the defaults.
+A step's time is the sum of its kernels'. Both searches start from the rule of thumb, since the default
+tables may already hold the answer.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from unittest import mock
 
 import numpy as np
 
-from splash_attn import BlockSizes
+from splash_attn import BlockSizes, defaults
 from splash_attn.backend import Kernel
 from tuner import files, surrogate, verdict
 from tuner.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
@@ -125,6 +126,7 @@ def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:
     return summary
 
 
+@mock.patch.object(defaults, "nearest", lambda chip, problem: None)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("case", choices=CASES)
