@@ -23,6 +23,7 @@ class Copy:
 
     Attributes:
       tensor: The argument or `jax.named_scope` that the data comes from, or else the compiler's name for it.
+        A producer's weights and their gradients may appear as `"weights"`.
       fused: Whether it is part of an operation that also computes. Then `ms` is that whole operation's.
       instruction: Its name in the compiled HLO.
     """
@@ -39,6 +40,11 @@ class Copy:
 def find(module: Module, times: Mapping[str, float]) -> list[dict[str, Any]]:
     """As dicts of `Copy`'s fields. Moves between HBM and VMEM that keep the layout are not counted."""
     copies = []
+    weights = {
+        _argument_name(each): sorted(each.results[0].shape)
+        for each in module.entry.values()
+        if each.opcode == "parameter" and _argument_name(each).startswith("w_")
+    }
     for outer in module.entry.values():
         inside = list(_fused_instructions(module, outer))
         computes = any(each.opcode not in (*_MOVES, *_FREE, "convert", "fusion") for each in inside)
@@ -53,6 +59,9 @@ def find(module: Module, times: Mapping[str, float]) -> list[dict[str, Any]]:
             ):
                 continue
             tensor, ms = _tensor(module, outer), times.get(outer.name, 0.0)
+            # A projection's weights and their gradient lie in the same scope as its result.
+            if tensor not in weights and sorted(result.shape) in weights.values():
+                tensor = "weights"
             copies.append(
                 Copy(tensor, _layout(source), _layout(result), result.nbytes, ms, computes, outer.name)
             )
@@ -73,12 +82,16 @@ def _layout(array: Array) -> str:
 def _tensor(module: Module, copy: Instruction) -> str:
     """Looks back to where the data comes from, then on to where it goes."""
     for instruction in (*_chain(module, copy, backwards=True), *_chain(module, copy, backwards=False)):
-        path = instruction.attribute("op_name").replace("\\'", "'")
         if instruction.opcode == "parameter":
-            return (re.findall(r"\w+", path) or [instruction.name])[-1]
+            return _argument_name(instruction)
+        path = instruction.attribute("op_name")
         if scope := re.search(r"[/(](q|k|v|out)[/)]", path):
             return f"d_{scope[1]}" if "transpose(" in path else scope[1]
     return copy.attribute("op_name").partition("/")[2] or copy.name
+
+
+def _argument_name(parameter: Instruction) -> str:
+    return (re.findall(r"\w+", parameter.attribute("op_name")) or [parameter.name])[-1]
 
 
 def _chain(module: Module, start: Instruction, backwards: bool) -> Iterator[Instruction]:

@@ -86,6 +86,29 @@ def test_a_wrong_layout_shows_as_copies_of_its_tensors():
     )
 
 
+def test_a_weights_gradient_is_not_taken_for_an_activations():
+    module = hlo.parse(r"""ENTRY %main (w: bf16[512,2,128], x: bf16[2,640,512]) -> bf16[512,2,128] {
+  %w = bf16[512,2,128]{2,1,0} parameter(0), metadata={op_name="arrays[\'w_q\']"}
+  %x = bf16[2,640,512]{2,1,0} parameter(1), metadata={op_name="arrays[\'x\']"}
+  %dq = bf16[2,640,2,128]{3,2,1,0} convolution(%x, %w), metadata={op_name="jit(f)/transpose(jvp(q))/dot"}
+  %moved = bf16[2,640,2,128]{3,1,2,0} copy(%dq)
+  %dw = bf16[512,2,128]{2,0,1} convolution(%x, %moved), metadata={op_name="jit(f)/transpose(jvp(q))/dot"}
+  ROOT %result = bf16[512,2,128]{2,1,0} copy(%dw)
+}""")
+    assert [copy["tensor"] for copy in copies.find(module, {})] == ["d_q", "weights"]
+
+
+@needs_libtpu
+def test_a_producer_counts_towards_time_and_memory(bench):
+    bare = AttentionPrograms(SMALL.per_chip(), "v5e", forward_only=True)
+    alone, inside = (
+        bench.run(Job(dataclasses.replace(bare, producer=producer), bare.subject.defaults()))
+        for producer in ("none", "qk_norm_rope")
+    )
+    assert inside.failure is None and inside.ms - inside.kernel_ms > alone.ms - alone.kernel_ms
+    assert inside.hbm_bytes != alone.hbm_bytes
+
+
 @needs_libtpu
 def test_relayout_examines_a_users_function(layer):
     x = jax.ShapeDtypeStruct((1, 256, 128), jnp.bfloat16)
