@@ -1,7 +1,7 @@
 """What layouts cost in copies across head dims, lengths and chips, and the chart in docs/layouts.md.
 
     python -m benchmarks.relayout                        # the recorded cases; it resumes
-    python -m benchmarks.relayout --cases v6e:8192:rope --layouts all
+    python -m benchmarks.relayout --cases v6e:8192:rope --layouts HHH SSS
 
 A layout is three letters for q, k and v: H is HEAD_DIM_MINOR and S is SEQ_MINOR. The tiles are small, which
 compiles quickly and leaves the copies as they are; `splash-tune relayout` gives times at tuned sizes.
@@ -27,9 +27,9 @@ from tuner.workload import Workload
 
 RESULTS = Path(__file__).parent / "results" / "relayout.json"
 CHART = Path(__file__).parents[1] / "docs" / "figures" / "layouts.png"
-CASES = ("v5e:384:rope", "v6e:640:projection")
+CASES = ("v5e:384:rope", "v5e:1664:rope", "v6e:1664:rope", "v6e:640:projection")
 HEAD_DIMS = (64, 128, 192, 256)
-LAYOUTS = ("HHH", "SSH", "SSS")
+LAYOUTS = ["".join(letters) for letters in itertools.product("HS", repeat=3)]
 SIZES = BlockSizes(1024, 1024, 128, 1024, 1024, 128, use_fused_bwd_kernel=True)
 SIZES = dataclasses.replace(
     SIZES, block_q_compute=128, block_q_dkv_compute=128, heads_per_step=1, heads_per_step_bwd=1
@@ -95,8 +95,7 @@ def main() -> None:
     parser.add_argument("--layouts", nargs="+", default=LAYOUTS, metavar="QKV", help="such as SSH, or all")
     parser.add_argument("--afresh", action="store_true", help="compile everything again")
     options = parser.parse_args()
-    every = ["".join(letters) for letters in itertools.product("HS", repeat=3)]
-    layouts = every if options.layouts == ["all"] else options.layouts
+    layouts = LAYOUTS if options.layouts == ["all"] else options.layouts
     results = json.loads(RESULTS.read_text())["results"] if RESULTS.exists() and not options.afresh else {}
     for case in options.cases:
         with open_bench(case.split(":")[0], 1, TRIAL_TIMEOUT_S) as bench:
