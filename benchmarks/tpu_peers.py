@@ -24,6 +24,7 @@ def settings(library: str, workload: Workload) -> list[Setting]:
     if library not in PEERS:
         return [{}]
     tried = _tokamax_settings(workload) if library == "tokamax" else _jax_settings(workload)
+    tried = [_with_dividing_blocks(setting, workload.seq) for setting in tried]
     seq_minor = {
         f"{name}_layout": int(splash_attn.QKVLayout.SEQ_MINOR)
         for name, dim in zip("qkv", (workload.head_dim, workload.head_dim, workload.head_dim_v), strict=True)
@@ -71,11 +72,21 @@ def _blocks(forward: int, backward: int, inner: int = 512, backward_inner: int =
     }
 
 
+def _with_dividing_blocks(setting: Setting, length: int) -> Setting:
+    """Neither peer takes a block that does not divide the length."""
+
+    def dividing(size: int) -> int:
+        return next(smaller for smaller in range(size, 0, -128) if length % smaller == 0)
+
+    return {name: dividing(x) if name.startswith("block_") else x for name, x in setting.items()}
+
+
 def _tokamax_settings(workload: Workload) -> list[Setting]:
     group = workload.q_heads // workload.kv_heads
     scheduler = {"use_experimental_scheduler": True}
     # Either setting also lets its grid skip empty blocks.
     one_dq, three_dqs = {"dq_reduction_steps": 1}, {"dq_reduction_steps": 3}
+    whole_tile = {"block_kv_dkv_compute": 1024}
 
     def stacked(block: int, most: int, backward: int | None = None) -> Setting:
         return _blocks(block, backward or block) | {"num_stacked_q_heads": min(group, most)}
@@ -85,22 +96,44 @@ def _tokamax_settings(workload: Workload) -> list[Setting]:
             stacked(1024, 4) | three_dqs,
             stacked(1024, 2) | one_dq | scheduler,
             stacked(512, 8) | three_dqs,
+            stacked(512, 8, 1024) | three_dqs | scheduler,
+            stacked(512, 8, 1024) | one_dq,
+            stacked(512, 8, 1024) | whole_tile | three_dqs | scheduler,
         ]
     if workload.window and workload.window <= 512:
         return [
             stacked(512, 8) | one_dq,
             stacked(256, 8, 512) | three_dqs,
             stacked(512, 4) | three_dqs | scheduler,
+            stacked(256, 8) | three_dqs | scheduler,
+            stacked(128, 8, 1024) | one_dq | scheduler,
+            stacked(256, 8, 512) | one_dq | scheduler,
         ]
     if workload.window:
-        return [stacked(1024, 2) | three_dqs | scheduler, stacked(512, 8) | one_dq, stacked(1024, 4) | one_dq]
+        return [
+            stacked(1024, 2) | three_dqs | scheduler,
+            stacked(512, 8) | one_dq,
+            stacked(1024, 4) | one_dq,
+            stacked(512, 8, 2048 if workload.window > 1024 else 1024) | scheduler,
+            stacked(512, 8, 1024)
+            | whole_tile
+            | (three_dqs if workload.window > 1024 else one_dq)
+            | scheduler,
+        ]
     if not workload.causal:
-        return [_blocks(2048, 2048) | scheduler, _blocks(2048, 2048, 256, 1024) | one_dq, stacked(1024, 4)]
+        return [
+            _blocks(2048, 2048) | scheduler,
+            _blocks(2048, 2048, 256, 1024) | one_dq,
+            stacked(1024, 4),
+            _blocks(2048, 2048, 256) | {"block_kv": 4096, "block_kv_dkv": 4096} | scheduler,
+        ]
     skip = {"qk_diag_skip": True, "diag_band_skip": True}
     return [
         _blocks(2048, 2048, 512, 2048) | skip | scheduler | {"qk_diag_grid_dkv": 4},
         _blocks(2048, 1024, 256, 1024) | skip | one_dq | {"qk_diag_grid_dkv": 4},
         stacked(1024, 4) | scheduler,
+        _blocks(2048, 2048, 512, 2048) | skip | scheduler | one_dq | {"dkv_reuse_scaled_q": True},
+        _blocks(2048, 2048, 512, 2048) | skip | scheduler | {"qk_diag_grid_dkv": 8},
     ]
 
 
