@@ -31,13 +31,15 @@ class Tpu:
     """The unit of a DMA's size."""
     folds_delay_slots: bool = False
     """Whether one empty bundle stands for all the delay slots that are left."""
+    counts_matrix_waits: bool = True
+    """False where they are so few that the constants fitted to that chip's timings stand for them."""
 
 
 TPUS = {
     "v4": Tpu("v4:2x2x1", 1.05e9, 0.61e12, 128, 1 << 16, 1, 16 * MIB, 16 * MIB, cores=2, granule_bytes=512),
     "v5e": Tpu("v5e:2x2", 1.50e9, 0.82e12, 128, 1 << 16, 4, 128 * MIB, 16 * MIB),
     "v5p": Tpu("v5p:2x2x1", 1.75e9, 1.23e12, 128, 1 << 16, 4, 64 * MIB, 16 * MIB, cores=2),
-    "v6e": Tpu("v6e:2x2", 1.75e9, 1.64e12, 256, 1 << 18, 4, 128 * MIB, 32 * MIB),
+    "v6e": Tpu("v6e:2x2", 1.75e9, 1.64e12, 256, 1 << 18, 4, 128 * MIB, 32 * MIB, counts_matrix_waits=False),
     "7x": Tpu("tpu7x:2x2x1", 2.20e9, 3.70e12, 256, 1 << 18, 6, 64 * MIB, 32 * MIB, folds_delay_slots=True),
 }
 

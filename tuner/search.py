@@ -19,7 +19,7 @@ from tuner.bench import Bench, versions
 from tuner.jobs import Job, Outcome
 from tuner.programs import AttentionPrograms
 from tuner.space import Space, space_of
-from tuner.studies import Goal, KernelStudy, StepStudy, Trial, study_name
+from tuner.studies import Goal, KernelStudy, StepStudy, Trial, fastest_steps, study_name, timing_revisions
 from tuner.subjects.fields import LAYOUT_FIELDS, step_kernels
 
 _SHARES = {Kernel.FORWARD: 3.0, Kernel.FUSED: 3.0, Kernel.DKV: 2.5, Kernel.DQ: 1.5}
@@ -50,6 +50,7 @@ class Search:
         self.uses_cost_model = False
         self._storage, self._subject = storage, programs.subject
         self.defaults = self._subject.defaults()
+        *self._outdated_revisions, self._revision = timing_revisions(bench.chip, bench.method)
         self.step_study = StepStudy(storage, self._study_name("step"))
         self.studies: dict[Kernel, KernelStudy] = {}
         self._started = time.monotonic()
@@ -101,8 +102,16 @@ class Search:
         return trials
 
     def _starts(self, other_form: BlockSizes | None) -> list[Trial]:
-        starts = [self.step_study.start_like(sizes) for sizes in (self.defaults, other_form) if sizes]
+        starts = [self._start_like(sizes) for sizes in (self.defaults, other_form) if sizes]
         return self.steps([*starts, self.defaults])[: len(starts)]
+
+    def _start_like(self, sizes: BlockSizes) -> BlockSizes:
+        """A study whose times are outdated hands on its fastest step with this form of the backward pass."""
+        for revision in reversed(self._outdated_revisions):
+            for earlier in fastest_steps(self._storage, study_name("step", revision, *self._identity())):
+                if earlier.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel:
+                    return earlier
+        return self.step_study.start_like(sizes)
 
     def _open_studies(self, forms: Sequence[BlockSizes]) -> None:
         goal = Goal(self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s)
@@ -197,9 +206,12 @@ class Search:
         return (time.monotonic() - self._started) / self.limits.timeout_s
 
     def _study_name(self, stage: str, *more: object) -> str:
+        return study_name(stage, self._revision, *self._identity(), *more)
+
+    def _identity(self) -> tuple[object, ...]:
         libraries = {name: version for name, version in versions().items() if name in ("jax", "libtpu")}
         how = (self.bench.method, self.bench.device_kind, self.uses_cost_model)
-        return study_name(stage, self.programs.fingerprint, libraries, how, *more)
+        return self.programs.fingerprint, libraries, how
 
 
 def _flip(sizes: BlockSizes, operands: str) -> BlockSizes:

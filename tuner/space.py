@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from splash_attn.backend import Kernel
 from splash_attn.block_sizes import BlockSizes
+from splash_attn.tpu.fitting import MOST_SCORES
 from tuner.subjects import Subject
 
 
@@ -30,6 +31,8 @@ class Space(NamedTuple):
 
 
 def space_of(subject: Subject, kernel: Kernel, base: BlockSizes) -> Space:
+    """Leaves out tiles that would take long to compile, unless `base` is as large."""
+    most_scores = max(MOST_SCORES, subject.unrolled_scores(kernel, base))
     choices = subject.search_space(kernel)
     start = {name: getattr(base, name) for name in choices}
     space = Space(kernel, base, [start])
@@ -41,6 +44,7 @@ def space_of(subject: Subject, kernel: Kernel, base: BlockSizes) -> Space:
             sizes = space.sizes(values)
         except ValueError:
             continue
-        if values != start and subject.misfit(kernel, sizes) is None:
+        is_new_and_quick = values != start and subject.unrolled_scores(kernel, sizes) <= most_scores
+        if is_new_and_quick and subject.misfit(kernel, sizes) is None:
             space.candidates.append(values)
     return space

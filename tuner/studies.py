@@ -25,8 +25,11 @@ from tuner.space import Space
 
 IN_MEMORY = ":memory:"
 
-TIMING_REVISION = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
-"""Part of every study's name. Replace it when a change to a kernel or the replay outdates stored times."""
+FIRST_TIMINGS = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
+RETIMINGS = {
+    "matrix waits": {("v5e", "measured"), *((chip, "estimated") for chip in ("v4", "v5e", "v5p", "7x"))},
+}
+"""Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are."""
 
 
 class Trial(NamedTuple):
@@ -61,10 +64,24 @@ def open_storage(location: str | os.PathLike[str] | None) -> optuna.storages.Bas
         ) from None
 
 
-def study_name(stage: str, *identity: object) -> str:
-    """Trials are reused only where the workload, the libraries and `TIMING_REVISION` are all the same."""
-    digest = hashlib.sha256(repr((TIMING_REVISION, identity)).encode()).hexdigest()
+def timing_revisions(chip: str, method: str) -> list[str]:
+    """Oldest first."""
+    return [FIRST_TIMINGS, *(name for name, outdated in RETIMINGS.items() if (chip, method) in outdated)]
+
+
+def study_name(stage: str, revision: str, *identity: object) -> str:
+    """Trials are reused only where the workload, the libraries and the timing revision are all the same."""
+    digest = hashlib.sha256(repr((revision, identity)).encode()).hexdigest()
     return f"splash-tune/{stage}/{digest[:16]}"
+
+
+def fastest_steps(storage: optuna.storages.BaseStorage, name: str) -> list[BlockSizes]:
+    """A step study's configurations, the fastest first. Empty if there is no such study."""
+    try:
+        trials = _finished("step", optuna.load_study(storage=storage, study_name=name))
+    except KeyError:
+        return []
+    return [x.sizes for x in sorted(trials, key=lambda trial: trial.outcome.ms) if x.fits(math.inf)]
 
 
 class StepStudy:

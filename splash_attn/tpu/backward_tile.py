@@ -23,6 +23,7 @@ from splash_attn.tpu.tile_walk import TileWalk
 from splash_attn.tpu.tiling import Tiling
 
 _PIECE = PieceShape(queries=512, keys=256, lead=1 << 17)
+_V5E_PIECE = PieceShape(queries=256, keys=512, lead=1 << 17)
 
 
 class _Operands(NamedTuple):
@@ -180,7 +181,7 @@ class BackwardStep:
                 queries = tile_slice(row, tiling.tile_q, piece.queries)
                 sums.dq[piece.head, :, queries] += product(transposed_keys_of(piece), d_scores)
 
-        for_each_piece(tiling, _PIECE, multiply, add)
+        for_each_piece(tiling, _V5E_PIECE if self.settings.chip == "v5e" else _PIECE, multiply, add)
 
     def _query_operands(self, row: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
         in_block = (piece.head, slice(None), tile_slice(row, self.walk.tiling.tile_q, piece.queries))

@@ -17,6 +17,11 @@ MOST_SCORES = 1 << 21
 _TWO_CORE_CHIPS = ("v4", "v5p")
 
 
+def is_unmasked(problem: Problem) -> bool:
+    masked = problem.has_segments or problem.has_intervals or problem.has_stored_tiles
+    return problem.keys_per_query == problem.kv_len and not masked
+
+
 def head_counts(problem: Problem, most: int) -> list[int]:
     """A step holds part of one group or whole groups, and one mask."""
     if problem.mask_varies_by_head:
@@ -78,11 +83,20 @@ class Fitter:
         block_kv, tile_kv = self._block_and_tile(sizes, "kv", problem.kv_len)
         most = sizes["heads"]
         if "heads" not in self.fixed and self.kernel != Kernel.DQ:
-            code_per_score = max(1, (problem.head_dim + problem.head_dim_v) // (2 * LANES))
-            most = min(most, max(1, MOST_SCORES // (code_per_score * tile_q * tile_kv)))
+            most = min(most, max(1, self._most_scores(tile_kv) // (tile_q * tile_kv)))
             if self.chip in _TWO_CORE_CHIPS and problem.batch == 1 and problem.kv_heads > 1:
                 most = min(most, problem.q_heads // 2)  # Leaves some heads for the second core.
         return Tiling(problem, block_q, block_kv, tile_q, tile_kv, head_counts(problem, most)[-1])
+
+    def _most_scores(self, tile_kv: int) -> int:
+        """With no masked tile to compile as well, the forward kernel affords twice the tile.
+
+        That halves the time in which the matrix units fill and drain. The backward gains under 1% from it.
+        """
+        problem = self.problem
+        doubles = self.kernel == Kernel.FORWARD and is_unmasked(problem) and problem.kv_len % tile_kv == 0
+        code_per_score = max(1, (problem.head_dim + problem.head_dim_v) // (2 * LANES))
+        return MOST_SCORES * (2 if doubles else 1) // code_per_score
 
     def _block_and_tile(self, sizes: dict[str, int], axis: str, length: int) -> tuple[int, int]:
         """Where the choice is ours, tiles and blocks split the length evenly, which pads least."""

@@ -19,10 +19,12 @@ from splash_attn.tpu.layouts import Block, tile_slice
 from splash_attn.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
 from splash_attn.tpu.tile_math import Piece, PieceShape, Scoring, for_each_piece, multiplier, parts
 from splash_attn.tpu.tile_walk import TileWalk
-from splash_attn.tpu.tiling import Tiling
+from splash_attn.tpu.tiling import LANES, Tiling
 
 _SUBLANES = 8
 _PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
+_V5E_PIECE = PieceShape(queries=256, keys=256, lead=1 << 17)
+"""For head dims that fill a v5e's matrix units, which then set the pace and need less work queued."""
 _PACED_KEYS = 128
 
 
@@ -160,7 +162,8 @@ class _Forward:
             values = load_values(tiling.kv_head_of(piece.head), piece.keys)
             running.weighted[at] = decay * running.weighted[at] + product(values, weights)
 
-        for_each_piece(tiling, _PIECE, score, weigh)
+        fills_v5e = self.settings.chip == "v5e" and tiling.problem.head_dim_v >= LANES
+        for_each_piece(tiling, _V5E_PIECE if fills_v5e else _PIECE, score, weigh)
 
     def _finish(self, queries: pl.Slice) -> None:
         out = Block(self.results.out, self.settings.block_sizes.v_layout)

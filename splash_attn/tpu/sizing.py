@@ -10,7 +10,7 @@ from typing import Any
 from splash_attn.backend import Kernel, Problem
 from splash_attn.block_sizes import BlockSizes, QKVLayout
 from splash_attn.masks.tiles import round_up
-from splash_attn.tpu.fitting import Fitter, head_counts, settable_parts
+from splash_attn.tpu.fitting import Fitter, head_counts, is_unmasked, settable_parts
 from splash_attn.tpu.tiling import FIELDS, LANES
 
 _MOST_HEADS = 32
@@ -119,6 +119,6 @@ def _rule_of_thumb(problem: Problem) -> BlockSizes:
         v_layout=v_layout,
         block_q_compute=tile,
         block_q_dkv_compute=tile,
-        heads_per_step=heads,
+        heads_per_step=heads * (2 if is_unmasked(problem) else 1),
         heads_per_step_bwd=heads // 2,
     )

@@ -50,6 +50,17 @@ def test_an_entry_is_adjusted_to_other_head_dims_and_to_short_rows():
     assert (sizes.block_kv_compute, sizes.heads_per_step) == (256, 2 * tuned.heads_per_step)
 
 
+def test_only_an_unmasked_forward_kernel_gets_the_doubled_tile():
+    def scores(problem):
+        sizes = tpu.resolve_block_sizes(None, tuned, problem, "v6e")
+        return sizes.heads_per_step * sizes.block_q_compute * sizes.block_kv_compute
+
+    unmasked = dataclasses.replace(LLAMA, keys_per_query=8192)
+    tuned = tpu.resolve_block_sizes(None, None, unmasked, "v6e")
+    with_segments = dataclasses.replace(unmasked, has_segments=True)
+    assert [scores(problem) for problem in (unmasked, LLAMA, with_segments)] == [1 << 22, 1 << 21, 1 << 21]
+
+
 def test_a_size_off_the_lanes_is_refused():
     with pytest.raises(ValueError, match="block_kv=192 must be a multiple of 128 on a TPU; try block_kv=256"):
         tpu.resolve_block_sizes(BlockSizes(128, 192), None, LLAMA, "v6e")

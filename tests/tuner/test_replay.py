@@ -99,6 +99,23 @@ def test_stalls_until_a_dma_arrives():
     )  # 1 us of bytes, 0.5 of latency.
 
 
+@pytest.mark.parametrize(
+    ("chip", "first", "expected"),
+    [
+        ("v5e", "bf16.gmra.mxu0", 17),
+        ("v5e", "f32.gmra.mxu0", 9),
+        ("v5e", "lmr.bf16.gmra.16.mxu0", 9),
+        ("v5e", "s8.gmra.mxu0", 17),
+        ("v5e", "bf16.gmra.mxu1", 2),
+        ("7x", "mubr.bf16.gmra.mrb[4].mxu0", 9),
+        ("v6e", "mubr.bf16.gmra.mxu0", 2),
+    ],
+)
+def test_waits_for_a_busy_matrix_unit(chip, first, expected):
+    text = listing(f"%1 = vmatmul.{first} %v1_v0", "%2 = vmatmul.bf16.gmra.mxu0 %v1_v0")
+    assert cycles(replay(text, {}, TPUS[chip]).ms, TPUS[chip]) == expected
+
+
 def test_the_slower_of_two_cores_counts():
     text = loop("%s2_s2 = sld [smem:[#allocation0]]", "%s1_s1 = sadd.s32 5, %s2_s2")
     result = replay(text, {}, TPUS["v5p"])

@@ -51,15 +51,19 @@ def test_a_study_resumes_though_the_defaults_have_changed(pretend, storage):
     assert optuna.get_all_study_names(storage) == names
 
 
-def test_a_new_timing_revision_starts_afresh_and_keeps_the_old_trials(pretend, storage, monkeypatch):
+def test_outdated_times_are_kept_and_their_winner_starts_the_new_study(pretend, storage, monkeypatch):
     def counts():
         return {study.study_name: study.n_trials for study in optuna.get_all_study_summaries(storage)}
 
     before = counts()
-    monkeypatch.setattr(studies, "TIMING_REVISION", "another")
-    resume(bench := pretend(), storage, 6)
+    monkeypatch.setitem(studies.RETIMINGS, "another", {("v6e", "estimated")})
+    result = resume(bench := pretend(), storage, 6)
+    assert bench.ran[0].sizes.to_dict() == RESULT["block_sizes"] and result.ms <= RESULT["ms"]
     assert sum(job.kernel is not None for job in bench.ran) == 6
     assert before.items() < counts().items()
+
+    resume(again := pretend(), storage, 6)
+    assert not again.ran
 
 
 def test_a_change_to_what_is_timed_has_been_weighed():
@@ -67,6 +71,6 @@ def test_a_change_to_what_is_timed_has_been_weighed():
     paths = sorted(path for pattern in sources for path in ROOT.glob(pattern))
     digest = hashlib.sha256("".join(path.read_text() for path in paths).encode()).hexdigest()[:16]
     assert digest == "PENDING", (
-        "If this change moves the time or HBM of any BlockSizes, replace tuner.studies.TIMING_REVISION and "
-        f"pin the old one in this file's `storage`. Either way, put {digest} here."
+        "If this change moves the time or HBM of any BlockSizes, add it to tuner.studies.RETIMINGS, and "
+        f"leave it out in this file's `storage`. Either way, put {digest} here."
     )

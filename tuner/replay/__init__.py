@@ -1,9 +1,10 @@
 """Estimates time on a TPU by replaying the compiler's final instruction schedule.
 
 One bundle issues each cycle, and only the scalar unit decides which bundles run. So the replay interprets
-the scalar instructions, counts the bundles that it passes, and stalls where a DMA has not yet arrived.
+the scalar instructions, counts the bundles that it passes, and stalls where a matrix unit is still busy or a
+DMA has not yet arrived.
 
-It leaves out stalls that the schedule does not show, launch cost, and the copies that XLA overlaps with
+It leaves out other stalls that the schedule does not show, launch cost, and the copies that XLA overlaps with
 kernels. It raises `ReplayError` for whatever else it cannot follow.
 """
 

@@ -14,6 +14,8 @@ TAKEN = "taken"
 """The register that holds a branch's outcome while its delay slots issue."""
 
 _SIDE_EFFECTS = ("dma", "sst", "sdiv", "spop.drf")
+_MOST_TIMED_ROWS = 16
+"""Types narrower than bfloat16 stream as much faster as they pack more rows."""
 
 
 @dataclasses.dataclass
@@ -38,13 +40,29 @@ def basic_blocks(bundles: list[Bundle], tpu: Tpu) -> list[Block]:
     blocks = []
     for start, stop in itertools.pairwise(starts):
         members = bundles[start:stop]
-        steps = [(cycle, step) for cycle, bundle in enumerate(members) for step in _in_sequence(bundle)]
-        block = Block(steps, stop - start, sum(bundle.matmul_rows for bundle in members))
+        cycles = _issue_cycles(members, tpu)
+        steps = [(at, step) for at, each in zip(cycles, members, strict=True) for step in _in_sequence(each)]
+        block = Block(steps, cycles[-1] + 1, sum(matmul.rows for each in members for matmul in each.matmuls))
         if branch := branches.get(stop):
             block.jump, block.jump_cycles = starts.index(branch.target), branch.idle_cycles
         blocks.append(block)
     _prune(blocks)
     return blocks
+
+
+def _issue_cycles(bundles: list[Bundle], tpu: Tpu) -> list[int]:
+    """The listing drops the cycles in which a core only waits for a matrix unit. This puts them back."""
+    if not tpu.counts_matrix_waits:
+        return list(range(len(bundles)))
+    rows_per_cycle = tpu.matrix_width // 128
+    free_at: dict[str, int] = {}
+    cycles, cycle = [], -1
+    for bundle in bundles:
+        cycle = max([cycle + 1, *(free_at.get(matmul.unit, 0) for matmul in bundle.matmuls)])
+        for unit, rows in bundle.matmuls:
+            free_at[unit] = cycle + min(rows, _MOST_TIMED_ROWS) // rows_per_cycle
+        cycles.append(cycle)
+    return cycles
 
 
 def _branches(bundles: list[Bundle], tpu: Tpu) -> dict[int, _Branch]:

@@ -21,7 +21,8 @@ _NOISE = re.compile(r"\[(?:thread|resolvable):\S+\]|(?<=\d) +\[#allocation\d+\] 
 _TERM = re.compile(r"(!?)%[sp]\d+_([sp]\d+)|#allocation(\d+)(\w*)|\$?(-?0x[0-9a-f]+|-?\d+)")
 _NO_EFFECT = ("shalt", "sphi", "sfence", "sdelay", "compiler", "setrng", "cld")
 _COPIES = ("int_to_ptr", "smov", "pmov")
-_ROWS_PER_MATMUL = {"f32": 8, "bf16": 16}
+_ROWS_PER_MATMUL = {"lmr": 8, "f32": 8, "bf16": 16}
+"""By the first of these that an instruction's name holds. `lmr` streams rows that were loaded before."""
 
 
 class Instruction(NamedTuple):
@@ -38,11 +39,16 @@ class Instruction(NamedTuple):
         return registers | {self.guard} if self.guard else registers
 
 
+class Matmul(NamedTuple):
+    unit: str
+    rows: int
+
+
 class Bundle(NamedTuple):
     """What issues in one cycle."""
 
     instructions: list[Instruction]
-    matmul_rows: int
+    matmuls: list[Matmul]
     is_labelled: bool
     starts_regions: list[int]
     ends_region: bool
@@ -55,7 +61,7 @@ def parse(listing: str) -> list[Bundle]:
     bundles = [
         Bundle(
             instructions=[found for parts in _SCALAR.findall(body) if (found := _instruction(*parts))],
-            matmul_rows=_matmul_rows(body) if "vmatmul" in body else 0,
+            matmuls=_matmuls(body) if "vmatmul" in body else [],
             is_labelled=bool(label),
             starts_regions=[int(number) for number in re.findall(r"@(\d+)", notes)] if notes else [],
             ends_region="@end" in notes,
@@ -76,12 +82,13 @@ def _region_marks(comment: re.Match[str]) -> str:
     return starts + ("@end" if "End region" in text else "")
 
 
-def _matmul_rows(body: str) -> int:
+def _matmuls(body: str) -> list[Matmul]:
     """Types narrower than bfloat16 pack 32 rows into a register."""
-    return sum(
-        next((rows for dtype, rows in _ROWS_PER_MATMUL.items() if dtype in op.split(".")), 32)
-        for op in re.findall(r"= (vmatmul\S*)", body)
-    )
+    names = [op.split(".") for op in re.findall(r"= (vmatmul\S*)", body)]
+    return [
+        Matmul(name[-1], next((rows for part, rows in _ROWS_PER_MATMUL.items() if part in name), 32))
+        for name in names
+    ]
 
 
 def _instruction(target: str, op: str, rest: str) -> Instruction | None:

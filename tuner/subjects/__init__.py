@@ -30,6 +30,9 @@ class Subject(Protocol):
     def misfit(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
         """Why the kernel cannot run with `sizes`, by arithmetic alone, or None."""
 
+    def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        """How many the kernel's code spells out, where that sets the compile time. Otherwise 0."""
+
     def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
         """The options to try in turn, the fewest first."""
 

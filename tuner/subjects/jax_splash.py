@@ -67,6 +67,9 @@ class Kernels:
             return "the blocks do not fit VMEM"
         return None
 
+    def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        return 0
+
     def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
         least, most = np.max([self._vmem_range(kernel, sizes) for kernel in kernels], axis=0)
         limit = self._tpu.default_vmem_limit

@@ -14,7 +14,6 @@ from splash_attn import autodiff, defaults
 from splash_attn.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
 from splash_attn.block_sizes import BlockSizes
 from splash_attn.dispatch import passes
-from splash_attn.tpu.fitting import MOST_SCORES
 from tuner.attention import Attention
 from tuner.errors import TunerError
 from tuner.subjects.fields import inner_tile
@@ -57,9 +56,12 @@ class Kernels:
         return self._backend.search_space(kernel, self._problem, self._chip)
 
     def misfit(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
-        if self._chip in TPU_CHIPS and _unrolled_scores(kernel, sizes) > MOST_SCORES:
-            return "the tile takes too long to compile"
         return self._backend.misfit(kernel, sizes, self._problem, self._chip)
+
+    def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        """The TPU compiler unrolls an inner tile over all of a step's heads."""
+        heads = sizes.heads_per_step if kernel == Kernel.FORWARD else sizes.heads_per_step_bwd
+        return (heads or 1) * math.prod(inner_tile(kernel, sizes)) if self._chip in TPU_CHIPS else 0
 
     def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
         return [{}]
@@ -77,9 +79,3 @@ class Kernels:
     def _resolve(self, requested: BlockSizes | None) -> BlockSizes:
         tuned = defaults.nearest(self._chip, self._problem)
         return self._backend.resolve_block_sizes(requested, tuned, self._problem, self._chip)
-
-
-def _unrolled_scores(kernel: Kernel, sizes: BlockSizes) -> int:
-    """The TPU compiler unrolls an inner tile over all of a step's heads."""
-    heads = sizes.heads_per_step if kernel == Kernel.FORWARD else sizes.heads_per_step_bwd
-    return (heads or 1) * math.prod(inner_tile(kernel, sizes))
