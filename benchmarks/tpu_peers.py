@@ -110,15 +110,14 @@ def _tokamax_settings(workload: Workload) -> list[Setting]:
             stacked(256, 8, 512) | one_dq | scheduler,
         ]
     if workload.window:
+        is_wide = workload.window > 1024
         return [
             stacked(1024, 2) | three_dqs | scheduler,
             stacked(512, 8) | one_dq,
             stacked(1024, 4) | one_dq,
-            stacked(512, 8, 2048 if workload.window > 1024 else 1024) | scheduler,
-            stacked(512, 8, 1024)
-            | whole_tile
-            | (three_dqs if workload.window > 1024 else one_dq)
-            | scheduler,
+            stacked(512, 8, 2048 if is_wide else 1024) | scheduler,
+            stacked(512, 8, 1024) | whole_tile | (three_dqs if is_wide else one_dq) | scheduler,
+            stacked(1024, 2) | whole_tile | three_dqs | scheduler,
         ]
     if not workload.causal:
         return [
