@@ -18,6 +18,9 @@ _NOISE = 0.03
 _REACH = 2
 """How many steps from the best so far a trial may lie, while any such is left. Far corners of the space
 are the most uncertain, the slowest to compile, and seldom good."""
+_TIE = 0.03
+"""In log time. Trials this close to the best are as likely to lie beside the optimum, so steps count from
+any of them."""
 
 _normal_cdf = np.vectorize(lambda z: 0.5 * math.erfc(-z / math.sqrt(2)), otypes=[float])
 
@@ -32,9 +35,9 @@ def propose(points: np.ndarray, costs: dict[int, float], pending: set[int], rng:
     if untried[0] == 0:
         return 0
     finite = [cost for cost in costs.values() if math.isfinite(cost)]
-    best = min(costs, key=costs.__getitem__) if finite else 0
+    leaders = [row for row, cost in costs.items() if cost <= min(finite) + _TIE] if finite else [0]
     steps = np.stack([np.unique(column, return_inverse=True)[1] for column in points.T], axis=1)
-    distance = np.abs(steps[untried] - steps[best]).sum(1)
+    distance = np.abs(steps[untried, None] - steps[leaders]).sum(2).min(1)
     near = untried[distance <= max(_REACH, distance.min())]
     if len(set(finite)) < 2:
         return int(rng.choice(near))
