@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from tuner import hlo
@@ -29,6 +30,9 @@ from tuner.replay import KernelTime, operands, replay
 # What hardware adds to the schedule, as `benchmarks.replay_accuracy` fits it to published v6e timings.
 SLOWDOWN = 1.079
 MS_PER_GRID_STEP = 1.62e-4
+
+# The pass's number comes before the kernel's name from libtpu 0.0.55, and after it in earlier ones.
+_LISTING_FILE = re.compile(r"\d+-(?:\d+-)?(.*?)(?:-\d+)?-final_bundles\.txt")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +127,8 @@ def enter() -> Path:
     )
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # A cached executable writes no listing.
+    # Off a TPU, JAX takes libtpu for the newest, and may write kernels that the installed one cannot read.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
     return listings
 
 
@@ -167,7 +173,7 @@ def hbm_bytes(executable: Any) -> int:
 
 def _read_listings(directory: Path) -> dict[str, str]:
     """Leaves out the program's frame, which only calls the kernels."""
-    names = {path: re.fullmatch(r"\d+-(.*)-\d+-final_bundles.txt", path.name) for path in directory.iterdir()}
+    names = {path: _LISTING_FILE.fullmatch(path.name) for path in directory.iterdir()}
     return {
         name[1]: path.read_text()
         for path, name in sorted(names.items())

@@ -15,7 +15,7 @@ import splash_attn
 import tuner
 from splash_attn import BlockSizes
 from splash_attn.backend import CHIPS, TPU_CHIPS, Kernel
-from tuner import Workload, copies, hlo, layouts, producers, summary, tables
+from tuner import Workload, copies, hlo, layouts, offline, producers, summary, tables
 from tuner.bench import OfflineBench
 from tuner.chips import TPUS
 from tuner.jobs import Job
@@ -137,6 +137,15 @@ def test_jaxs_kernel_replays_and_the_cost_model_is_near(bench):
     replayed, modelled = bench.run(job), bench.run(dataclasses.replace(job, use_cost_model=True))
     assert (replayed.failure, modelled.failure) == (None, None)
     assert replayed.hbm_bytes == modelled.hbm_bytes and 0.4 < modelled.ms / replayed.ms < 2.5
+
+
+@pytest.mark.parametrize("pattern", ["17-{name}-{number}-{kind}.txt", "17-{number}-{name}-{kind}.txt"])
+def test_listings_are_found_under_each_libtpus_file_names(pattern, tmp_path):
+    for name in ("splash_attn_forward.1", "copy-done.2", "TLP", "<late-finalization>"):
+        for number, kind in (("00", "schedule-analysis_final_bundles"), ("01", "final_bundles")):
+            (tmp_path / pattern.format(name=name, number=number, kind=kind)).write_text(kind)
+    listings = offline._read_listings(tmp_path)
+    assert listings == {"splash_attn_forward.1": "final_bundles", "copy-done.2": "final_bundles"}
 
 
 @needs_libtpu
