@@ -70,7 +70,7 @@ def test_a_change_to_what_is_timed_has_been_weighed():
     sources = ["splash_attn/tpu/*.py", "splash_attn/hopper/*.py", "tuner/replay/*.py", "tuner/offline.py"]
     paths = sorted(path for pattern in sources for path in ROOT.glob(pattern))
     digest = hashlib.sha256("".join(path.read_text() for path in paths).encode()).hexdigest()[:16]
-    assert digest == "b535831cb0fbb290", (
+    assert digest == "882688168d2c894d", (
         "If this change moves the time or HBM of any BlockSizes, add it to tuner.studies.RETIMINGS, and "
         f"leave it out in this file's `storage`. Either way, put {digest} here."
     )
