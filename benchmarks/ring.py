@@ -23,7 +23,7 @@ from jax.extend.core import jaxprs_in_params
 
 import splash_attn
 from splash_attn.masks.pattern import Band, Pattern
-from splash_attn.schedule import schedule_by_query
+from splash_attn.masks.schedule import schedule_by_query
 from splash_attn.sharding.balance import SequenceSplit
 from splash_attn.sharding.blocks import shard_blocks
 from tuner import offline

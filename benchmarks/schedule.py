@@ -19,8 +19,7 @@ from typing import Any
 import jax
 
 import splash_attn
-from splash_attn import schedule
-from splash_attn.masks import to_pattern
+from splash_attn.masks import schedule, to_pattern
 
 BLOCK, HEADS = 512, 32
 CASES = [

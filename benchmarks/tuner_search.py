@@ -20,8 +20,9 @@ from unittest import mock
 
 import numpy as np
 
-from splash_attn import BlockSizes, defaults
-from splash_attn.backend import Kernel
+from splash_attn import BlockSizes
+from splash_attn.core.backend import Kernel
+from splash_attn.dispatch import defaults
 from tuner import files, surrogate, verdict
 from tuner.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
 from tuner.jobs import Job, Outcome

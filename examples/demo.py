@@ -13,8 +13,8 @@ import numpy as np
 
 import splash_attn
 import tuner
-from splash_attn import reference
-from splash_attn.backend import Inputs
+from splash_attn.backends import reference
+from splash_attn.core.backend import Inputs
 from splash_attn.masks import to_pattern
 
 SEQ, Q_HEADS, KV_HEADS, HEAD_DIM = 2048, 9, 3, 64

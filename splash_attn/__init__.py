@@ -1,10 +1,11 @@
 """Block-sparse flash attention for JAX, on TPUs, Hopper GPUs and, through XLA, everywhere else."""
 
 from splash_attn import splash_attention_kernel, splash_attention_mask
-from splash_attn.autodiff import RESIDUAL_CHECKPOINT_NAME
-from splash_attn.block_sizes import BlockSizes, QKVLayout
-from splash_attn.dot_product import dot_product_attention
-from splash_attn.flax_adapter import flax_attention_fn
+from splash_attn.api.context_parallel import context_parallel_attention
+from splash_attn.api.dot_product import dot_product_attention
+from splash_attn.compat.flax import flax_attention_fn
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from splash_attn.dispatch.autodiff import RESIDUAL_CHECKPOINT_NAME
 from splash_attn.masks import (
     CausalMask,
     ChunkedCausalMask,
@@ -19,7 +20,7 @@ from splash_attn.masks import (
     make_random_mask,
 )
 from splash_attn.masks.pattern import SegmentIds
-from splash_attn.sharding import balance_sequence, context_parallel_attention, restore_sequence
+from splash_attn.sharding.balance import balance_sequence, restore_sequence
 from splash_attn.splash_attention_kernel import (
     make_masked_mha_reference,
     make_masked_mqa_reference,

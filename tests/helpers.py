@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn import reference
-from splash_attn.backend import Cotangents, Inputs, Outputs
+from splash_attn.backends import reference
+from splash_attn.core.backend import Cotangents, Inputs, Outputs
 from splash_attn.masks.pattern import Pattern
 
 # Where plain attention happens to be exact (one key, say), a float32 sum in another order is not.

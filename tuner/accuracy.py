@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn import reference
-from splash_attn.backend import Inputs
+from splash_attn.backends import reference
+from splash_attn.core.backend import Inputs
 from splash_attn.masks.pattern import Pattern
 from tuner.programs import AttentionPrograms
 

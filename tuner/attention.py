@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.backend import Inputs, Kernel, Problem
+from splash_attn.core.backend import Inputs, Kernel, Problem
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds, TileKind
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from splash_attn.backend import TPU_CHIPS
+from splash_attn.core.backend import TPU_CHIPS
 from tuner import estimate, measure
 from tuner.chips import chip_name
 from tuner.errors import TunerError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from splash_attn.backend import CHIPS
+from splash_attn.core.backend import CHIPS
 from tuner.errors import TunerError
 
 MIB = 1 << 20

@@ -6,8 +6,8 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from splash_attn.backend import Kernel
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes
 from tuner.attention import Attention
 from tuner.chips import Tpu
 from tuner.subjects.fields import block, inner_tile

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from splash_attn.backend import Kernel
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs import Program, Programs
 
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
-from splash_attn.backend import TPU_CHIPS
-from splash_attn.block_sizes import FORMAT_VERSION, BlockSizes, QKVLayout
+from splash_attn.core.backend import TPU_CHIPS
+from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes, QKVLayout
 from tuner.bench import TRIAL_TIMEOUT_S, Bench, open_bench
 from tuner.copies import Copy
 from tuner.errors import TunerError

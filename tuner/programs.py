@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.backend import TPU_CHIPS, Kernel, Outputs
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import TPU_CHIPS, Kernel, Outputs
+from splash_attn.core.block_sizes import BlockSizes
 from tuner import producers, subjects
 from tuner.attention import Attention
 from tuner.subjects.fields import step_kernels

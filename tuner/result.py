@@ -8,7 +8,7 @@ import math
 import os
 from typing import Any
 
-from splash_attn.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from tuner import files
 from tuner.studies import Trial
 from tuner.workload import Workload

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import optuna
 
-from splash_attn.backend import TPU_CHIPS, Kernel
-from splash_attn.block_sizes import BlockSizes, QKVLayout
+from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from tuner.bench import Bench, versions
 from tuner.jobs import Job, Outcome
 from tuner.programs import AttentionPrograms

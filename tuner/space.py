@@ -6,9 +6,9 @@ import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
-from splash_attn.backend import Kernel
-from splash_attn.block_sizes import BlockSizes
-from splash_attn.tpu.fitting import MOST_SCORES
+from splash_attn.backends.tpu.fitting import MOST_SCORES
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes
 from tuner.subjects import Subject
 
 

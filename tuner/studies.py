@@ -17,7 +17,7 @@ import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import BlockSizes
 from tuner import surrogate
 from tuner.errors import TunerError
 from tuner.jobs import Outcome

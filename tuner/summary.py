@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import BlockSizes
 from tuner.layouts import LayoutCost
 from tuner.result import Result
 from tuner.studies import Trial

@@ -1,4 +1,4 @@
-"""Makes the tables of defaults that `splash_attn.defaults` reads."""
+"""Makes the tables of defaults that `splash_attn.dispatch.defaults` reads."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from typing import Any, cast
 import optuna
 import tqdm
 
-from splash_attn.backend import TPU_CHIPS, Kernel
-from splash_attn.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from tuner import files
 from tuner.bench import Bench, versions
 from tuner.errors import TunerError
@@ -28,7 +28,7 @@ from tuner.subjects.ours import Kernels
 from tuner.tuning import conclude
 from tuner.workload import Workload
 
-SHIPPED = Path(str(resources.files("splash_attn.defaults")))
+SHIPPED = Path(str(resources.files("splash_attn.dispatch.defaults")))
 
 _DOCUMENTS = (412, 1873, 96, 3310, 745, 228, 1502, 611, 4097, 333, 1290, 57, 880, 950)
 

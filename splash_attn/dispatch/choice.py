@@ -11,12 +11,13 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 
-from splash_attn import defaults, xla
-from splash_attn.backend import Backend, Cotangents, Gradients, Inputs, Outputs, Problem, Settings
-from splash_attn.block_sizes import BlockSizes
-from splash_attn.promotion import default_promotion
+from splash_attn.backends import xla
+from splash_attn.core.backend import Backend, Cotangents, Gradients, Inputs, Outputs, Problem, Settings
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch import defaults
+from splash_attn.support.promotion import default_promotion
 
-_PACKAGES = {"tpu": "splash_attn.tpu", "gpu": "splash_attn.hopper"}
+_PACKAGES = {"tpu": "splash_attn.backends.tpu", "gpu": "splash_attn.backends.hopper"}
 _TPU_KINDS = {
     "TPU v4": "v4",
     "TPU v5 lite": "v5e",

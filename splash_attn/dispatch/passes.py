@@ -14,10 +14,12 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from splash_attn.backend import Cotangents, Gradients, Inputs, Outputs, Problem
-from splash_attn.dispatch import automatic, choice, jax_internals, primitives
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem
+from splash_attn.dispatch import choice, primitives
 from splash_attn.dispatch.choice import Operands, Options, Target
-from splash_attn.varying import vary_together
+from splash_attn.sharding import automatic
+from splash_attn.support import jax_internals
+from splash_attn.support.varying import vary_together
 
 
 def forward(inputs: Inputs, options: Options) -> Outputs:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from splash_attn.dispatch import jax_internals
 from splash_attn.dispatch.choice import Options, Target
-from splash_attn.promotion import default_promotion
+from splash_attn.support import jax_internals
+from splash_attn.support.promotion import default_promotion
 
 _PLATFORMS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu", None: "cpu"}
 

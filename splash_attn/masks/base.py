@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from splash_attn.checks import integer
 from splash_attn.masks.frozen import FrozenMask, Runs, scan
 from splash_attn.masks.pattern import Band, KeyIntervals
+from splash_attn.support.checks import integer
 
 
 class Mask:

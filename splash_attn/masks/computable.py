@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from splash_attn.checks import integer
 from splash_attn.masks.base import Mask, checked_shape, positions
 from splash_attn.masks.frozen import FrozenMask, Runs
 from splash_attn.masks.pattern import Band
+from splash_attn.support.checks import integer
 
 
 class _ComputableMask(Mask):

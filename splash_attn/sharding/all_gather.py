@@ -5,12 +5,12 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from splash_attn import autodiff
-from splash_attn.backend import Outputs
-from splash_attn.dispatch.placement import switch_on
+from splash_attn.core.backend import Outputs
+from splash_attn.dispatch import autodiff
 from splash_attn.masks.pattern import KeyIntervals, Pattern
 from splash_attn.sharding import blocks
 from splash_attn.sharding.balance import balance_sequence, restore_sequence
+from splash_attn.sharding.placement import switch_on
 from splash_attn.sharding.plan import Plan, Shard
 
 

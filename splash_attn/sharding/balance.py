@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from splash_attn import checks
+from splash_attn.support import checks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import jax
 
-from splash_attn.backend import Inputs
+from splash_attn.core.backend import Inputs
 from splash_attn.dispatch.choice import Options
-from splash_attn.dispatch.placement import Axes, Placement
 from splash_attn.masks.pattern import Pattern, SegmentIds
 from splash_attn.sharding.balance import SequenceSplit
+from splash_attn.sharding.placement import Axes, Placement
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from splash_attn import autodiff
-from splash_attn.backend import Cotangents, Outputs
-from splash_attn.dispatch import passes
-from splash_attn.dispatch.placement import switch_on
+from splash_attn.core.backend import Cotangents, Outputs
+from splash_attn.dispatch import autodiff, passes
 from splash_attn.masks.pattern import SegmentIds
-from splash_attn.promotion import default_promotion
 from splash_attn.sharding.blocks import Block, shard_blocks
+from splash_attn.sharding.placement import switch_on
 from splash_attn.sharding.plan import Plan, Shard
+from splash_attn.support.promotion import default_promotion
 
 
 class _Lap(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import splash_attn
-from splash_attn import reference
-from splash_attn.backend import Inputs
+from splash_attn.backends import reference
+from splash_attn.core.backend import Inputs
 from splash_attn.masks.pattern import Pattern
 from tests import helpers
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from splash_attn.backend import Kernel
+from splash_attn.core.backend import Kernel
 from tuner.bench import Bench
 from tuner.jobs import Outcome
 from tuner.subjects.fields import block, inner_tile, step_kernels

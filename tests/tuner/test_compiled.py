@@ -14,7 +14,7 @@ from jax.experimental import topologies
 import splash_attn
 import tuner
 from splash_attn import BlockSizes
-from splash_attn.backend import CHIPS, TPU_CHIPS, Kernel
+from splash_attn.core.backend import CHIPS, TPU_CHIPS, Kernel
 from tuner import Workload, copies, hlo, layouts, offline, producers, summary, tables
 from tuner.bench import OfflineBench
 from tuner.chips import TPUS

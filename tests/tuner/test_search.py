@@ -11,8 +11,9 @@ import optuna
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 
-from splash_attn import BlockSizes, QKVLayout, defaults
-from splash_attn.backend import Kernel
+from splash_attn import BlockSizes, QKVLayout
+from splash_attn.core.backend import Kernel
+from splash_attn.dispatch import defaults
 from tuner import NothingFits, TunerError, Workload, report, summary, tables
 from tuner.jobs import Outcome
 from tuner.programs import AttentionPrograms

@@ -67,7 +67,12 @@ def test_outdated_times_are_kept_and_their_winner_starts_the_new_study(pretend, 
 
 
 def test_a_change_to_what_is_timed_has_been_weighed():
-    sources = ["splash_attn/tpu/*.py", "splash_attn/hopper/*.py", "tuner/replay/*.py", "tuner/offline.py"]
+    sources = [
+        "splash_attn/backends/tpu/*.py",
+        "splash_attn/backends/hopper/*.py",
+        "tuner/replay/*.py",
+        "tuner/offline.py",
+    ]
     paths = sorted(path for pattern in sources for path in ROOT.glob(pattern))
     digest = hashlib.sha256("".join(path.read_text() for path in paths).encode()).hexdigest()[:16]
     assert digest == "882688168d2c894d", (

@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from splash_attn.backend import TPU_CHIPS
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import TPU_CHIPS
+from splash_attn.core.block_sizes import BlockSizes
 from tuner import files, layouts, model_config, report, summary, tables, tuning
 from tuner.bench import TRIAL_TIMEOUT_S, open_bench
 from tuner.chips import chip_name

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import jax
 
-from splash_attn.backend import Gradients, Inputs, Kernel, Outputs
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs
+from splash_attn.core.block_sizes import BlockSizes
 from tuner.attention import Attention
 
 _MODULES = {"splash_attn": "tuner.subjects.ours", "jax": "tuner.subjects.jax_splash"}

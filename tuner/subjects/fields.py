@@ -1,7 +1,7 @@
 """Which `BlockSizes` fields belong to what."""
 
-from splash_attn.backend import Kernel
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes
 
 TILE_FIELDS = {
     Kernel.FORWARD: ("block_q", "block_kv", "block_kv_compute"),

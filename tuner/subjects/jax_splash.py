@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from splash_attn.backend import Gradients, Inputs, Kernel, Outputs
-from splash_attn.block_sizes import BlockSizes
+from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs
+from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.masks import ChunkedCausalMask, to_pattern
 from splash_attn.masks.pattern import FixedMask, Pattern
 from tuner.attention import Attention

@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 
-from splash_attn import autodiff, defaults
-from splash_attn.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
-from splash_attn.block_sizes import BlockSizes
-from splash_attn.dispatch import passes
+from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch import autodiff, defaults, passes
 from tuner.attention import Attention
 from tuner.errors import TunerError
 from tuner.subjects.fields import inner_tile
@@ -23,7 +22,9 @@ class Kernels:
     def __init__(self, attention: Attention, chip: str, interpret: bool) -> None:
         self._problem, self._chip = attention.problem, chip
         is_tpu = chip in TPU_CHIPS
-        self._backend: Any = importlib.import_module("splash_attn.tpu" if is_tpu else "splash_attn.hopper")
+        self._backend: Any = importlib.import_module(
+            "splash_attn.backends.tpu" if is_tpu else "splash_attn.backends.hopper"
+        )
         if obstacle := self._backend.unsupported(self._problem):
             raise TunerError(f"the {chip} kernels cannot run this workload: {obstacle}.")
         self._options = autodiff.Options(

@@ -1,0 +1,1 @@
+"""The entry points, and the checks on their arguments."""

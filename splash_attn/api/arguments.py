@@ -1,0 +1,148 @@
+"""Checks and converts the arguments that both entry points take."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.masks.pattern import Array, SegmentIds
+from splash_attn.support import checks
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_IMPLEMENTATIONS = {None: None, "tpu": "tpu", "gpu": "gpu", "cudnn": "gpu", "xla": "xla"}
+
+
+def as_array(name: str, value: Any) -> Array:
+    """What is on the host stays there, so that it can be inspected before compiling."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        array = jnp.asarray(value) if is_traced else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, and this {type(value).__name__} is not one.") from error
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(f"{name} must be an array, but it is {type(value).__name__}.")
+    return array
+
+
+def mask_array(value: Any) -> Array:
+    try:
+        return as_array("mask", value)
+    except TypeError:
+        given = type(value).__name__
+        raise TypeError(
+            f"mask must be a boolean array or a Mask, such as CausalMask or MultiHeadMask, not {given}."
+        ) from None
+
+
+def describe(array: Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def operands(**named: Any) -> list[jax.Array]:
+    """Query, key and value, under their entry point's names."""
+    arrays = {name: jnp.asarray(as_array(name, value)) for name, value in named.items()}
+    for name, array in arrays.items():
+        if array.dtype.name not in _DTYPES:
+            raise TypeError(f"{name} must be bfloat16, float16 or float32, but it is {array.dtype}. Cast it.")
+        if not array.size:
+            raise ValueError(f"{name} has shape {array.shape}, but every axis must be at least 1 long.")
+    if len({array.dtype for array in arrays.values()}) > 1:
+        dtypes = ", ".join(f"{name} is {array.dtype}" for name, array in arrays.items())
+        raise TypeError(f"Cast the inputs to one dtype: {dtypes}.")
+    return list(arrays.values())
+
+
+def check_shapes(named: dict[str, jax.Array], heads_axis: int | None, layout: str) -> None:
+    """`heads_axis` is None where keys and values have no such axis."""
+    (q_name, q), (k_name, k), (v_name, v) = named.items()
+
+    def refuse(rule: str) -> ValueError:
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in named.items())
+        return ValueError(f"{rule}. The shapes are {shapes}, read as {layout}.")
+
+    if k.shape[:-1] != v.shape[:-1]:
+        raise refuse(f"{k_name} and {v_name} may differ only in their last axis")
+    if q.shape[-1] != k.shape[-1]:
+        raise refuse(f"{q_name} and {k_name} must have the same head dim")
+    if np.prod(q.shape[:-3]) != np.prod(k.shape[:-3]):
+        raise refuse(f"{q_name} and {k_name} must have the same batch size")
+    if heads_axis is not None and q.shape[heads_axis] % k.shape[heads_axis]:
+        counts = (
+            f"{q_name}'s {q.shape[heads_axis]} heads must be a multiple of {k_name}'s {k.shape[heads_axis]}"
+        )
+        raise refuse(counts)
+
+
+def segments(segment_ids: Any, batch: int, q_len: int, kv_len: int) -> SegmentIds | None:
+    """From one array for queries and keys alike, or from a pair: our `SegmentIds`, JAX's or a tuple."""
+    if segment_ids is None:
+        return None
+    if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not np.isscalar(segment_ids[0]):
+        q, kv = segment_ids
+        return SegmentIds(_ids("segment_ids.q", q, batch, q_len), _ids("segment_ids.kv", kv, batch, kv_len))
+    if q_len != kv_len:
+        raise ValueError(f"With {q_len} queries and {kv_len} keys, segment_ids must be SegmentIds(q, kv).")
+    ids = _ids("segment_ids", segment_ids, batch, q_len)
+    return SegmentIds(ids, ids)
+
+
+def _ids(name: str, value: Any, batch: int, length: int) -> jax.Array:
+    ids = as_array(name, value)
+    if ids.dtype != bool and not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, but it is {describe(ids)}.")
+    if ids.shape not in ((length,), (1, length), (batch, length)):
+        expected = f"({length},)" if batch == 1 else f"({batch}, {length}) or ({length},)"
+        raise ValueError(f"{name} must have shape {expected}, but it has {ids.shape}.")
+    if isinstance(ids, np.ndarray) and ids.itemsize > 4 and (ids != ids.astype(np.int32)).any():
+        raise ValueError(f"{name} must fit in int32. Number the segments 0, 1, 2 and so on.")
+    ids = jnp.asarray(ids.astype(np.int32))
+    return ids[None, None] if ids.ndim == 1 else ids[:, None]
+
+
+def sinks(value: Any, q_heads: int, q_dtype: Any = np.float32) -> jax.Array | None:
+    """float32, unless the queries are wider."""
+    if value is None:
+        return None
+    array = as_array("sinks", value)
+    if array.shape != (q_heads,):
+        raise ValueError(
+            f"sinks must have shape ({q_heads},), one for each query head, but it has {array.shape}."
+        )
+    return jnp.asarray(array, jnp.promote_types(q_dtype, jnp.float32))[None]
+
+
+def soft_cap(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if (cap := checks.finite_number(name, value)) <= 0:
+        raise ValueError(f"{name} must be positive, but it is {value}. Pass None for no cap.")
+    return cap
+
+
+def block_sizes(value: Any) -> BlockSizes | None:
+    """Accepts JAX's own `BlockSizes` too."""
+    if value is None or isinstance(value, BlockSizes):
+        return value
+    if type(value).__name__ == "BlockSizes" and dataclasses.is_dataclass(value):
+        return BlockSizes.from_dict(
+            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        )
+    raise TypeError(f"block_sizes must be a splash_attn.BlockSizes or None, but it is {value!r}.")
+
+
+def interpret(value: Any) -> Any:
+    """A flag, or the parameters of one of Pallas's interpreters."""
+    return value if dataclasses.is_dataclass(value) else checks.flag("interpret", value)
+
+
+def implementation(value: Any) -> Any:
+    if not isinstance(value, str | None) or value not in _IMPLEMENTATIONS:
+        raise ValueError(f'implementation must be None, "tpu", "gpu", "cudnn" or "xla", but it is {value!r}.')
+    return _IMPLEMENTATIONS[value]

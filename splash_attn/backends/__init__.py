@@ -1,0 +1,1 @@
+"""The implementations of the two passes. They never import each other."""

@@ -1,0 +1,180 @@
+"""Which problems and block sizes the Hopper kernels take."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from splash_attn.backends.hopper.plan import FIELDS, ROWS, SHARED_BYTES, Plan, heads_to_pack
+from splash_attn.core.backend import Kernel, Problem
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.masks.tiles import round_up
+
+_MAX_HEAD_DIM = 256
+_MAX_BLOCK = 256
+_MAX_STAGES = 8
+_TPU_MULTIPLE = 128
+_SCALAR_REGISTERS = 26
+_NARROW = 512
+"""With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
+
+type Fields = dict[str, Any]
+
+
+def unsupported(problem: Problem) -> str | None:
+    if problem.dtype not in ("bfloat16", "float16"):
+        return f"they take bfloat16 and float16, not {problem.dtype}"
+    if (dim := max(problem.head_dim, problem.head_dim_v)) > _MAX_HEAD_DIM:
+        return f"they take head dims up to {_MAX_HEAD_DIM}, not {dim}"
+    return None
+
+
+def misfit(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
+    q_field, kv_field, heads_field, stages_field = FIELDS[kernel]
+    for field in (q_field, kv_field):
+        if (size := getattr(sizes, field)) % ROWS or size > _MAX_BLOCK:
+            return f"{field}={size} must be a multiple of {ROWS}, up to {_MAX_BLOCK}"
+    if stages_field and (stages := getattr(sizes, stages_field) or 1) > _MAX_STAGES:
+        return f"{stages_field}={stages} must be at most {_MAX_STAGES}"
+    plan = Plan.of(kernel, sizes, problem)
+    blocks = f"{q_field}={plan.block_q} and {kv_field}={plan.block_kv}"
+    if problem.group % plan.heads:
+        return f"{heads_field}={plan.heads} must divide the {problem.group} query heads of each kv head"
+    if plan.heads > 1 and not plan.holds_keys and problem.mask_varies_by_head:
+        return f"{heads_field}={plan.heads} must be 1 when heads have different masks"
+    if plan.warpgroups > (most := 2 if kernel == Kernel.FUSED else 4):
+        return f"{blocks}, for {plan.heads} heads a step, need {plan.warpgroups} warpgroups, of {most}"
+    if plan.stages < 2 and kernel == Kernel.FORWARD:
+        return f"{blocks} need room for {stages_field}=2 or more"
+    if (registers := plan.tile_registers + _SCALAR_REGISTERS) > plan.register_limit:
+        return f"{blocks} need {registers} registers a thread, of {plan.register_limit}"
+    if plan.shared_bytes > SHARED_BYTES:
+        needed, there = plan.shared_bytes // 1024, SHARED_BYTES // 1024
+        return f"{blocks}, in {plan.stages} stages, need {needed} KiB of shared memory, of {there}"
+    return None
+
+
+def search_space(kernel: Kernel, problem: Problem, chip: str) -> Mapping[str, Sequence[Any]]:
+    q_field, kv_field, heads_field, stages_field = FIELDS[kernel]
+
+    def blocks(length: int, most: int) -> list[int]:
+        return list(range(ROWS, min(round_up(length, ROWS), most) + 1, ROWS))
+
+    holds_keys = kernel in (Kernel.FUSED, Kernel.DKV)
+    space = {
+        q_field: blocks(problem.q_len, 128 if holds_keys else 256),
+        kv_field: blocks(problem.kv_len, 128 if kernel in (Kernel.FUSED, Kernel.DQ) else 192),
+    }
+    if stages_field:
+        space[stages_field] = [2, 3, 4]
+    if heads_field and problem.group > 1:
+        packed = {heads_to_pack(problem, most) for most in range(1, 5)}
+        space[heads_field] = [1, problem.group] if holds_keys else sorted(packed)
+    return space
+
+
+def resolve_block_sizes(
+    requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
+) -> BlockSizes:
+    deciding = requested or tuned
+    fused = _fusing_pays(problem) if deciding is None else deciding.use_fused_bwd_kernel
+    if requested is None and fused and not _fits_fused_registers(problem):
+        fused = False
+    kernels = [Kernel.FORWARD, Kernel.FUSED] if fused else [Kernel.FORWARD, Kernel.DKV, Kernel.DQ]
+    defaults = {kernel: _default(kernel, tuned, problem) for kernel in kernels}
+    chosen = defaults if requested is None else _with_requested(requested, defaults, problem)
+    return BlockSizes(**functools.reduce(dict.__or__, chosen.values()), use_fused_bwd_kernel=fused)
+
+
+def _with_requested(
+    requested: BlockSizes, defaults: dict[Kernel, Fields], problem: Problem
+) -> dict[Kernel, Fields]:
+    chosen = {}
+    for kernel, default in defaults.items():
+        given = _fields_of(kernel, requested)
+        blocks = {name: default[name] for name in FIELDS[kernel][:2]}
+        # A default's heads and stages suit its own blocks, so they are not mixed with the caller's.
+        chosen[kernel] = _clamped(kernel, blocks | given, problem) if given else default
+        if (reason := _misfit(kernel, chosen[kernel], problem)) is None:
+            continue
+        if (
+            kernel == Kernel.FUSED
+            and _misfit(Kernel.DKV, chosen[kernel], problem) is None
+            and not given.get("heads_per_step_bwd")
+        ):
+            chosen[kernel] = default  # Sizes for the split form, of which only the flag was flipped.
+            continue
+        given_blocks = [given[name] for name in blocks if name in given]
+        too_large = _misfit(kernel, {name: chosen[kernel][name] for name in blocks}, problem)
+        if too_large and not any(size % _TPU_MULTIPLE for size in given_blocks):
+            _warn_replaced(reason, problem)
+            return defaults
+        fitting = ", ".join(f"{name}={default.get(name)}" for name in blocks | given)
+        raise ValueError(f"On a Hopper GPU, {reason}; try {fitting}.")
+    return chosen
+
+
+@functools.cache  # Both passes of a call ask for its sizes.
+def _warn_replaced(reason: str, _: Problem) -> None:
+    warnings.warn(
+        f"splash_attn: these block sizes are meant for a TPU (on a Hopper GPU, {reason}), "
+        "so the GPU's defaults replace them. Pass block_sizes=None to accept that.",
+        stacklevel=1,
+    )
+
+
+def _default(kernel: Kernel, tuned: BlockSizes | None, problem: Problem) -> Fields:
+    """The first that fits, of the tuned sizes and the rules of thumb."""
+    candidates = [
+        dict(zip(map(str, FIELDS[kernel]), shape, strict=False)) for shape in _rules_of_thumb(kernel, problem)
+    ]
+    if tuned and (kernel == Kernel.FORWARD or tuned.use_fused_bwd_kernel == (kernel == Kernel.FUSED)):
+        candidates.insert(0, _fields_of(kernel, tuned))
+        if kernel == Kernel.DQ and _has_wide_heads(problem):
+            candidates[0]["block_q_dq"] = ROWS
+    blocks = set(FIELDS[kernel][:2])
+    complete = (_clamped(kernel, fields, problem) for fields in candidates if blocks <= set(fields))
+    return next(fields for fields in complete if _misfit(kernel, fields, problem) is None)
+
+
+def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
+    """`(block_q, block_kv)` and perhaps heads, best first. The last fits every problem."""
+    narrow = problem.keys_per_query < _NARROW
+    if kernel == Kernel.FORWARD:
+        first = [(64, 64, 4), (64, 64, 2), (128, 64)] if narrow else [(192, 128), (64, 128, 2), (128, 128)]
+        return [*first, (64, 64, 2), (128, 64), (64, 64)]
+    if kernel == Kernel.DQ:
+        small = _has_wide_heads(problem) or (narrow and heads_to_pack(problem, 2) > 1)
+        return [*([] if small else [(128, 128), (128, 64)]), (64, 64)]
+    return [*([] if narrow else [(128, 128)]), (64, 128), (64, 64)]
+
+
+def _has_wide_heads(problem: Problem) -> bool:
+    """Whether 128 queries would leave the dq kernel room for only one stage."""
+    return problem.head_dim + problem.head_dim_v > 384
+
+
+def _fusing_pays(problem: Problem) -> bool:
+    return problem.keys_per_query >= _NARROW
+
+
+def _fits_fused_registers(problem: Problem) -> bool:
+    """Whether a warpgroup can sum both dk and dv. If not, the split kernels are faster."""
+    return round_up(problem.head_dim, ROWS) + round_up(problem.head_dim_v, ROWS) <= 256
+
+
+def _fields_of(kernel: Kernel, sizes: BlockSizes) -> Fields:
+    return {name: value for name in FIELDS[kernel] if name and (value := getattr(sizes, name)) is not None}
+
+
+def _clamped(kernel: Kernel, fields: Fields, problem: Problem) -> Fields:
+    lengths = zip(FIELDS[kernel][:2], (problem.q_len, problem.kv_len), strict=True)
+    return fields | {name: min(fields[name], round_up(length, ROWS)) for name, length in lengths}
+
+
+def _misfit(kernel: Kernel, fields: Fields, problem: Problem) -> str | None:
+    sizes = dataclasses.replace(BlockSizes(ROWS, ROWS), block_kv_compute=None, **fields)
+    return misfit(kernel, sizes, problem, "h100")

@@ -1,0 +1,196 @@
+"""What the three backward kernels share: their operands, and the gradients of one query tile."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from splash_attn.backends.tpu import layouts
+from splash_attn.backends.tpu.grid import Grid, Step
+from splash_attn.backends.tpu.layouts import Block, tile_slice
+from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
+from splash_attn.backends.tpu.tile_math import LOG2_E, Piece, PieceShape, Scoring, for_each_piece, multiplier
+from splash_attn.backends.tpu.tile_walk import TileWalk
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Cotangents, Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.core.block_sizes import QKVLayout
+
+_PIECE = PieceShape(queries=512, keys=256, lead=1 << 17)
+_V5E_PIECE = PieceShape(queries=256, keys=512, lead=1 << 17)
+
+
+class _Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+    d_out: Any
+    logsumexp: Any
+    d_logsumexp: Any
+    mask: MaskOperands
+
+
+class _QueryTile(NamedTuple):
+    """One query tile, made ready once for all its key tiles. Queries lie along the lanes."""
+
+    q: Any
+    d_out: Any
+    """This and `q` are None when their operand is laid out that way already."""
+    logsumexp: Any
+    delta: Any
+    """The weighted mean of the weights' gradients, which a softmax's gradient subtracts."""
+    stored_tiles: StoredTileBuffers | None
+
+
+class Sums(NamedTuple):
+    """float32 `[heads, dim, block]` refs, not yet scaled. A kernel leaves out those it does not want."""
+
+    dq: Any = None
+    dk: Any = None
+    dv: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardPass:
+    inputs: Inputs
+    outputs: Outputs
+    cotangents: Cotangents
+    settings: Settings
+
+    def grid(self, kernel: Kernel) -> Grid:
+        tiling = Tiling.of(kernel, self.settings.block_sizes, Problem.of(self.inputs))
+        return Grid.build(kernel, tiling, self.inputs.pattern)
+
+    def call(self, grid: Grid, body: Callable[[BackwardStep, Any, Any], None], **buffers: Any) -> Any:
+        """Runs `body(step, results, scratch)`. `buffers` holds `out_specs`, `out_shape` and `scratch`."""
+        tiling, sizes, problem = grid.tiling, self.settings.block_sizes, grid.tiling.problem
+        mask = prepare_mask(self.inputs.pattern, grid)
+        q_len, kv_len, d_logsumexp = tiling.padded_q_len, tiling.padded_kv_len, self.cotangents.logsumexp
+        operands = _Operands(
+            layouts.stored(self.inputs.q, q_len, sizes.q_layout),
+            layouts.stored(self.inputs.k, kv_len, sizes.k_layout),
+            layouts.stored(self.inputs.v, kv_len, sizes.v_layout),
+            layouts.stored(self.outputs.out, q_len, sizes.v_layout),
+            layouts.stored(self.cotangents.out, q_len, sizes.v_layout),
+            layouts.stored_statistics(self.outputs.logsumexp, q_len),
+            None if d_logsumexp is None else layouts.stored_statistics(d_logsumexp, q_len),
+            mask.operands,
+        )
+        specs = _Operands(
+            grid.queries(problem.head_dim, sizes.q_layout),
+            grid.keys(problem.head_dim, sizes.k_layout),
+            grid.keys(problem.head_dim_v, sizes.v_layout),
+            grid.queries(problem.head_dim_v, sizes.v_layout),
+            grid.queries(problem.head_dim_v, sizes.v_layout),
+            grid.statistics(),
+            None if d_logsumexp is None else grid.statistics(),
+            mask.specs,
+        )
+
+        def per_query(rows: int, dtype: Any) -> Any:
+            return pltpu.VMEM((tiling.heads, rows, tiling.tile_q), dtype)
+
+        query_tile = _QueryTile(
+            None if sizes.q_layout == QKVLayout.SEQ_MINOR else per_query(problem.head_dim, problem.dtype),
+            None if sizes.v_layout == QKVLayout.SEQ_MINOR else per_query(problem.head_dim_v, problem.dtype),
+            per_query(1, jnp.float32),
+            per_query(1, jnp.float32),
+            mask.scratch,
+        )
+
+        def kernel(step: Step, refs: _Operands, results: Any, scratch: tuple[_QueryTile, Any]) -> None:
+            walk = TileWalk(mask, tiling, step, refs.mask, scratch[0].stored_tiles)
+            body(BackwardStep(walk, self.settings, refs, scratch[0]), results, scratch[1])
+
+        buffers["scratch"] = (query_tile, buffers["scratch"])
+        return grid.call(kernel, operands, self.settings, in_specs=specs, **buffers)
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardStep:
+    walk: TileWalk
+    settings: Settings
+    operands: _Operands
+    tile: _QueryTile
+
+    def add_query_tile(self, row: jax.Array, sums: Sums) -> None:
+        """Adds to `sums` what query tile `row` and this step's key block contribute."""
+        start, stop = self.walk.live_range(row)
+
+        @pl.when(start < stop)
+        def _() -> None:
+            self._prepare(tile_slice(row, self.walk.tiling.tile_q))
+            self.walk.for_each_key_tile(row, functools.partial(self._add_tile, sums, row))
+
+    def _prepare(self, queries: pl.Slice) -> None:
+        refs, tile, sizes = self.operands, self.tile, self.settings.block_sizes
+        for head in range(self.walk.tiling.heads):
+            out, d_out = (
+                Block(ref, sizes.v_layout).seq_minor(head, queries) for ref in (refs.out, refs.d_out)
+            )
+            if tile.q is not None:
+                tile.q[head] = Block(refs.q, sizes.q_layout).seq_minor(head, queries)
+            if tile.d_out is not None:
+                tile.d_out[head] = d_out
+            delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(0, keepdims=True)
+            if refs.d_logsumexp is not None:
+                delta -= refs.d_logsumexp[head, :, queries]
+            # A row that sees no key gets weights of exp(-inf), whatever its cotangents hold.
+            logsumexp = refs.logsumexp[head, :, queries]
+            tile.logsumexp[head] = jnp.where(logsumexp == -jnp.inf, jnp.inf, logsumexp)
+            tile.delta[head] = jnp.where(logsumexp == -jnp.inf, 0.0, delta)
+
+    def _add_tile(self, sums: Sums, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
+        tiling, sizes, scoring = self.walk.tiling, self.settings.block_sizes, Scoring.of(self.settings)
+        product = multiplier(self.settings)
+        k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
+
+        def once(read: Callable[[int, pl.Slice], jax.Array]) -> Callable[[Piece], jax.Array]:
+            """Heads of one group share each load and transposition."""
+            load = functools.cache(lambda head, keys: read(head, tile_slice(column, tiling.tile_kv, keys)))
+            return lambda piece: load(tiling.kv_head_of(piece.head), piece.keys)
+
+        keys_of, transposed_keys_of, values_of = once(k.seq_major), once(k.seq_minor), once(v.seq_major)
+
+        def multiply(piece: Piece) -> tuple[jax.Array, jax.Array]:
+            q, d_out = self._query_operands(row, piece)
+            return product(keys_of(piece), q), product(values_of(piece), d_out)
+
+        def add(piece: Piece, products: tuple[jax.Array, jax.Array]) -> None:
+            kv_head, in_tile = tiling.kv_head_of(piece.head), _in_tile(piece)
+            scores, d_weights = scoring.scores(products[0]), products[1]
+            logits = piece.mask(scores, allowed) * scoring.unit
+            weights = jnp.exp2((logits - self.tile.logsumexp[in_tile]) * LOG2_E)
+            d_scores = weights * (d_weights - self.tile.delta[in_tile])
+            if scoring.soft_cap:
+                d_scores *= 1 - scores * scores
+            d_scores = d_scores.astype(tiling.problem.dtype)
+            if sums.dk is not None:
+                q, d_out = self._query_operands(row, piece)
+                keys = tile_slice(column, tiling.tile_kv, piece.keys)
+                sums.dv[kv_head, :, keys] += product(d_out, weights, transpose_right=True)
+                sums.dk[kv_head, :, keys] += product(q, d_scores, transpose_right=True)
+            if sums.dq is not None:
+                queries = tile_slice(row, tiling.tile_q, piece.queries)
+                sums.dq[piece.head, :, queries] += product(transposed_keys_of(piece), d_scores)
+
+        for_each_piece(tiling, _V5E_PIECE if self.settings.chip == "v5e" else _PIECE, multiply, add)
+
+    def _query_operands(self, row: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
+        in_block = (piece.head, slice(None), tile_slice(row, self.walk.tiling.tile_q, piece.queries))
+        q, d_out = (
+            operand[in_block] if prepared is None else prepared[_in_tile(piece)]
+            for operand, prepared in [(self.operands.q, self.tile.q), (self.operands.d_out, self.tile.d_out)]
+        )
+        return q, d_out
+
+
+def _in_tile(piece: Piece) -> tuple[int, slice, slice]:
+    return piece.head, slice(None), slice(piece.queries.start, piece.queries.stop)

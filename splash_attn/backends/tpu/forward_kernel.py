@@ -1,0 +1,208 @@
+"""The forward kernel: an online softmax over each query tile's live key tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from splash_attn.backends.tpu import layouts
+from splash_attn.backends.tpu.grid import Grid, Step
+from splash_attn.backends.tpu.layouts import Block, tile_slice
+from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
+from splash_attn.backends.tpu.tile_math import Piece, PieceShape, Scoring, for_each_piece, multiplier, parts
+from splash_attn.backends.tpu.tile_walk import TileWalk
+from splash_attn.backends.tpu.tiling import LANES, Tiling
+from splash_attn.core.backend import Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.core.block_sizes import QKVLayout
+
+_SUBLANES = 8
+_PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
+_V5E_PIECE = PieceShape(queries=256, keys=256, lead=1 << 17)
+"""For head dims that fill a v5e's matrix units, which then set the pace and need less work queued."""
+_PACED_KEYS = 128
+
+
+class _Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    sinks: Any
+    mask: MaskOperands
+
+
+class _Results(NamedTuple):
+    out: Any
+    logsumexp: Any
+
+
+class _Running(NamedTuple):
+    """The softmax so far, with queries along the lanes."""
+
+    maximum: Any
+    total: Any
+    """Summed over keys down to one value a sublane; the rest of the sum waits for the end."""
+    weighted: Any
+    stored_tiles: StoredTileBuffers | None
+
+
+def forward(inputs: Inputs, settings: Settings) -> Outputs:
+    problem, sizes = Problem.of(inputs), settings.block_sizes
+    tiling = Tiling.of(Kernel.FORWARD, sizes, problem)
+    grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern)
+    mask = prepare_mask(inputs.pattern, grid)
+    sinks = sinks_spec = None
+    if inputs.sinks is not None:
+        shape = (problem.batch, problem.q_heads, 1, tiling.tile_q)
+        sinks = jnp.broadcast_to(inputs.sinks[:, :, None, None], shape)
+        sinks_spec = grid.spec(
+            (None, tiling.heads, *shape[2:]), lambda step: (step.batch, step.q_heads, 0, 0)
+        )
+
+    def body(step: Step, operands: _Operands, results: _Results, running: _Running) -> None:
+        walk = TileWalk(mask, tiling, step, operands.mask, running.stored_tiles)
+        walk.for_each_query_tile(_Forward(walk, settings, operands, results, running).query_tile)
+
+    def per_query(rows: int) -> Any:
+        return pltpu.VMEM((tiling.heads, rows, tiling.block_q), jnp.float32)
+
+    leading = (problem.batch, problem.q_heads)
+    out_axes = layouts.ordered(tiling.padded_q_len, problem.head_dim_v, sizes.v_layout)
+    out, logsumexp = grid.call(
+        body,
+        _Operands(
+            layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout),
+            layouts.stored(inputs.k, tiling.padded_kv_len, sizes.k_layout),
+            layouts.stored(inputs.v, tiling.padded_kv_len, sizes.v_layout),
+            sinks,
+            mask.operands,
+        ),
+        settings,
+        in_specs=_Operands(
+            grid.queries(problem.head_dim, sizes.q_layout),
+            grid.keys(problem.head_dim, sizes.k_layout),
+            grid.keys(problem.head_dim_v, sizes.v_layout),
+            sinks_spec,
+            mask.specs,
+        ),
+        out_shape=_Results(
+            jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype),
+            jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32),
+        ),
+        out_specs=_Results(grid.queries(problem.head_dim_v, sizes.v_layout), grid.statistics()),
+        scratch=_Running(per_query(1), per_query(_SUBLANES), per_query(problem.head_dim_v), mask.scratch),
+    )
+    return Outputs(layouts.restored(out, problem.q_len, sizes.v_layout), logsumexp[:, :, 0, : problem.q_len])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    walk: TileWalk
+    settings: Settings
+    operands: _Operands
+    results: _Results
+    running: _Running
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring.of(self.settings)
+
+    def query_tile(self, row: jax.Array) -> None:
+        queries, entry = tile_slice(row, self.walk.tiling.tile_q), self.walk.step.entry
+        pl.when(entry.opens_row)(lambda: self._begin(queries))
+        self.walk.for_each_key_tile(row, functools.partial(self._accumulate, row))
+        pl.when(entry.closes_row)(lambda: self._finish(queries))
+
+    def _begin(self, queries: pl.Slice) -> None:
+        # Finite, so that a row with no key so far subtracts it from -inf and not -inf from -inf.
+        lowest = float(jnp.finfo(jnp.float32).min) / max(2.0, 2 * self.scoring.unit)
+        running = self.running
+        for ref, value in [(running.maximum, lowest), (running.total, 0.0), (running.weighted, 0.0)]:
+            ref[:, :, queries] = jnp.full((*ref.shape[:2], queries.size), value, jnp.float32)
+
+    def _accumulate(self, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
+        tiling, sizes, running, scoring = (
+            self.walk.tiling,
+            self.settings.block_sizes,
+            self.running,
+            self.scoring,
+        )
+        product = multiplier(self.settings)
+        k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
+        load_keys = functools.cache(
+            lambda head, part: k.seq_major(head, tile_slice(column, tiling.tile_kv, part))
+        )
+        load_values = functools.cache(
+            lambda head, part: v.seq_minor(head, tile_slice(column, tiling.tile_kv, part))
+        )
+
+        def score(piece: Piece) -> tuple[jax.Array, jax.Array, jax.Array]:
+            head, queries = piece.head, tile_slice(row, tiling.tile_q, piece.queries)
+            keys = load_keys(tiling.kv_head_of(head), piece.keys)
+            if sizes.q_layout == QKVLayout.SEQ_MINOR:
+                products = product(keys, self.operands.q[head, :, queries])
+            else:
+                products = product(keys, self.operands.q[head, queries, :], transpose_right=True)
+            scores = piece.mask(scoring.scores(products), allowed)
+            previous = running.maximum[head, :, queries]
+            maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
+            return scores, maximum, scoring.exp(previous - maximum)
+
+        pacer = _Pacer()
+
+        def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array]) -> None:
+            scores, maximum, decay = scored
+            at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
+            weights, running.total[at] = pacer.weights(scoring, scores, maximum, decay * running.total[at])
+            values = load_values(tiling.kv_head_of(piece.head), piece.keys)
+            running.weighted[at] = decay * running.weighted[at] + product(values, weights)
+
+        fills_v5e = self.settings.chip == "v5e" and tiling.problem.head_dim_v >= LANES
+        for_each_piece(tiling, _V5E_PIECE if fills_v5e else _PIECE, score, weigh)
+
+    def _finish(self, queries: pl.Slice) -> None:
+        out = Block(self.results.out, self.settings.block_sizes.v_layout)
+        for head in range(self.walk.tiling.heads):
+            maximum = self.running.maximum[head, :, queries] * self.scoring.unit
+            total = self.running.total[head, :, queries].sum(0, keepdims=True)
+            share: jax.Array | float = 1.0
+            if self.operands.sinks is not None:
+                sink = self.operands.sinks[head]
+                raised = jnp.maximum(maximum, sink)
+                share = jnp.exp(maximum - raised)
+                maximum, total = raised, total * share + jnp.exp(sink - raised)
+            normaliser = jnp.where(total == 0, 0.0, share / total)
+            out.write(head, queries, self.running.weighted[head, :, queries] * normaliser)
+            self.results.logsumexp[head, :, queries] = maximum + jnp.log(total)
+
+
+class _Pacer:
+    """Makes each slab of exponentials wait for the one before it.
+
+    Subtracting and scaling are four times faster than `exp`. Left free, the compiler runs them all first
+    and spills every result, which costs the forward pass a fifth of its speed.
+    """
+
+    def __init__(self) -> None:
+        self._latest: jax.Array | None = None
+        self._never: jax.Array | None = None
+
+    def weights(
+        self, scoring: Scoring, scores: jax.Array, maximum: jax.Array, total: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """`exp(scores - maximum)`, and `total` plus its sum over keys."""
+        maximum = jnp.broadcast_to(maximum, total.shape)
+        if self._never is None or self._never.shape != total.shape:
+            self._latest, self._never = None, total < 0
+        slabs = []
+        for keys in parts(len(scores), _PACED_KEYS):
+            shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
+            slab = scoring.exp(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift)
+            total, self._latest = total + slab.sum(0), slab[-1]
+            slabs.append(slab.reshape(len(keys), -1))
+        return jnp.concatenate(slabs), total

@@ -1,0 +1,149 @@
+"""A kernel's grid of live blocks, and the block specs that follow it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from splash_attn.backends.tpu import vmem
+from splash_attn.backends.tpu.layouts import ordered
+from splash_attn.backends.tpu.step_table import Entry, StepTable
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Kernel, Settings
+from splash_attn.core.block_sizes import QKVLayout
+from splash_attn.masks.pattern import Array, Pattern, TileKind, array_module
+from splash_attn.masks.tiles import tile_kinds
+
+_AXES: Final = ("parallel", "parallel", "arbitrary", "arbitrary")
+"""Batch, heads, table entry, and the step within an entry's run."""
+
+
+class Step(NamedTuple):
+    """Where a grid step is. Heads and positions are counted in blocks."""
+
+    batch: jax.Array
+    q_heads: jax.Array
+    kv_heads: jax.Array
+    q_block: jax.Array
+    kv_block: jax.Array
+    entry: Entry
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The forward and dq kernels finish one query block at a time, so those are the table's rows.
+
+    The others finish one key block at a time, and their columns are the query blocks of each head that
+    shares the keys.
+    """
+
+    kernel: Kernel
+    tiling: Tiling
+    table: StepTable
+
+    @classmethod
+    def build(cls, kernel: Kernel, tiling: Tiling, pattern: Pattern) -> Grid:
+        def live_blocks(pattern: Pattern) -> Array:
+            live = (tile_kinds(pattern, tiling.block_q, tiling.block_kv) != TileKind.EMPTY.value).any(1)
+            if _rows_are_queries(kernel):
+                return live
+            return array_module(live).tile(live.swapaxes(1, 2), (1, 1, tiling.steps_per_group))
+
+        possible = np.asarray(live_blocks(pattern.host_part))
+        live = live_blocks(pattern) if jax.tree.leaves(pattern) else possible
+        return cls(
+            kernel, tiling, StepTable.build(live, possible[0], visit_every_column=kernel == Kernel.FUSED)
+        )
+
+    def call(self, body: Callable[..., None], operands: Any, settings: Settings, **buffers: Any) -> Any:
+        """Runs `body(step, operands, results, scratch)`, each a pytree of refs, on every live block.
+
+        `buffers` holds `in_specs`, `out_specs`, `out_shape` and `scratch`, as pytrees too.
+        """
+
+        def kernel(table: Any, *refs: Any) -> None:
+            batch, heads, entry, offset = map(pl.program_id, range(len(_AXES)))
+            step = self._locate(batch, heads, entry, offset, table)
+            pl.when(step.entry.in_range)(lambda: body(step, *refs))
+
+        problem = self.tiling.problem
+        head_steps = problem.q_heads // self.tiling.heads
+        if not _rows_are_queries(self.kernel):
+            head_steps //= self.tiling.steps_per_group
+        grid_spec = pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(
+                1 if self.table.lists_batch else problem.batch,
+                head_steps,
+                self.table.count,
+                self.table.run,
+            ),
+            in_specs=[buffers["in_specs"]],
+            out_specs=[buffers["out_specs"]],
+            scratch_shapes=[buffers["scratch"]],
+        )
+        limit = vmem.limit_bytes(self.kernel, self.tiling, settings.block_sizes, settings.chip)
+        (results,) = pl.pallas_call(
+            kernel,
+            out_shape=[buffers["out_shape"]],
+            grid_spec=grid_spec,
+            compiler_params=pltpu.CompilerParams(dimension_semantics=_AXES, vmem_limit_bytes=limit),
+            interpret=settings.interpret,
+            name=f"splash_attn_{self.kernel}",
+        )(self.table.words, operands)
+        return results
+
+    def spec(
+        self, shape: tuple[int | None, ...], index: Callable[[Step], Any], **options: Any
+    ) -> pl.BlockSpec:
+        return pl.BlockSpec(shape, lambda *ids: index(self._locate(*ids)), **options)
+
+    def queries(self, dim: int, layout: QKVLayout, *, when_closed: bool = False) -> pl.BlockSpec:
+        """`[heads, block_q, dim]` in `layout`. `when_closed` suits an output summed over key blocks."""
+
+        def index(step: Step) -> tuple[Any, ...]:
+            heads, block = step.q_heads, step.q_block
+            if when_closed:
+                heads, block = self._split_column(step.kv_heads, step.entry.closing_column)
+            return step.batch, heads, *ordered(block, 0, layout)
+
+        return self.spec((None, self.tiling.heads, *ordered(self.tiling.block_q, dim, layout)), index)
+
+    def keys(self, dim: int, layout: QKVLayout) -> pl.BlockSpec:
+        """`[kv_heads, block_kv, dim]` in `layout`."""
+        return self.spec(
+            (None, self.tiling.kv_heads, *ordered(self.tiling.block_kv, dim, layout)),
+            lambda step: (step.batch, step.kv_heads, *ordered(step.kv_block, 0, layout)),
+        )
+
+    def statistics(self) -> pl.BlockSpec:
+        """`[heads, 1, block_q]`: one value for each query, along the lanes."""
+        return self.queries(1, QKVLayout.SEQ_MINOR)
+
+    def _locate(
+        self, batch: jax.Array, heads: jax.Array, step: jax.Array, offset: jax.Array, table: Any
+    ) -> Step:
+        entry = self.table.read(table, step, offset)
+        batch = entry.batch if self.table.lists_batch else batch
+        if _rows_are_queries(self.kernel):
+            kv_heads = lax.div(heads, np.int32(self.tiling.steps_per_group))
+            return Step(batch, heads, kv_heads, entry.row, entry.column, entry)
+        q_heads, q_block = self._split_column(heads, entry.column)
+        return Step(batch, q_heads, heads, q_block, entry.row, entry)
+
+    def _split_column(self, kv_heads: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if self.tiling.steps_per_group == 1:
+            return kv_heads, column
+        q_blocks = np.int32(self.tiling.q_blocks)
+        return kv_heads * self.tiling.steps_per_group + lax.div(column, q_blocks), lax.rem(column, q_blocks)
+
+
+def _rows_are_queries(kernel: Kernel) -> bool:
+    return kernel in (Kernel.FORWARD, Kernel.DQ)

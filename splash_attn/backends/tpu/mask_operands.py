@@ -1,0 +1,119 @@
+"""Lays a pattern out as the operands that `TileWalk` reads."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from splash_attn.backends.tpu.grid import Grid, Step
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.masks import schedule
+from splash_attn.masks.pattern import Array, Pattern, TileKind, array_module
+from splash_attn.masks.tiles import tile_kinds
+
+KIND_BITS = 2
+"""A tile's code is its `TileKind`, with the index of its stored tile above these bits."""
+
+ROW_HEADER = 2
+"""Each query tile's codes follow the first and the end of its live key tiles."""
+
+
+class MaskOperands(NamedTuple):
+    """Arrays, their block specs or their refs. All are None for a plain band."""
+
+    codes: Any = None
+    key_start: Any = None
+    key_stop: Any = None
+    q_segments: Any = None
+    kv_segments: Any = None
+    stored_tiles: Any = None
+    """int8 `[count, tile_kv, tile_q]`, left in HBM until a partial tile needs one."""
+
+
+class StoredTileBuffers(NamedTuple):
+    tiles: Any
+    arrived: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedMask:
+    pattern: Pattern
+    operands: MaskOperands
+    specs: MaskOperands
+    scratch: StoredTileBuffers | None
+    kinds: frozenset[TileKind]
+    """Those that may occur. The kernel holds no code for the others."""
+
+
+def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
+    tiling = grid.tiling
+    kinds = _possible_kinds(pattern, tiling)
+    if pattern.is_band:
+        return PreparedMask(pattern, MaskOperands(), MaskOperands(), None, kinds)
+
+    stored = schedule.stored_tiles(pattern, tiling.tile_q, tiling.tile_kv)
+    codes = _tile_codes(pattern, stored, tiling)
+    codes_spec = grid.spec(
+        (None, None, None, None, 1, codes.shape[-1]),
+        lambda step: (*_batch_and_head(codes.shape, step), step.q_block, step.kv_block, 0, 0),
+        memory_space=pltpu.SMEM,
+    )
+    parts = {"codes": (codes, codes_spec)}
+    if (intervals := pattern.key_intervals()) is not None:
+        parts["key_start"], parts["key_stop"] = (_along_lanes(x, grid, of_keys=False) for x in intervals)
+    if pattern.segments is not None:
+        parts["q_segments"] = _along_lanes(pattern.segments.q, grid, of_keys=False)
+        parts["kv_segments"] = _along_lanes(pattern.segments.kv, grid, of_keys=True)
+    scratch = None
+    if stored is not None:
+        parts["stored_tiles"] = (
+            stored.tiles.swapaxes(1, 2).astype(np.int8),
+            pl.BlockSpec(memory_space=pl.ANY),
+        )
+        buffers = pltpu.VMEM((2, tiling.tile_kv, tiling.tile_q), np.int8)
+        scratch = StoredTileBuffers(buffers, pltpu.SemaphoreType.DMA((2,)))
+    operands, specs = (MaskOperands(**{name: part[i] for name, part in parts.items()}) for i in range(2))
+    return PreparedMask(pattern, operands, specs, scratch, kinds)
+
+
+def _possible_kinds(pattern: Pattern, tiling: Tiling) -> frozenset[TileKind]:
+    rows = schedule.schedule_by_query(pattern.host_part, tiling.tile_q, tiling.tile_kv)
+    full = int((rows.full_stop - rows.full_start).sum())
+    partial = int(rows.live_tiles.sum()) - full or jax.tree.leaves(pattern)
+    return frozenset(kind for kind, occurs in [(TileKind.FULL, full), (TileKind.PARTIAL, partial)] if occurs)
+
+
+def _tile_codes(pattern: Pattern, stored: schedule.StoredTiles | None, tiling: Tiling) -> Array:
+    """int32 `[batch or 1, heads or 1, q_blocks, kv_blocks, 1, words]`: a row of words for each query tile."""
+    kinds = tile_kinds(pattern, tiling.tile_q, tiling.tile_kv).astype(np.int32)
+    codes = kinds if stored is None else kinds + (stored.index << KIND_BITS)
+    xp = array_module(codes)
+    rows, columns = tiling.q_tiles_per_block, tiling.kv_tiles_per_block
+    codes = xp.pad(codes, [(0, 0), (0, 0), (0, -codes.shape[2] % rows), (0, -codes.shape[3] % columns)])
+    codes = codes.reshape(*codes.shape[:2], tiling.q_blocks, rows, tiling.kv_blocks, columns).swapaxes(3, 4)
+    live = codes % (1 << KIND_BITS) != TileKind.EMPTY.value
+    column = np.arange(columns, dtype=np.int32)
+    start = xp.where(live, column, columns).min(-1, keepdims=True)
+    stop = xp.where(live, column + 1, 0).max(-1, keepdims=True)
+    return xp.concatenate([start, stop, codes], axis=-1).reshape(*codes.shape[:4], 1, -1)
+
+
+def _along_lanes(values: Array, grid: Grid, *, of_keys: bool) -> tuple[Array, pl.BlockSpec]:
+    tiling = grid.tiling
+    length = tiling.padded_kv_len if of_keys else tiling.padded_q_len
+    padded = array_module(values).pad(values, [(0, 0), (0, 0), (0, length - values.shape[2])])
+    spec = grid.spec(
+        (None, None, 1, tiling.block_kv if of_keys else tiling.block_q),
+        lambda step: (*_batch_and_head(values.shape, step), 0, step.kv_block if of_keys else step.q_block),
+    )
+    return padded[:, :, None], spec
+
+
+def _batch_and_head(shape: tuple[int, ...], step: Step) -> tuple[Any, Any]:
+    """A mask that differs by head runs one head a step, so the step's head block is its head."""
+    return step.batch if shape[0] > 1 else 0, step.q_heads if shape[1] > 1 else 0

@@ -1,0 +1,65 @@
+"""The two passes: picks the kernels, and widens the inputs that a TPU cannot take as they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.backends.tpu import forward_kernel
+from splash_attn.backends.tpu.backward_dkv import backward_dkv
+from splash_attn.backends.tpu.backward_dq import backward_dq
+from splash_attn.backends.tpu.backward_fused import backward_fused
+from splash_attn.backends.tpu.backward_tile import BackwardPass
+from splash_attn.backends.tpu.layouts import pad_to
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
+from splash_attn.masks.tiles import round_up
+
+_DIM_MULTIPLE = 8
+
+
+def unsupported(problem: Problem) -> str | None:
+    if problem.dtype not in ("bfloat16", "float16", "float32"):
+        return f"the TPU kernels take bfloat16, float16 or float32, not {problem.dtype}"
+    return None
+
+
+def forward(inputs: Inputs, settings: Settings) -> Outputs:
+    with _kernel_numerics():
+        out, logsumexp = forward_kernel.forward(_widened_inputs(inputs), settings)
+    return Outputs(_narrowed(out, inputs.v), logsumexp)
+
+
+def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
+    with _kernel_numerics():
+        widened = BackwardPass(
+            _widened_inputs(inputs),
+            outputs._replace(out=_widened(outputs.out)),
+            cotangents._replace(out=_widened(cotangents.out)),
+            settings,
+        )
+        if settings.block_sizes.use_fused_bwd_kernel:
+            gradients = backward_fused(widened)
+        else:
+            gradients = Gradients(backward_dq(widened), *backward_dkv(widened))
+    return Gradients(*map(_narrowed, gradients, (inputs.q, inputs.k, inputs.v)))
+
+
+def _kernel_numerics() -> Any:
+    """Mosaic has no 64-bit scalars, which Python's would become under `jax_enable_x64`."""
+    return jax.enable_x64(False)
+
+
+def _widened_inputs(inputs: Inputs) -> Inputs:
+    return inputs._replace(q=_widened(inputs.q), k=_widened(inputs.k), v=_widened(inputs.v))
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    """A TPU has no float16 arithmetic, and bfloat16 would lose three of its bits."""
+    array = array.astype(jnp.float32) if array.dtype == jnp.float16 else array
+    return pad_to(array, round_up(array.shape[-1], _DIM_MULTIPLE), axis=-1)
+
+
+def _narrowed(array: jax.Array, like: jax.Array) -> jax.Array:
+    return array[..., : like.shape[-1]].astype(like.dtype)

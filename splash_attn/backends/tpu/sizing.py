@@ -1,0 +1,124 @@
+"""Completes, checks and enumerates `BlockSizes` for the TPU kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from splash_attn.backends.tpu.fitting import Fitter, head_counts, is_unmasked, settable_parts
+from splash_attn.backends.tpu.tiling import FIELDS, LANES
+from splash_attn.core.backend import Kernel, Problem
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from splash_attn.masks.tiles import round_up
+
+_MOST_HEADS = 32
+_MOST_HEADS_SEARCHED = 16
+"""A search also tries the count that it starts from, which small tiles take beyond this."""
+_LAYOUTS = ("q_layout", "k_layout", "v_layout")
+_CHOICES = ("use_fused_bwd_kernel", *_LAYOUTS)
+_CANDIDATES = {
+    "block_q": (256, 512, 1024, 2048, 4096),
+    "block_kv": (512, 1024, 2048, 4096, 8192, 16384),
+    "tile_q": (128, 256, 512, 1024),
+    "tile_kv": (128, 256, 512, 1024),
+}
+
+
+def resolve_block_sizes(
+    requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
+) -> BlockSizes:
+    sizes = _wanted(requested, tuned, problem)
+    fused = sizes.use_fused_bwd_kernel
+    for kernel in (Kernel.FORWARD, Kernel.FUSED if fused else Kernel.DKV):
+        sizes = _fitted(kernel, sizes, requested, problem, chip)
+    if fused:
+        return dataclasses.replace(sizes, block_q_dq=None, block_kv_dq=None)
+    return _fitted(Kernel.DQ, sizes, requested, problem, chip)
+
+
+def misfit(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
+    wanted = _wanted(sizes, None, problem)
+    try:
+        for needed in (Kernel.DKV, kernel) if kernel == Kernel.DQ else (kernel,):
+            wanted = _fitted(needed, wanted, sizes, problem, chip)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def search_space(kernel: Kernel, problem: Problem, chip: str) -> Mapping[str, Sequence[Any]]:
+    def values(part: str) -> list[int]:
+        if part == "heads":
+            return head_counts(problem, _MOST_HEADS_SEARCHED)
+        whole = round_up(problem.q_len if part.endswith("_q") else problem.kv_len, LANES)
+        return sorted({min(size, whole) for size in _CANDIDATES[part]})
+
+    parts = ("block_q", "block_kv") if kernel == Kernel.DQ else FIELDS[kernel]
+    return {FIELDS[kernel][part]: values(part) for part in parts}
+
+
+def _fitted(
+    kernel: Kernel, wanted: BlockSizes, requested: BlockSizes | None, problem: Problem, chip: str
+) -> BlockSizes:
+    names = {part: FIELDS[kernel][part] for part in settable_parts(kernel)}
+    fixed = {part: size for part, name in names.items() if (size := getattr(requested, name, None))}
+    tiling = Fitter(kernel, problem, chip, wanted, fixed).fit()
+    sizes: dict[str, Any] = {name: getattr(tiling, part) for part, name in names.items()}
+    return dataclasses.replace(wanted, **sizes)
+
+
+def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem) -> BlockSizes:
+    """The tuned sizes, or the rule of thumb's where it has none, with the user's layouts and backward.
+
+    Tuned layouts are not taken: they suit the entry's head dims, which may not be this problem's.
+    """
+    values = vars(_rule_of_thumb(problem))
+    if tuned is not None:
+        found = {name: value for name, value in vars(tuned).items() if name not in _LAYOUTS}
+        values = values | {name: value for name, value in found.items() if value is not None}
+        for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
+            values[names["tile_q"]] = math.gcd(values[names["tile_q"]], values[names["block_q"]])
+    for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
+        # A short sequence shrinks the tile, and more heads make up for it.
+        queries, keys = values[names["tile_q"]], values[names["tile_kv"]]
+        filled = min(queries, round_up(problem.q_len, LANES)) * min(keys, round_up(problem.kv_len, LANES))
+        values[names["heads"]] = min(
+            _MOST_HEADS, values[names["heads"]] * math.isqrt(queries * keys // filled)
+        )
+    if requested is not None:
+        values = values | {name: getattr(requested, name) for name in _CHOICES}
+    return BlockSizes(**values)
+
+
+def _rule_of_thumb(problem: Problem) -> BlockSizes:
+    """Small tiles waste little at a mask's edge, and many heads in a step make up for their size."""
+    span = min(problem.keys_per_query, 1024) if problem.has_segments else problem.keys_per_query
+    tile = 512 if span >= 2048 or span == problem.kv_len else 256 if span >= 256 else 128
+    heads = _MOST_HEADS * LANES // tile
+    # One block of every key needs no dq in HBM. Where it cannot be had, a window wants heads more than keys.
+    is_long_window = problem.keys_per_query <= 1024 and problem.kv_len > 8192
+    # A head dim that does not fill the lanes would be padded in HBM.
+    qk_layout, v_layout = (
+        QKVLayout.SEQ_MINOR if dim % LANES else QKVLayout.HEAD_DIM_MINOR
+        for dim in (problem.head_dim, problem.head_dim_v)
+    )
+    return BlockSizes(
+        block_q=1024,
+        block_kv=8192,
+        block_kv_compute=tile,
+        block_q_dkv=1024,
+        block_kv_dkv=4096 if is_long_window else 16384,
+        block_kv_dkv_compute=tile,
+        block_q_dq=1024,
+        block_kv_dq=8192,
+        use_fused_bwd_kernel=True,
+        q_layout=qk_layout,
+        k_layout=qk_layout,
+        v_layout=v_layout,
+        block_q_compute=tile,
+        block_q_dkv_compute=tile,
+        heads_per_step=heads * (2 if is_unmasked(problem) else 1),
+        heads_per_step_bwd=heads // 2,
+    )

@@ -1,0 +1,112 @@
+"""Arithmetic that all four kernels share.
+
+Scores are `[keys, queries]`. Row statistics then lie along the lanes, and reducing over keys is
+elementwise. More important, every product that consumes scores takes them as its right operand, which
+the matrix unit holds still while `head_dim` rows stream past: a small head dim costs fewer cycles,
+where streaming the scores would cost the unit's full width.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Settings
+
+LOG2_E = math.log2(math.e)
+
+
+def multiplier(settings: Settings) -> Callable[..., jax.Array]:
+    # Before 0.12, JAX's CPU runtime lacks some bfloat16 products. Widening the operands is exact.
+    widen = bool(settings.interpret) and jax.__version_info__ < (0, 12)
+
+    def product(left: jax.Array, right: jax.Array, *, transpose_right: bool = False) -> jax.Array:
+        """Summed in float32. float32 operands keep all their bits, at the price of more passes."""
+        right = right.astype(left.dtype)
+        if widen:
+            left, right = left.astype(jnp.float32), right.astype(jnp.float32)
+        precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+        axes = (((1,), (int(transpose_right),)), ((), ()))
+        return lax.dot_general(left, right, axes, precision, jnp.float32)
+
+    return product
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """A logit is `unit * score`, with `unit > 0`, so that the scale can ride on the exponent's multiply."""
+
+    scale: float
+    soft_cap: float | None
+
+    @classmethod
+    def of(cls, settings: Settings) -> Scoring:
+        return cls(settings.scale, settings.soft_cap)
+
+    @property
+    def unit(self) -> float:
+        return self.soft_cap or (self.scale if self.scale > 0 else 1.0)
+
+    def scores(self, products: jax.Array) -> jax.Array:
+        if self.soft_cap:
+            return jnp.tanh(products * (self.scale / self.soft_cap))
+        return products if self.scale > 0 else products * self.scale
+
+    def exp(self, scores: jax.Array) -> jax.Array:
+        return jnp.exp2(scores * (self.unit * LOG2_E))
+
+
+class Piece(NamedTuple):
+    """The part of a tile that goes through the matrix unit in one product."""
+
+    head: int
+    queries: range
+    keys: range
+
+    def mask(self, scores: jax.Array, allowed: jax.Array | None) -> jax.Array:
+        if allowed is None:
+            return scores
+        own = allowed[self.keys.start : self.keys.stop, self.queries.start : self.queries.stop]
+        return jnp.where(own, scores, -jnp.inf)
+
+
+class PieceShape(NamedTuple):
+    """The largest piece, and how many scores may be in flight. Replaying the schedule chose them."""
+
+    queries: int
+    keys: int
+    lead: int
+
+
+def parts(size: int, most: int) -> list[range]:
+    return [range(start, min(start + most, size)) for start in range(0, size, most)]
+
+
+def for_each_piece[Started](
+    tiling: Tiling,
+    shape: PieceShape,
+    start: Callable[[Piece], Started],
+    finish: Callable[[Piece, Started], None],
+) -> None:
+    """Starts each piece of a tile about `shape.lead` scores before finishing it.
+
+    The matrix unit works in program order, so this gives it products to do during each softmax.
+    """
+    pending: collections.deque[tuple[Piece, Started]] = collections.deque()
+    for keys in parts(tiling.tile_kv, shape.keys):
+        for head, queries in itertools.product(range(tiling.heads), parts(tiling.tile_q, shape.queries)):
+            piece = Piece(head, queries, keys)
+            pending.append((piece, start(piece)))
+            if (len(pending) - 1) * len(queries) * len(keys) >= shape.lead:
+                finish(*pending.popleft())
+    while pending:
+        finish(*pending.popleft())

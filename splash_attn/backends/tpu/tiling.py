@@ -1,0 +1,90 @@
+"""How one kernel cuts a problem up: blocks, which a grid step holds in VMEM, and tiles inside them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from splash_attn.core.backend import Kernel, Problem
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.masks.tiles import round_up, tile_count
+
+LANES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    problem: Problem
+    block_q: int
+    block_kv: int
+    tile_q: int
+    tile_kv: int
+    heads: int
+    """Query heads in a grid step: part of one group, or several whole groups."""
+
+    @classmethod
+    def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem) -> Tiling:
+        """`sizes` must be complete. The dq kernel shares the other backward kernel's tile and heads."""
+        block_q, block_kv, tile_q, tile_kv, heads = (getattr(sizes, name) for name in FIELDS[kernel].values())
+        return cls(problem, block_q, block_kv, math.gcd(block_q, tile_q), math.gcd(block_kv, tile_kv), heads)
+
+    @property
+    def kv_heads(self) -> int:
+        """Key heads in a grid step."""
+        return max(1, self.heads // self.problem.group)
+
+    @property
+    def steps_per_group(self) -> int:
+        return max(1, self.problem.group // self.heads)
+
+    def kv_head_of(self, head: int) -> int:
+        """Both counted within a grid step."""
+        return head // self.problem.group
+
+    @property
+    def q_blocks(self) -> int:
+        return tile_count(self.problem.q_len, self.block_q)
+
+    @property
+    def kv_blocks(self) -> int:
+        return tile_count(self.problem.kv_len, self.block_kv)
+
+    @property
+    def q_tiles_per_block(self) -> int:
+        return self.block_q // self.tile_q
+
+    @property
+    def kv_tiles_per_block(self) -> int:
+        return self.block_kv // self.tile_kv
+
+    @property
+    def padded_q_len(self) -> int:
+        """Whole tiles. The last block may still overhang, because no tile past the end is ever live."""
+        return round_up(self.problem.q_len, self.tile_q)
+
+    @property
+    def padded_kv_len(self) -> int:
+        return round_up(self.problem.kv_len, self.tile_kv)
+
+
+_DKV_FIELDS = {
+    "block_q": "block_q_dkv",
+    "block_kv": "block_kv_dkv",
+    "tile_q": "block_q_dkv_compute",
+    "tile_kv": "block_kv_dkv_compute",
+    "heads": "heads_per_step_bwd",
+}
+
+FIELDS = {
+    Kernel.FORWARD: {
+        "block_q": "block_q",
+        "block_kv": "block_kv",
+        "tile_q": "block_q_compute",
+        "tile_kv": "block_kv_compute",
+        "heads": "heads_per_step",
+    },
+    Kernel.FUSED: _DKV_FIELDS,
+    Kernel.DKV: _DKV_FIELDS,
+    Kernel.DQ: _DKV_FIELDS | {"block_q": "block_q_dq", "block_kv": "block_kv_dq"},
+}
+"""The `BlockSizes` field behind each attribute of a kernel's `Tiling`."""

@@ -1,0 +1,1 @@
+"""The interface of `jax.experimental.pallas.ops.tpu.splash_attention`."""

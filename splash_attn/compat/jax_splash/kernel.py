@@ -1,0 +1,212 @@
+"""The kernel makers of JAX's splash package. Arrays are `[heads, seq, dim]`, and q is not scaled."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from splash_attn.api import arguments
+from splash_attn.compat.jax_splash.calls import (
+    DEFAULT_MASK_VALUE,
+    SplashCustomReturnType,
+    check_mask_value,
+    splash_inputs,
+    splash_result,
+)
+from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch import autodiff
+from splash_attn.masks import lowering, shards
+from splash_attn.masks.base import Mask, is_mask
+from splash_attn.masks.pattern import Pattern, SegmentIds
+from splash_attn.support import checks
+from splash_attn.support.promotion import default_promotion
+from splash_attn.support.varying import vary_together
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    pattern: Pattern
+    """The whole mask as far as it is known on the host. It holds no arrays."""
+    mask_heads: int
+    head_shards: int
+    options: autodiff.Options
+    is_mqa: bool
+    save_residuals: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SplashAttentionKernel:
+    """Attention under one mask. It is a pytree: pass it to `jit` or `shard_map`, or close over it.
+
+    `shard_map` cuts `_heads` and `_rows` as it cuts q, which tells each shard what part of the mask it has.
+    Uncut, their shapes alone show that the whole mask applies, so it stays known at compile time.
+    """
+
+    _heads: Any
+    _rows: Any
+    _dense: Any
+    """A mask given as a JAX array, or None."""
+    _static: _Static = dataclasses.field(metadata={"static": True})
+
+    @default_promotion()
+    def __call__(
+        self, q: Any, k: Any, v: Any, segment_ids: SegmentIds | None = None, sinks: Any = None
+    ) -> SplashCustomReturnType:
+        """
+        Args:
+          q: `[q_heads, q_len, dim]`, already scaled. Use `vmap` for a batch.
+          k: `[kv_heads, kv_len, dim]`, or `[kv_len, dim]` for a multi-query kernel.
+          v: As `k`, with a last axis of its own.
+          segment_ids: int `[q_len]` and `[kv_len]`.
+          sinks: `[q_heads]`.
+
+        Returns:
+          `[q_heads, q_len, dim_v]`, or with `save_residuals`, `(that, (logsumexp,))`.
+        """
+        inputs = splash_inputs(q, k, v, segment_ids, sinks, is_mqa=self._static.is_mqa)
+        self._check_fits(inputs)
+        return splash_result(self._attend(inputs), self._static.save_residuals)
+
+    def manual_sharding_spec(self, sharding: NamedSharding) -> SplashAttentionKernel:
+        """This kernel's entry in `shard_map`'s `in_specs`, given how `[q_heads, q_len]` is sharded."""
+        head_axes, row_axes, *others = (*sharding.spec, None, None)
+        if any(axes is not None for axes in others):
+            raise ValueError(
+                f"sharding may split heads and queries, but not keys. Its spec is {sharding.spec}."
+            )
+        if self._static.mask_heads == 1:
+            head_axes = None
+        spec, shape = (
+            PartitionSpec(head_axes, row_axes),
+            (self._static.mask_heads, self._static.pattern.q_len),
+        )
+        try:
+            NamedSharding(sharding.mesh, spec).shard_shape(shape)
+        except ValueError:
+            raise ValueError(
+                f"sharding {spec} must divide the mask's [heads, q_len], {shape}, evenly."
+            ) from None
+        dense = None if self._dense is None else spec
+        return SplashAttentionKernel(PartitionSpec(head_axes), PartitionSpec(row_axes), dense, self._static)
+
+    def _check_fits(self, inputs: Inputs) -> None:
+        static = self._static
+        mask = (len(self._heads), len(self._rows), static.pattern.kv_len)
+        needed = (*inputs.q.shape[1:3], inputs.k.shape[2])
+        # With one mask for all heads, it does not matter which of them a shard holds.
+        may_be_a_shard = static.head_shards > 1 or bool(jax.sharding.get_abstract_mesh().manual_axes)
+        is_shared = self._dense is None and not static.pattern.varies_by_head
+        heads_fit = mask[0] in (1, needed[0]) or (may_be_a_shard and is_shared and mask[0] % needed[0] == 0)
+        if not heads_fit or mask[1:] != needed[1:]:
+            hint = " Pass the kernel to shard_map, with its manual_sharding_spec." if may_be_a_shard else ""
+            raise ValueError(
+                f"mask has shape {mask}, but q and k need [heads, q_len, kv_len] = {needed}.{hint}"
+            )
+
+    def _attend(self, inputs: Inputs) -> Outputs:
+        def attend(pattern: Pattern, inputs: Inputs) -> Outputs:
+            pattern = dataclasses.replace(pattern, segments=inputs.pattern.segments)
+            return autodiff.attend(inputs._replace(pattern=pattern), self._static.options)
+
+        if self._dense is not None:
+            dense = Pattern(inputs.pattern.q_len, inputs.pattern.kv_len, dense=self._dense[None])
+            return attend(dense, inputs)
+        patterns, choice = shards.select(self._static.pattern, self._heads, self._rows)
+        if choice is None:
+            return attend(patterns[0], inputs)
+        # This keeps the sum of a replicated operand's gradient out of the branches, which only some run.
+        choice, inputs = vary_together((choice, inputs))
+        return jax.lax.switch(choice, [functools.partial(attend, pattern) for pattern in patterns], inputs)
+
+
+def _make_splash_attention(
+    mask: np.ndarray | jax.Array | Mask,
+    *,
+    block_sizes: BlockSizes | None = None,
+    is_mqa: bool,
+    save_residuals: bool = False,
+    mask_value: float = DEFAULT_MASK_VALUE,
+    attn_logits_soft_cap: float | None = None,
+    downcast_smem_data: bool = True,
+    head_shards: int,
+    q_seq_shards: int,
+    residual_checkpoint_name: str | None = None,
+    interpret: Any = False,
+    implementation: str | None = None,
+) -> SplashAttentionKernel:
+    """Makes the kernel for a mask.
+
+    Args:
+      mask: `[heads, q_len, kv_len]`: a `MultiHeadMask`, or a boolean array, which may be traced.
+      block_sizes: None takes the tuned defaults for this chip, shape and mask.
+      is_mqa: Keys and values have no head axis.
+      save_residuals: Also return the logsumexp, which is differentiable.
+      mask_value: Any very negative number. A masked pair's weight is exactly 0.
+      attn_logits_soft_cap: Logits become `cap * tanh(logits / cap)`.
+      downcast_smem_data: Has no effect: the schedule is always compact.
+      head_shards: Into how many parts `shard_map` will cut the heads.
+      q_seq_shards: Into how many parts it will cut the queries.
+      residual_checkpoint_name: Names the output and logsumexp, for a `jax.checkpoint` policy to keep.
+      interpret: Run the kernels on the CPU: the TPU's, unless `implementation` names the GPU's.
+      implementation: As in `dot_product_attention`.
+    """
+    check_mask_value(mask_value)
+    if not isinstance(residual_checkpoint_name, str | None):
+        raise TypeError(
+            f"residual_checkpoint_name must be a string or None, not {residual_checkpoint_name!r}."
+        )
+    options = autodiff.Options(
+        scale=1.0,
+        soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap),
+        block_sizes=arguments.block_sizes(block_sizes),
+        implementation=arguments.implementation(implementation),
+        interpret=arguments.interpret(interpret),
+        residual_checkpoint_name=residual_checkpoint_name,
+    )
+    heads, pattern, dense = _lower(mask)
+    head_shards = checks.integer("head_shards", head_shards, 1)
+    if heads > 1:
+        _check_divides("head_shards", head_shards, heads, "heads")
+    _check_divides("q_seq_shards", q_seq_shards, pattern.q_len, "queries")
+    static = _Static(
+        pattern, heads, head_shards, options, is_mqa, checks.flag("save_residuals", save_residuals)
+    )
+    # NumPy leaves belong to no trace, so a kernel made under one `jit` can be kept for another.
+    head_numbers, rows = (np.arange(count, dtype=np.int32) for count in (heads, pattern.q_len))
+    return SplashAttentionKernel(head_numbers, rows, dense, static)
+
+
+def _lower(mask: Any) -> tuple[int, Pattern, jax.Array | None]:
+    """The mask's head count, what is known of it on the host, and what is not."""
+    if not is_mask(mask):
+        mask = arguments.mask_array(mask)
+        if mask.dtype != bool:
+            raise TypeError(f"mask must be bool[heads, q_len, kv_len], but it is {arguments.describe(mask)}.")
+    if len(mask.shape) != 3 or 0 in mask.shape:
+        raise ValueError(
+            f"mask must be [heads, q_len, kv_len], but its shape is {mask.shape}. "
+            "For one mask on every head, pass MultiHeadMask([mask]) or array[None]."
+        )
+    heads, q_len, kv_len = mask.shape
+    if isinstance(mask, jax.Array):
+        return heads, Pattern(q_len, kv_len), jnp.asarray(mask)
+    return heads, lowering.to_pattern(mask), None
+
+
+def _check_divides(name: str, shard_count: int, length: int, unit: str) -> None:
+    if length % checks.integer(name, shard_count, 1):
+        raise ValueError(f"{name}={shard_count} must divide the mask's {length} {unit}.")
+
+
+make_splash_mha = functools.partial(_make_splash_attention, is_mqa=False)
+make_splash_mqa = functools.partial(_make_splash_attention, is_mqa=True)
+make_splash_mha_single_device = functools.partial(make_splash_mha, head_shards=1, q_seq_shards=1)
+make_splash_mqa_single_device = functools.partial(make_splash_mqa, head_shards=1, q_seq_shards=1)

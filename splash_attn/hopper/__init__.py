@@ -1,6 +1,0 @@
-"""Pallas Mosaic GPU kernels for Hopper: the `Backend` functions."""
-
-from splash_attn.hopper.passes import backward, forward
-from splash_attn.hopper.sizes import misfit, resolve_block_sizes, search_space, unsupported
-
-__all__ = ["backward", "forward", "misfit", "resolve_block_sizes", "search_space", "unsupported"]

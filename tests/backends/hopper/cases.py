@@ -1,0 +1,116 @@
+"""Small calls that between them reach every branch of the Hopper kernels."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn import masks
+from splash_attn.backends import hopper
+from splash_attn.core.backend import Problem, Settings
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
+from tests import helpers
+
+OPEN, CAUSAL = Band(), Band(high=0)
+
+
+@dataclasses.dataclass
+class Case:
+    pattern: Callable[[], Pattern]
+    shape: dict = dataclasses.field(default_factory=dict)
+    sizes: BlockSizes | None = None
+    soft_cap: float | None = None
+    scale: float | None = None
+
+    def inputs(self):
+        return helpers.random_inputs(self.pattern(), **self.shape)
+
+    def settings(self, inputs, fused, interpret=False):
+        problem = Problem.of(inputs)
+        sizes = self.sizes
+        if sizes is None:
+            default = hopper.resolve_block_sizes(None, None, problem, "h100")
+            sizes = BlockSizes(default.block_q, default.block_kv, heads_per_step=default.heads_per_step)
+        sizes = dataclasses.replace(sizes, use_fused_bwd_kernel=fused)
+        scale = problem.head_dim**-0.5 if self.scale is None else self.scale
+        sizes = hopper.resolve_block_sizes(sizes, None, problem, "h100")
+        return Settings(scale, self.soft_cap, sizes, "h100", interpret)
+
+    def check(self, fused, interpret=False):
+        inputs = self.inputs()
+        settings = self.settings(inputs, fused, interpret)
+        cotangents = helpers.random_cotangents(inputs, logsumexp=True)
+        outputs, gradients = jax.jit(both_passes, static_argnums=2)(inputs, cotangents, settings)
+        helpers.assert_passes_accurate(inputs, settings.scale, self.soft_cap, outputs, cotangents, gradients)
+
+
+def both_passes(inputs, cotangents, settings):
+    outputs = hopper.forward(inputs, settings)
+    return outputs, hopper.backward(inputs, outputs, cotangents, settings)
+
+
+def band(q_len, kv_len=None, band=OPEN):
+    return lambda: Pattern(q_len, kv_len or q_len, band)
+
+
+def documents(length, batch=2):
+    """Unsorted ids that differ by batch row, with some queries whose id no key has."""
+    rng = np.random.default_rng(length)
+    ids = np.stack([rng.permutation(9)[np.sort(rng.integers(0, 3 + row, length))] for row in range(batch)])
+    ids = jnp.asarray(ids[:, None], jnp.int32)
+    return Pattern(length, length, CAUSAL, segments=SegmentIds(ids.at[..., 5:70].set(-7), ids))
+
+
+def lengths(q_len, kv_len):
+    stop = jnp.broadcast_to(jnp.array([kv_len // 3, 0], jnp.int32)[:, None, None], (2, 1, q_len))
+    return Pattern(q_len, kv_len, intervals=KeyIntervals(jnp.full_like(stop, 3), stop))
+
+
+def scattered(heads, q_len, kv_len):
+    """Empty, partial and full blocks in no order."""
+    rng = np.random.default_rng(heads)
+    density = rng.choice([0, 0.5, 1], (heads, -(-q_len // 128), -(-kv_len // 128)))
+    return rng.random((heads, q_len, kv_len)) < np.kron(density, np.ones((128, 128)))[:, :q_len, :kv_len]
+
+
+def sizes(forward, dkv, dq, **others):
+    return BlockSizes(*forward, None, *dkv, None, *dq, **others)
+
+
+GROUPED = {"q_heads": 4, "kv_heads": 2}
+CASES = {
+    "full": Case(band(256), {"head_dim": 128}),
+    "causal-ragged": Case(band(197, band=CAUSAL), {**GROUPED, "sinks": True}),
+    "one-token": Case(band(1)),
+    "no-keys-at-first": Case(band(384, 300, Band(high=-200)), {"dtype": jnp.float16}),
+    "window-packed-heads": Case(band(520, band=Band(-127, 0)), {"q_heads": 8, "kv_heads": 2}),
+    "four-warpgroups": Case(
+        band(520, band=Band(-100, 30)),
+        {"q_heads": 4, "kv_heads": 1, "sinks": True},
+        sizes((64, 64), (64, 64), (64, 64), heads_per_step=4, heads_per_step_bwd=2, pipeline_stages=3),
+    ),
+    "three-warpgroups": Case(
+        band(700, band=CAUSAL), {"head_dim": 40}, sizes((192, 128), (128, 128), (192, 64))
+    ),
+    "documents": Case(lambda: documents(333), {**GROUPED, "batch": 2, "head_dim": 96}),
+    "lengths": Case(lambda: lengths(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
+    "mask-for-each-head": Case(lambda: masks.to_pattern(scattered(4, 300, 390)), GROUPED),
+    "traced-mask": Case(lambda: Pattern(300, 390, dense=jnp.asarray(scattered(1, 300, 390))[None])),
+    "latent": Case(band(330, band=CAUSAL), {"head_dim": 192, "head_dim_v": 128}),
+    "wide-values": Case(band(200), {"head_dim": 64, "head_dim_v": 256}),
+    "wide-capped": Case(band(330, band=Band(-200, 0)), {**GROUPED, "head_dim": 256}, soft_cap=2.0),
+    "capped": Case(band(260, band=CAUSAL), {"head_dim": 128, "dtype": jnp.float16}, soft_cap=30.0),
+    "negative-scale": Case(band(130, band=CAUSAL), scale=-0.1),
+    "decode": Case(band(3, 1100, Band(high=1097)), {**GROUPED, "sinks": True}),
+    "split-keys": Case(lambda: lengths(70, 2100), {"batch": 2, "q_heads": 1}),
+}
+LARGE_CASES = {
+    "many-items": Case(band(2048, band=CAUSAL), {"batch": 2, "q_heads": 12, "kv_heads": 3, "head_dim": 128}),
+    "many-documents": Case(lambda: documents(1999, 3), {"batch": 3, "q_heads": 8, "kv_heads": 4}),
+    "many-wide-items": Case(band(1100, band=Band(-500, 0)), {"q_heads": 16, "head_dim": 256}, soft_cap=50.0),
+    "many-latent-items": Case(band(1100, band=CAUSAL), {"q_heads": 20, "head_dim": 192, "head_dim_v": 128}),
+}
+"""More items than multiprocessors, so that blocks compete for them."""

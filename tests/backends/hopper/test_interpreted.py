@@ -1,0 +1,28 @@
+"""The kernels' values, on the CPU. The interpreter compiles each warpgroup apart, so a case takes a while."""
+
+import jax
+import pytest
+
+from tests.backends.hopper.cases import CASES
+
+CAN_INTERPRET = jax.__version_info__ >= (0, 12, 1)
+needs_interpreter = pytest.mark.skipif(not CAN_INTERPRET, reason="needs JAX 0.12.1's GPU interpreter")
+
+
+@pytest.mark.skipif(CAN_INTERPRET, reason="this JAX can interpret them")
+def test_an_older_jax_is_told_to_upgrade():
+    with pytest.raises(ValueError, match=r"interpret=True needs JAX 0\.12\.1"):
+        CASES["one-token"].check(fused=False, interpret=True)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("name", "fused"), [("causal-ragged", False), ("documents", True)])
+def test_accuracy(name, fused):
+    CASES[name].check(fused, interpret=True)
+
+
+@needs_interpreter
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["decode", "mask-for-each-head", "wide-capped"])
+def test_accuracy_on_rarer_paths(name):
+    CASES[name].check(fused=False, interpret=True)

@@ -1,0 +1,101 @@
+"""The kernels lower for CUDA without a GPU, and their programs have the shape that their speed rests on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import splash_attn
+from splash_attn.backends import hopper
+from splash_attn.backends.hopper import few_queries
+from splash_attn.backends.hopper.plan import Plan
+from splash_attn.backends.hopper.row_statistics import weight_gain
+from splash_attn.core.backend import Kernel, Problem
+from tests import helpers
+from tests.backends.hopper.cases import CASES, both_passes
+
+FUSED = ("full", "four-warpgroups", "documents", "mask-for-each-head", "wide-capped", "capped", "decode")
+SPLIT = ("one-token", "window-packed-heads", "three-warpgroups", "traced-mask", "latent", "split-keys")
+
+
+def traced(name, fused):
+    inputs = CASES[name].inputs()
+    settings = CASES[name].settings(inputs, fused)
+    return jax.jit(both_passes, static_argnums=2).trace(inputs, helpers.random_cotangents(inputs), settings)
+
+
+def for_cuda(trace):
+    return trace.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def equations(jaxpr, enter=lambda equation: True):
+    for equation in jaxpr.eqns:
+        yield equation
+        if enter(equation):
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from equations(inner, enter)
+
+
+def step_through_entry_point(shape, kv_heads, **options):
+    q, kv = (
+        jax.ShapeDtypeStruct((*shape[:2], heads, shape[3]), jnp.bfloat16) for heads in (shape[2], kv_heads)
+    )
+
+    def step(q, k, v, d_out):
+        out, pull_back = jax.vjp(
+            lambda *x: splash_attn.dot_product_attention(*x, implementation="gpu", **options), q, k, v
+        )
+        return out, pull_back(d_out)
+
+    return jax.jit(step).trace(q, kv, kv, q)
+
+
+@pytest.mark.parametrize(("name", "fused"), [(name, name in FUSED) for name in FUSED + SPLIT])
+def test_lowers(name, fused):
+    assert for_cuda(traced(name, fused)).count("@mosaic_gpu") == (2 if fused else 3)
+
+
+def test_competing_blocks_lower_through_the_entry_point_with_no_padding_and_no_effects():
+    with jax.enable_x64(True):
+        trace = step_through_entry_point((2, 2048, 8, 128), 2, is_causal=True)
+        text = for_cuda(trace)
+    assert text.count("@mosaic_gpu") == 2
+    assert "stablehlo.pad" not in text
+    assert not trace.jaxpr.effects
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_full_tiles_run_no_mask_code(fused):
+    def is_mask(equation):
+        return any(getattr(x.aval, "ndim", 0) == 2 and x.aval.dtype == bool for x in equation.outvars)
+
+    def is_choice_of_mask(equation):
+        if equation.primitive.name != "cond":
+            return False
+        skipped, taken = equation.params["branches"]
+        return not skipped.eqns and any(map(is_mask, equations(taken))) and len(equation.outvars) == 1
+
+    def is_kernel(equation):
+        return equation.primitive.name == "mpmd_map"
+
+    def kernels(name):
+        found = [x for x in equations(traced(name, fused).jaxpr, lambda x: not is_kernel(x)) if is_kernel(x)]
+        assert len(found) == (2 if fused else 3)
+        return [jaxpr for x in found for jaxpr in jax.extend.core.jaxprs_in_params(x.params)]
+
+    for kernel in kernels("documents"):
+        assert any(map(is_mask, equations(kernel)))
+        assert not any(map(is_mask, equations(kernel, lambda equation: not is_choice_of_mask(equation))))
+    for kernel in kernels("full"):
+        assert not any(map(is_mask, equations(kernel)))
+
+
+def test_few_queries_split_the_keys_across_the_chip():
+    problem = Problem(1, 4, 32768, 8, 8, 128, 128, "bfloat16", 32768)
+    plan = Plan.of(Kernel.FORWARD, hopper.resolve_block_sizes(None, None, problem, "h100"), problem)
+    assert 120 < few_queries.count_parts(problem, plan) * problem.q_heads <= 132
+
+
+def test_a_small_weight_keeps_float16s_precision_in_the_backward_pass():
+    weights = np.geomspace(2e-9, 1.5, 1000) * weight_gain("bfloat16")
+    np.testing.assert_allclose(weights.astype(np.float16), weights, rtol=2**-11)

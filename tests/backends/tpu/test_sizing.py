@@ -1,0 +1,77 @@
+import dataclasses
+import itertools
+import re
+
+import pytest
+
+from splash_attn import BlockSizes, QKVLayout
+from splash_attn.backends import tpu
+from splash_attn.core.backend import TPU_CHIPS, Kernel, Problem
+from splash_attn.dispatch import defaults
+
+LLAMA = Problem(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", 4096)
+
+
+def problems():
+    lengths, heads = [1, 197, 1000, 9000, 1 << 20], [(32, 8), (7, 1), (12, 12)]
+    for length, (q_heads, kv_heads), dim, dtype in itertools.product(
+        lengths, heads, [40, 256], ["bfloat16", "float32"]
+    ):
+        yield Problem(1, length, length, q_heads, kv_heads, dim, dim, dtype, length // 2 + 1)
+
+
+@pytest.mark.parametrize("chip", TPU_CHIPS)
+@pytest.mark.parametrize(
+    "requested", [None, BlockSizes(128, 384), BlockSizes(512, 512, 256, 512, 512, 256, 384, 384)]
+)
+def test_resolved_sizes_fit_and_stay_as_they_are(chip, requested):
+    for problem in problems():
+        sizes = tpu.resolve_block_sizes(requested, defaults.nearest(chip, problem), problem, chip)
+        backward = [Kernel.FUSED] if sizes.use_fused_bwd_kernel else [Kernel.DKV, Kernel.DQ]
+        assert not any(tpu.misfit(kernel, sizes, problem, chip) for kernel in [Kernel.FORWARD, *backward])
+        assert tpu.resolve_block_sizes(sizes, None, problem, chip) == sizes
+
+
+def test_sizes_longer_than_the_sequence_are_clamped():
+    short = dataclasses.replace(LLAMA, q_len=200, kv_len=256)
+    sizes = tpu.resolve_block_sizes(BlockSizes(*[4096] * 8), None, short, "v4")
+    assert dataclasses.astuple(sizes)[:8] == (256,) * 8
+
+
+def test_a_tuned_entry_too_large_for_the_chip_is_shrunk():
+    tuned = tpu.resolve_block_sizes(None, None, LLAMA, "v6e")
+    assert tpu.misfit(Kernel.FUSED, tuned, LLAMA, "v4")
+    assert not tpu.misfit(Kernel.FUSED, tpu.resolve_block_sizes(None, tuned, LLAMA, "v4"), LLAMA, "v4")
+
+
+def test_an_entry_is_adjusted_to_other_head_dims_and_to_short_rows():
+    tuned = tpu.resolve_block_sizes(None, None, LLAMA, "v6e")
+    other = dataclasses.replace(LLAMA, q_len=256, kv_len=256, head_dim=80)
+    sizes = tpu.resolve_block_sizes(None, tuned, other, "v6e")
+    assert (sizes.k_layout, sizes.v_layout) == (QKVLayout.SEQ_MINOR, QKVLayout.HEAD_DIM_MINOR)
+    assert (sizes.block_kv_compute, sizes.heads_per_step) == (256, 2 * tuned.heads_per_step)
+
+
+def test_only_an_unmasked_forward_kernel_gets_the_doubled_tile():
+    def scores(problem):
+        sizes = tpu.resolve_block_sizes(None, tuned, problem, "v6e")
+        return sizes.heads_per_step * sizes.block_q_compute * sizes.block_kv_compute
+
+    unmasked = dataclasses.replace(LLAMA, keys_per_query=8192)
+    tuned = tpu.resolve_block_sizes(None, None, unmasked, "v6e")
+    with_segments = dataclasses.replace(unmasked, has_segments=True)
+    assert [scores(problem) for problem in (unmasked, LLAMA, with_segments)] == [1 << 22, 1 << 21, 1 << 21]
+
+
+def test_a_size_off_the_lanes_is_refused():
+    with pytest.raises(ValueError, match="block_kv=192 must be a multiple of 128 on a TPU; try block_kv=256"):
+        tpu.resolve_block_sizes(BlockSizes(128, 192), None, LLAMA, "v6e")
+
+
+def test_a_size_too_large_is_refused_with_one_that_fits():
+    with pytest.raises(ValueError, match=r"block_q=8192.* MiB of VMEM") as refusal:
+        tpu.resolve_block_sizes(BlockSizes(8192, 8192), None, LLAMA, "v4")
+    advice = {
+        name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", str(refusal.value).split("try")[1])
+    }
+    assert not tpu.misfit(Kernel.FORWARD, dataclasses.replace(BlockSizes(8192, 8192), **advice), LLAMA, "v4")

@@ -1,0 +1,123 @@
+"""What the TPU kernels' jaxprs show: no mask code on full tiles, and no grid step for empty blocks."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from splash_attn import BlockSizes, QKVLayout, SegmentIds
+from splash_attn.backends import tpu
+from splash_attn.backends.tpu.grid import Grid
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Cotangents, Inputs, Kernel, Problem, Settings
+from splash_attn.masks.pattern import Band, Pattern
+
+SIZES = BlockSizes(
+    *[256] * 8, block_q_compute=256, block_q_dkv_compute=256, heads_per_step=1, heads_per_step_bwd=1
+)
+
+
+def shapes(pattern, batch=1):
+    q, k = (
+        jax.ShapeDtypeStruct((batch, 2, length, 128), jnp.bfloat16)
+        for length in (pattern.q_len, pattern.kv_len)
+    )
+    return Inputs(q, k, k, pattern)
+
+
+def step_jaxpr(pattern, sizes=SIZES):
+    inputs = shapes(pattern)
+    settings = Settings(0.1, None, tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), "v6e"), "v6e")
+
+    def step(inputs):
+        outputs = tpu.forward(inputs, settings)
+        return tpu.backward(inputs, outputs, Cotangents(outputs.out), settings)
+
+    return jax.make_jaxpr(step)(inputs).jaxpr
+
+
+def inner_jaxprs(equation):
+    for value in jax.tree.leaves(list(equation.params.values())):
+        if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
+            yield inner
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in inner_jaxprs(equation):
+            yield from equations(inner)
+
+
+def kernels(jaxpr):
+    return {each.params["name"]: each for each in equations(jaxpr) if each.primitive.name == "pallas_call"}
+
+
+def masking_by_tile_body(kernel):
+    """For each branch that multiplies, whether it makes any integer or boolean the size of a tile."""
+
+    def masks(body):
+        made = (variable.aval for each in equations(body) for variable in each.outvars)
+        return any(aval.size >= 256 * 256 and not jnp.issubdtype(aval.dtype, jnp.floating) for aval in made)
+
+    bodies = [inner for each in equations(kernel.params["jaxpr"]) for inner in inner_jaxprs(each)]
+    return sorted(masks(body) for body in bodies if any(x.primitive.name == "dot_general" for x in body.eqns))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        (Pattern(1024, 1024), [False]),
+        (Pattern(1024, 1024, Band(high=0)), [False, True]),
+        (Pattern(1024, 1000), [False, True]),
+        (Pattern(1024, 1024, Band(-3, 0)), [True]),
+    ],
+    ids=["full", "causal", "ragged", "narrow"],
+)
+def test_full_tiles_run_no_mask_code(pattern, expected, fused):
+    found = kernels(step_jaxpr(pattern, dataclasses.replace(SIZES, use_fused_bwd_kernel=fused)))
+    assert len(found) == (2 if fused else 3)
+    for kernel in found.values():
+        assert masking_by_tile_body(kernel) == expected
+
+
+def test_empty_blocks_cost_no_grid_step():
+    for kernel in kernels(step_jaxpr(Pattern(2048, 2048, Band(-256, 0)))).values():
+        assert np.prod(kernel.params["grid_mapping"].grid) == 2 * (8 + 7)
+
+
+def test_traced_documents_set_the_number_of_steps():
+    @jax.jit
+    def steps(ids):
+        pattern = Pattern(2048, 2048, segments=SegmentIds(ids, ids))
+        tiling = Tiling.of(Kernel.FORWARD, SIZES, Problem.of(shapes(pattern, batch=2)))
+        return Grid.build(Kernel.FORWARD, tiling, pattern).table.count
+
+    one, unsorted = np.zeros(2048, np.int32), np.array([5, 0, 7, 2], np.int32).repeat(512)
+    assert steps(np.stack([one, one])[:, None]) == 2 * 64
+    assert steps(np.stack([one, unsorted])[:, None]) == 64 + 4 * 4
+
+
+def test_lengths_that_divide_are_not_padded():
+    assert "pad" not in {
+        each.primitive.name for each in equations(step_jaxpr(Pattern(512, 1024, Band(high=0))))
+    }
+
+
+CHANGES = {
+    **dict.fromkeys(["block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"], 512),
+    **dict.fromkeys(
+        ["block_q_compute", "block_kv_compute", "block_q_dkv_compute", "block_kv_dkv_compute"], 128
+    ),
+    **dict.fromkeys(["q_layout", "k_layout", "v_layout"], QKVLayout.SEQ_MINOR),
+    **dict.fromkeys(["heads_per_step", "heads_per_step_bwd"], 2),
+    "use_fused_bwd_kernel": True,
+}
+
+
+def test_every_setting_takes_effect():
+    every = [SIZES, *(dataclasses.replace(SIZES, **{name: value}) for name, value in CHANGES.items())]
+    assert len({str(step_jaxpr(Pattern(1024, 1024), sizes)) for sizes in every}) == len(every)

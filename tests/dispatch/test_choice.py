@@ -1,0 +1,140 @@
+"""Which back end and chip a call gets, and how often its kernels are traced."""
+
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import splash_attn
+from splash_attn.backends import hopper, tpu
+from splash_attn.dispatch import choice
+from tests.sharding.meshes import kernels_in, operands, tpu_devices
+
+ARRAYS = operands(128, dim=128, dtype=jnp.bfloat16)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Records each trace of a back end's pass, and puts something cheap in place of its kernels."""
+    calls = []
+
+    def record(name, inputs, *rest):
+        calls.append((name, rest[-1].chip))
+        return inputs[:3] if rest[:-1] else (inputs.q, inputs.q[..., 0].astype(jnp.float32))
+
+    for package in (tpu, hopper):
+        for name in ("forward", "backward"):
+            monkeypatch.setattr(package, name, functools.partial(record, name))
+    jax.clear_caches()
+    choice.warn_once.cache_clear()
+    yield calls
+    jax.clear_caches()
+
+
+def step(**how):
+    return jax.value_and_grad(lambda *x: splash_attn.dot_product_attention(*x, **how).sum(), (0, 1, 2))
+
+
+def lower(function, platform, *arrays):
+    return jax.jit(function).trace(*(arrays or ARRAYS)).lower(lowering_platforms=(platform,))
+
+
+def on_device(kind, platform):
+    device = jax.sharding.AbstractDevice(kind, 1, platform)
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device))
+
+
+@pytest.mark.parametrize(("platform", "chips"), [("tpu", ["v4"] * 2), ("cuda", ["h100"] * 2), ("cpu", [])])
+def test_only_the_platform_being_compiled_for_is_traced(traced, platform, chips):
+    lower(step(), platform)
+    assert [chip for _, chip in traced] == chips
+
+
+@pytest.mark.parametrize(
+    ("kind", "platform", "chip"),
+    [
+        ("TPU v5 lite", "tpu", "v5e"),
+        ("TPU v5", "tpu", "v5p"),
+        ("TPU v6 lite", "tpu", "v6e"),
+        ("TPU7x", "tpu", "7x"),
+        ("TPU v9", "tpu", "v4"),
+        ("NVIDIA H200", "gpu", "h100"),
+    ],
+)
+def test_a_mesh_names_the_chip_at_trace_time(traced, kind, platform, chip):
+    with on_device(kind, platform):
+        jax.make_jaxpr(step())(*ARRAYS)
+    assert traced == [("forward", chip), ("backward", chip)]
+
+
+def test_a_described_device_names_the_chip_at_lowering(traced):
+    sharding = jax.sharding.make_single_device_sharding(tpu_devices("v5e:2x2")[0])
+    jax.jit(step()).lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in ARRAYS))
+    assert traced == [("forward", "v5e"), ("backward", "v5e")]
+
+
+@pytest.mark.parametrize("how", [{}, {"implementation": "tpu"}])
+def test_each_pass_is_traced_once_under_vmap_remat_and_repetition(traced, how):
+    def model(q, k, v):
+        for _ in range(3):
+            q = jax.checkpoint(jax.vmap(functools.partial(splash_attn.dot_product_attention, **how)))(q, k, v)
+        return q.sum()
+
+    lower(jax.value_and_grad(model), "tpu")
+    assert [name for name, _ in traced] == ["forward", "backward"]
+
+
+def test_eager_calls_do_not_trace_again(traced):
+    for _ in range(3):
+        step(interpret=True)(*ARRAYS)
+    assert traced == [("forward", "v6e"), ("backward", "v6e")]
+
+
+def test_the_jaxpr_shows_the_kernels_that_are_compiled():
+    with on_device("TPU v6 lite", "tpu"):
+        traced = jax.jit(jax.vmap(step())).trace(*ARRAYS)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert len(kernels_in(traced.jaxpr)) == text.count("@tpu_custom_call") >= 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "bias", "cause"),
+    [
+        ("NVIDIA A100-SXM4-40GB", jnp.bfloat16, None, "Hopper GPU, not NVIDIA A100"),
+        ("NVIDIA H100 80GB HBM3", jnp.float32, None, "float32"),
+        ("NVIDIA H100 80GB HBM3", jnp.bfloat16, np.zeros((1, 1), np.float32), "bias"),
+    ],
+)
+def test_falling_back_warns_once_and_a_named_back_end_refuses(traced, kind, dtype, bias, cause):
+    with on_device(kind, "gpu"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (8, 16):
+            jax.make_jaxpr(step(bias=bias))(*[jax.ShapeDtypeStruct((1, length, 1, 64), dtype)] * 3)
+        with pytest.raises(ValueError, match=f'{cause}.*implementation="xla"'):
+            jax.make_jaxpr(step(bias=bias, implementation="gpu"))(
+                *[jax.ShapeDtypeStruct((1, 8, 1, 64), dtype)] * 3
+            )
+    assert len(caught) == 1 and cause in str(caught[0].message)
+    assert not traced
+
+
+def test_a_bias_warns_when_lowered_for_an_accelerator_only(traced):
+    attend = functools.partial(splash_attn.dot_product_attention, bias=np.zeros((1, 1), np.float32))
+    with warnings.catch_warnings(action="error"):
+        lower(attend, "cpu")
+    with pytest.warns(UserWarning, match="bias"):
+        lower(attend, "tpu")
+
+
+def test_a_named_back_end_on_another_platform_says_how_to_run_it(traced):
+    with pytest.raises(ValueError, match="interpret=True"):
+        lower(step(implementation="tpu"), "cpu")
+
+
+def test_blocks_too_large_for_the_chip_fail_before_lowering():
+    arrays = [jax.ShapeDtypeStruct((1, 65536, 1, 256), jnp.float32)] * 3
+    with on_device("TPU v5 lite", "tpu"), pytest.raises(ValueError, match="block_"):
+        jax.eval_shape(step(block_sizes=splash_attn.BlockSizes(65536, 65536, 65536)), *arrays)

@@ -1,0 +1,89 @@
+"""The schedule against the pairs that it stands for."""
+
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from splash_attn import ChunkedCausalMask, LocalMask, NumpyMask, SegmentIds
+from splash_attn.masks import schedule, to_pattern
+from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, TileKind
+
+Q_LEN, KV_LEN, BLOCK_Q, BLOCK_KV = 800, 720, 64, 128
+QUERY, KEY = np.ogrid[:Q_LEN, :KV_LEN]
+SCATTERED = (QUERY // 128 + KEY // 128) % 3 > (QUERY + KEY) % 2
+
+
+def with_ids(names):
+    ids = np.repeat(np.array(names, np.int32), [160, 224, 128, 288])
+    segments = SegmentIds(ids[None, None], ids[None, None, :KV_LEN])
+    return Pattern(Q_LEN, KV_LEN, segments=segments), ids[QUERY] == ids[KEY]
+
+
+def with_mask(mask):
+    return to_pattern(mask), mask[:, :]
+
+
+PREFIX = KeyIntervals(np.zeros((1, 1, Q_LEN), np.int32), np.maximum(QUERY.T + 1, 320).astype(np.int32)[None])
+CASES = {
+    "full": (Pattern(Q_LEN, KV_LEN), QUERY + KEY >= 0),
+    "causal": (Pattern(Q_LEN, KV_LEN, Band(high=-160)), KEY <= QUERY - 160),
+    "window": with_mask(LocalMask((Q_LEN, KV_LEN), (320, 3), 0)),
+    "chunks": with_mask(ChunkedCausalMask((Q_LEN, KV_LEN), 384)),
+    "prefix": (Pattern(Q_LEN, KV_LEN, intervals=PREFIX), (KEY <= QUERY) | (KEY < 320)),
+    "array": with_mask(NumpyMask(SCATTERED)),
+    "traced array": (Pattern(Q_LEN, KV_LEN, dense=SCATTERED[None, None]), SCATTERED),
+    "sorted ids": with_ids([0, 100, 200, 300]),
+    "reused ids": with_ids([9, 2, 9, 5]),
+}
+
+
+def true_kinds(pairs):
+    """Keys past the end are masked, and queries past the end do not count."""
+    padded = np.pad(np.pad(pairs, [(0, -Q_LEN % BLOCK_Q), (0, 0)], "edge"), [(0, 0), (0, -KV_LEN % BLOCK_KV)])
+    tiles = padded.reshape(-1, BLOCK_Q, padded.shape[1] // BLOCK_KV, BLOCK_KV)
+    return tiles.any((1, 3)).astype(int) + tiles.all((1, 3))
+
+
+def scheduled_kinds(rows, shape):
+    kinds = np.zeros(shape, int)
+    for row in range(shape[0]):
+        start, full_start, full_stop, stop = (int(bound[0, 0, row]) for bound in rows[:4])
+        for step in range(start, stop):
+            column = step if rows.columns is None else rows.columns[0, 0, row, step]
+            kinds[row, column] += TileKind.FULL if full_start <= step < full_stop else TileKind.PARTIAL
+    return kinds
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tiles_match_the_pairs(name):
+    pattern, pairs = CASES[name]
+    expected = true_kinds(pairs)
+    by_query, by_key = jax.device_get(
+        jax.jit(
+            lambda x: [
+                f(x, BLOCK_Q, BLOCK_KV) for f in (schedule.schedule_by_query, schedule.schedule_by_key)
+            ]
+        )(pattern)
+    )
+    for found in (scheduled_kinds(by_query, expected.shape), scheduled_kinds(by_key, expected.T.shape).T):
+        np.testing.assert_array_equal(found[:-1], expected[:-1])
+        # A full tile of the ragged last queries may be called partial, which is always safe.
+        np.testing.assert_array_equal(found[-1] > 0, expected[-1] > 0)
+        assert (found[-1] <= expected[-1]).all()
+
+
+@pytest.mark.parametrize("name", ["array", "traced array"])
+def test_stored_tiles_hold_the_pairs(name):
+    pattern, pairs = CASES[name]
+    stored = schedule.stored_tiles(pattern, BLOCK_Q, BLOCK_KV)
+    laid_out = np.block([list(row) for row in np.asarray(stored.tiles)[stored.index[0, 0]]])
+    np.testing.assert_array_equal(laid_out[:Q_LEN, :KV_LEN], pairs)
+
+
+def test_a_million_tokens_take_no_longer_than_their_tiles():
+    started = time.process_time()
+    rows = schedule.schedule_by_key(Pattern(1 << 20, 1 << 20, Band(high=0)), 128, 128)
+    assert time.process_time() - started < 2
+    assert rows.live_tiles == 8192 * 8193 // 2
