@@ -1,8 +1,10 @@
-"""Sets up JAX before anything imports it: eight CPU devices, and libtpu as a compiler only."""
+"""Sets up JAX before anything imports it (eight CPU devices, and libtpu as a compiler only), and skips
+the tests whose compiler or chip is missing."""
 
 import glob
 import importlib.util
 import os
+from typing import NamedTuple
 
 import pytest
 
@@ -24,8 +26,55 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+class Compiler(NamedTuple):
+    """An optional install that the tests with its marker need."""
+
+    marker: str
+    modules: tuple[str, ...]
+    extra: str
+
+    @property
+    def is_installed(self):
+        try:
+            return all(map(importlib.util.find_spec, self.modules))
+        except ModuleNotFoundError:  # A parent package is missing.
+            return False
+
+    @property
+    def variable(self):
+        return f"SPLASH_ATTN_REQUIRE_{self.marker.upper()}"
+
+    @property
+    def reason(self):
+        return f'{self.marker} is not installed (pip install ".[{self.extra}]")'
+
+
+COMPILERS = (
+    Compiler("libtpu", ("libtpu",), "tpu"),
+    Compiler("ptxas", ("jax_plugins.xla_cuda12", "nvidia.cuda_nvcc"), "ptxas"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before any fixture starts the compiler.
 def pytest_runtest_setup(item):
     import jax
 
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a Hopper GPU")
+    for compiler in COMPILERS:
+        if item.get_closest_marker(compiler.marker) and not compiler.is_installed:
+            if os.environ.get(compiler.variable, "") not in ("", "0"):
+                pytest.fail(f"{compiler.variable} is set, but {compiler.reason}", pytrace=False)
+            pytest.skip(compiler.reason)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # The outermost wrapper writes last, just above the totals.
+def pytest_terminal_summary(terminalreporter):
+    yield
+    for compiler in COMPILERS:
+        skipped = terminalreporter.stats.get("skipped", ())
+        if count := sum(compiler.reason in report.longrepr[-1] for report in skipped):
+            terminalreporter.write_line(
+                f"{count} skipped because {compiler.reason}. {compiler.variable}=1 makes them fail.",
+                yellow=True,
+            )

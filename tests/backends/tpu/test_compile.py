@@ -14,7 +14,7 @@ from splash_attn import BlockSizes, CausalMask, LocalMask, MultiHeadMask, NumpyM
 from splash_attn.core.backend import TPU_CHIPS
 from tuner.chips import TPUS
 
-pytest.importorskip("libtpu")
+pytestmark = pytest.mark.libtpu
 
 MIB = 1 << 20
 SMALL = BlockSizes(
