@@ -19,11 +19,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from splash_attn import BlockSizes, QKVLayout
-from tuner import files
-from tuner.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
-from tuner.jobs import Job
-from tuner.programs import AttentionPrograms
-from tuner.workload import Workload
+from tuner.programs.builders import AttentionPrograms
+from tuner.programs.jobs import Job
+from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
+from tuner.support import files
+from tuner.workload.description import Workload
 
 RESULTS = Path(__file__).parent / "results" / "relayout.json"
 CHART = Path(__file__).parents[1] / "docs" / "figures" / "layouts.png"

@@ -20,9 +20,10 @@ import jax
 import numpy as np
 
 from splash_attn import BlockSizes
-from tuner import offline, subjects
-from tuner.subjects.jax_splash import VMEM_OPTION
-from tuner.workload import Workload
+from tuner import libraries
+from tuner.libraries.jax_splash import VMEM_OPTION
+from tuner.offline import compiler
+from tuner.workload.description import Workload
 
 SWEEP = Path(__file__).parent / "data" / "v6e_sweep.csv"
 RESULTS = Path(__file__).parent / "results" / "replay_accuracy.json"
@@ -42,7 +43,7 @@ class Estimates:
     def __init__(self, known: dict[str, list[float]]) -> None:
         self.known = known
         self.attention = Workload(batch=2, seq=2048, q_heads=32, head_dim=128).per_chip()
-        self.subject = subjects.load("jax", self.attention, "v6e")
+        self.library = libraries.load("jax", self.attention, "v6e")
 
     def of_row(self, row: dict[str, str]) -> np.ndarray:
         sizes = block_sizes(row)
@@ -57,7 +58,7 @@ class Estimates:
 
     def _estimate(self, passes: str, sizes: BlockSizes) -> np.ndarray:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            return self.subject.attend(sizes, self.attention.inputs(q, k, v, None))
+            return self.library.attend(sizes, self.attention.inputs(q, k, v, None))
 
         def run(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> Any:
             if passes == "fwd":
@@ -66,7 +67,7 @@ class Estimates:
             return out, pullback(d_out)
 
         if (key := f"{passes} {sizes}") not in self.known:
-            compiled = offline.compile_for("v6e", run, self.attention.shapes(), {VMEM_OPTION: 64 * 1024})
+            compiled = compiler.compile_for("v6e", run, self.attention.shapes(), {VMEM_OPTION: 64 * 1024})
             estimate = compiled.estimate(self.attention.live_pairs() * 256)
             self.known[key] = [round(estimate.ms, 5), estimate.grid_steps]
             print(f"{estimate.ms:.4f} ms  {estimate.grid_steps} steps  {key}", flush=True)
@@ -95,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--afresh", action="store_true", help="compile everything again")
     resumes = RESULTS.exists() and not parser.parse_args().afresh
-    offline.enter()
+    compiler.enter()
     estimates = Estimates(json.loads(RESULTS.read_text())["estimates"] if resumes else {})
     rows = list(csv.DictReader(SWEEP.read_text().splitlines()))
     estimated = np.array([estimates.of_row(row) for row in rows])

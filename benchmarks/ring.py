@@ -26,8 +26,8 @@ from splash_attn.masks.pattern import Band, Pattern
 from splash_attn.masks.schedule import schedule_by_query
 from splash_attn.sharding.balance import SequenceSplit
 from splash_attn.sharding.blocks import shard_blocks
-from tuner import offline
-from tuner.offline import hbm_bytes
+from tuner.offline import compiler
+from tuner.offline.compiler import hbm_bytes
 
 TOPOLOGIES = {4: "v5p:2x2x1", 8: "v5p:2x2x2", 16: "v5p:2x2x4"}
 TOKENS, Q_HEADS, KV_HEADS, HEAD_DIM, TILE = 1 << 20, 32, 8, 128, 1024
@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--chips", type=int, nargs="+", choices=TOPOLOGIES, default=list(TOPOLOGIES))
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
-    offline.enter()
+    compiler.enter()
     print(f"{'':18} chips   HBM GiB  sent GiB  overlapped")
     steps = [measure(name, chips) for name, chips in RUNS if chips in args.chips]
     balance = []

@@ -22,8 +22,9 @@ import jax.numpy as jnp
 from benchmarks import tpu_peers, tpu_report
 from benchmarks.tpu_peers import OURS, OURS_SEQ_MAJOR, PEERS, Setting
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
-from tuner import measure, offline
-from tuner.chips import TPUS, chip_name
+from tuner.offline import compiler
+from tuner.run import measure
+from tuner.support.chips import TPUS, chip_name
 
 type Result = dict[str, Any]
 
@@ -46,7 +47,7 @@ class Contest:
             options = _PEER_OPTIONS if self.library in PEERS else None
             if self.attached:
                 return _measured(function, args, options)
-            compiled = offline.compile_for(self.chip, function, args, options)
+            compiled = compiler.compile_for(self.chip, function, args, options)
             compile_s = time.process_time() - started
             estimate = compiled.estimate(useful_macs=int(self.workload.flops(backward=backward) / 2))
         except Exception as error:  # A setting that a peer refuses is a result too.
@@ -126,7 +127,7 @@ def main() -> None:
     arguments = parser.parse_args()
     attached = arguments.chip is None
     if not attached:
-        offline.enter()
+        compiler.enter()
     elif jax.default_backend() != "tpu":
         parser.error("no TPU is attached; give --chip to estimate for one")
     chip = arguments.chip or chip_name(jax.devices()[0].device_kind)

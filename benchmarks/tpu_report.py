@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 from benchmarks.tpu_peers import OURS, OURS_SEQ_MAJOR, PEERS
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
-from tuner.chips import TPUS
+from tuner.support.chips import TPUS
 
 CHART_FILE = ROOT / "docs/figures/tpu-v6e.png"
 

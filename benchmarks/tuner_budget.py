@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import tuner
-from tuner import files
-from tuner.bench import versions
-from tuner.units import format_bytes
+from tuner.run.bench import versions
+from tuner.support import files
+from tuner.support.units import format_bytes
 
 RESULTS = Path(__file__).parent / "results"
 WORKLOAD = tuner.Workload(seq=32768, q_heads=2, head_dim=128)

@@ -23,16 +23,17 @@ import numpy as np
 from splash_attn import BlockSizes
 from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import defaults
-from tuner import files, surrogate, verdict
-from tuner.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
-from tuner.jobs import Job, Outcome
-from tuner.programs import AttentionPrograms
-from tuner.search import Limits, Search
-from tuner.space import Space, space_of
-from tuner.studies import IN_MEMORY, open_storage
-from tuner.subjects.fields import step_kernels
-from tuner.tables import WORKLOADS
-from tuner.workload import Workload
+from tuner.api.tables import WORKLOADS
+from tuner.libraries.fields import step_kernels
+from tuner.programs.builders import AttentionPrograms
+from tuner.programs.jobs import Job, Outcome
+from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
+from tuner.search import selection, surrogate
+from tuner.search.space import Space, space_of
+from tuner.search.stages import Limits, Search
+from tuner.search.studies import IN_MEMORY, open_storage
+from tuner.support import files
+from tuner.workload.description import Workload
 
 CASES = {
     "offline": AttentionPrograms(
@@ -50,10 +51,10 @@ type Sweep = dict[str, list[dict[str, Any]]]
 
 
 def spaces(programs: AttentionPrograms) -> list[Space]:
-    subject, found = programs.subject, {}
-    for start in filter(None, (subject.start(fused=True), subject.start(fused=False))):
+    library, found = programs.library, {}
+    for start in filter(None, (library.start(fused=True), library.start(fused=False))):
         for kernel in step_kernels(start.use_fused_bwd_kernel, programs.forward_only):
-            found[kernel] = space_of(subject, kernel, start)
+            found[kernel] = space_of(library, kernel, start)
     return list(found.values())
 
 
@@ -103,7 +104,7 @@ def searched(programs: AttentionPrograms, sweep: Sweep, trials: int, seed: int) 
         limits = Limits(trials, seed=seed, layouts=False, front=False)
         search = Search(bench, programs, open_storage(IN_MEMORY), limits)
         search.run()
-        return verdict.winner(search).outcome.ms, bench.compiles
+        return selection.winner(search).outcome.ms, bench.compiles
 
 
 def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 import tuner
-from tuner import tables
+from tuner.api import tables
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,22 +5,22 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tuner.errors import NothingFits, TunerError
+from tuner.support.errors import NothingFits, TunerError
 
 if TYPE_CHECKING:
-    from tuner.layouts import LayoutCost, relayout
-    from tuner.result import Result
-    from tuner.tuning import tune
-    from tuner.workload import Workload
+    from tuner.api.layouts import LayoutCost, relayout
+    from tuner.api.result import Result
+    from tuner.api.tuning import tune
+    from tuner.workload.description import Workload
 
 __all__ = ["LayoutCost", "NothingFits", "Result", "TunerError", "Workload", "relayout", "tune"]
 
 _HOMES = {
-    "LayoutCost": "layouts",
-    "relayout": "layouts",
-    "Result": "result",
-    "tune": "tuning",
-    "Workload": "workload",
+    "LayoutCost": "api.layouts",
+    "relayout": "api.layouts",
+    "Result": "api.result",
+    "tune": "api.tuning",
+    "Workload": "workload.description",
 }
 
 

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from splash_attn.core.backend import Kernel
-from tuner.bench import Bench
-from tuner.jobs import Outcome
-from tuner.subjects.fields import block, inner_tile, step_kernels
+from tuner.libraries.fields import block, inner_tile, step_kernels
+from tuner.programs.jobs import Outcome
+from tuner.run.bench import Bench
 
 MIB = 1 << 20
 

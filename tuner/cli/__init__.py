@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuner.cli import arguments
-from tuner.errors import NothingFits, TunerError
+from tuner.support.errors import NothingFits, TunerError
 
 _KEYWORDS = re.compile(
     r"(?<![\w/.'-])(hbm_budget|trial_timeout|model_config|(?:q|kv)_heads|head_dim(?:_v)?|kv_seq|soft_cap"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tuner.errors import TunerError
+from tuner.support.errors import TunerError
 
 _ABOUT = {
     "tune": """Finds the fastest attention block sizes within an HBM budget.

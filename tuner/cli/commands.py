@@ -11,14 +11,17 @@ from typing import Any
 
 from splash_attn.core.backend import TPU_CHIPS
 from splash_attn.core.block_sizes import BlockSizes
-from tuner import files, layouts, model_config, report, summary, tables, tuning
-from tuner.bench import TRIAL_TIMEOUT_S, open_bench
-from tuner.chips import chip_name
-from tuner.errors import TunerError
-from tuner.search import Limits
-from tuner.studies import open_storage
-from tuner.units import parse_count, parse_seconds
-from tuner.workload import MASK_PARAMETERS, MASKS, Workload, choice
+from tuner.api import layouts, tables, tuning
+from tuner.report import page, summary
+from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
+from tuner.search.stages import Limits
+from tuner.search.studies import open_storage
+from tuner.support import files
+from tuner.support.chips import chip_name
+from tuner.support.errors import TunerError
+from tuner.support.units import parse_count, parse_seconds
+from tuner.workload import model_config
+from tuner.workload.description import MASK_PARAMETERS, MASKS, Workload, choice
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -30,7 +33,7 @@ def tune(options: argparse.Namespace) -> None:
         if "out" in outputs:
             result.save(outputs["out"])
         if "report" in outputs:
-            files.write_text(outputs["report"], report.page(result))
+            files.write_text(outputs["report"], page.render(result))
     finally:
         print(summary.of_search(result))
 

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 import splash_attn
 from splash_attn import BlockSizes, CausalMask, LocalMask, MultiHeadMask, NumpyMask, QKVLayout
 from splash_attn.core.backend import TPU_CHIPS
-from tuner.chips import TPUS
+from tuner.support.chips import TPUS
 
 pytestmark = pytest.mark.libtpu
 

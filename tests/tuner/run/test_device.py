@@ -1,0 +1,75 @@
+"""Device timing, with the CPU and the interpreter standing in for a chip."""
+
+import math
+
+import jax
+import pytest
+
+from tuner import Workload
+from tuner.programs.builders import AttentionPrograms
+from tuner.programs.jobs import Job, Outcome
+from tuner.run import accuracy, measure
+from tuner.run.bench import DeviceBench
+from tuner.search import selection
+from tuner.search.stages import Limits, Search
+from tuner.search.studies import IN_MEMORY, open_storage
+
+WORKLOAD = Workload(seq=128, q_heads=1, head_dim=128, window=50)
+PROGRAMS = AttentionPrograms(WORKLOAD.per_chip(), "v5e", interpret=True)
+
+
+def test_outliers_and_missing_samples_are_dropped():
+    assert measure.median_without_outliers([1.0, 1.1, 0.9, 1.0, 9.0, 8.0, 7.0, math.nan]) == 1.0
+
+
+@pytest.mark.parametrize("ms", [0.0, math.nan, 0.5])
+def test_a_missing_or_impossible_timing_fails(ms):
+    macs = 500 * 10**9  # About a millisecond's worth.
+    assert measure.impossible(ms, macs, "h100") and not measure.impossible(1.5, macs, "h100")
+
+
+def test_times_profiles_and_checks_in_a_worker():
+    job = Job(PROGRAMS, PROGRAMS.library.defaults(), find_copies=True)
+    with DeviceBench(1, interpret="v5e") as bench:
+        outcome = bench.run(job)
+        assert outcome.failure is None and outcome.ms > 0 and outcome.hbm_bytes >= 8 * 128 * 128 * 2
+        assert bench.check(job) is None
+
+
+@pytest.mark.parametrize("spoiled", ["the output", "dk"])
+def test_the_check_notices_a_wrong_result(spoiled):
+    args = measure.random_inputs(PROGRAMS.build(PROGRAMS.library.defaults()).args)
+
+    @jax.jit
+    def step(constants, arrays, d_out):
+        def attend(arrays, window):
+            qkv = (arrays[name].swapaxes(1, 2) for name in "qkv")
+            return jax.nn.dot_product_attention(*qkv, local_window_size=(window - 1, 0)).swapaxes(1, 2)
+
+        out, pullback = jax.vjp(lambda x: attend(x, 49 if spoiled == "the output" else 50), arrays)
+        (gradients,) = pullback(d_out)
+        return out, gradients | {"k": 1.1 * gradients["k"] if spoiled == "dk" else gradients["k"]}
+
+    message = accuracy.mismatch(PROGRAMS, step, args)
+    assert "differs from the reference" in message and (spoiled != "dk" or message.startswith("dk"))
+
+
+def test_finalists_are_timed_in_turn_and_a_wrong_winner_is_passed_over(pretend):
+    class Device(pretend, DeviceBench):
+        def __init__(self):
+            super(DeviceBench, self).__init__(1, {}, 60)
+            self.ran = []
+
+        def interfere(self, job):
+            return Outcome(1.0 if job.sizes.use_fused_bwd_kernel else 1.05, 1)
+
+        def check(self, job):
+            return "dq differs" if job.sizes.use_fused_bwd_kernel else None
+
+    with Device() as bench:
+        programs = AttentionPrograms(WORKLOAD.per_chip(), "v6e", "jax")
+        search = Search(bench, programs, open_storage(IN_MEMORY), Limits(0))
+        search.run()
+        assert not selection.winner(search).sizes.use_fused_bwd_kernel
+    assert [job.sizes.use_fused_bwd_kernel for job in bench.ran[2:]] == [True, False] * 3
+    assert [trial.outcome.failure for trial in search.trials() if trial.outcome.failure] == ["dq differs"]

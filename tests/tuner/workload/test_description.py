@@ -1,0 +1,53 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import splash_attn
+from tuner import Workload
+
+QUERY, KEY = np.indices((512, 512))
+CAUSAL = KEY <= QUERY
+DOCUMENT = np.repeat(np.arange(6), [100, 150, 100, 150, 12, 0])
+STRIPES = (QUERY - KEY) % 200 < 150
+
+
+def workload(**changes):
+    return Workload(**{"batch": 2, "seq": 512, "q_heads": 8, "kv_heads": 2, "head_dim": 64} | changes)
+
+
+def dense(attention):
+    return attention.mask_rows(0, np.arange(attention.pattern.q_len))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"mask": "full"}, np.ones_like(CAUSAL)),
+        ({"mask": "Causal"}, CAUSAL),
+        ({"mask": "window", "window": 100}, CAUSAL & (QUERY - KEY < 100)),
+        ({"mask": "chunked", "chunk": 192}, CAUSAL & (QUERY // 192 == KEY // 192)),
+        ({"mask": "packed", "documents": [100, 150]}, CAUSAL & (DOCUMENT[QUERY] == DOCUMENT[KEY])),
+        ({"mask": splash_attn.LocalMask((512, 512), (30, 9), 0)}, (KEY - QUERY >= -30) & (KEY - QUERY <= 9)),
+        ({"mask": splash_attn.NumpyMask(STRIPES)}, STRIPES),
+    ],
+)
+def test_masks_whole_and_sharded(arguments, expected):
+    whole = workload(**arguments).per_chip()
+    np.testing.assert_array_equal(dense(whole), expected)
+    pairs = 16 * expected.sum()
+    assert whole.live_pairs() <= pairs if whole.pattern.needs_stored_tiles else whole.live_pairs() == pairs
+    ring = workload(**arguments, seq_shards=2).per_chip()
+    np.testing.assert_array_equal(dense(ring), expected[:256, :256])
+    gathered = workload(**arguments, seq_shards=4, seq_strategy="all-gather").per_chip()
+    np.testing.assert_array_equal(dense(gathered), expected[384:])
+
+
+@pytest.mark.parametrize(("shards", "heads"), [(1, (8, 2)), (2, (4, 1)), (8, (1, 1))])
+def test_batch_and_head_shards(shards, heads):
+    attention = workload(batch_shards=2, head_shards=shards, dtype=jnp.float16).per_chip()
+    assert (attention.batch, attention.q_heads, attention.kv_heads, attention.dtype) == (1, *heads, "float16")
+
+
+def test_the_fingerprint_sees_every_document():
+    first, second = (workload(seq=8192, documents=[4000, size, 4000]).per_chip() for size in (100, 101))
+    assert first.fingerprint != second.fingerprint

@@ -1,0 +1,159 @@
+"""Makes the tables of defaults that `splash_attn.dispatch.defaults` reads."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import functools
+import json
+import math
+import threading
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, cast
+
+import optuna
+import tqdm
+
+from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
+from tuner.api.tuning import conclude
+from tuner.libraries.ours import Kernels
+from tuner.programs.builders import AttentionPrograms
+from tuner.run.bench import Bench, versions
+from tuner.search.space import Space
+from tuner.search.stages import Limits, Search
+from tuner.support import files
+from tuner.support.errors import TunerError
+from tuner.workload.description import Workload
+
+SHIPPED = Path(str(resources.files("splash_attn.dispatch.defaults")))
+
+_DOCUMENTS = (412, 1873, 96, 3310, 745, 228, 1502, 611, 4097, 333, 1290, 57, 880, 950)
+
+WORKLOADS = {
+    "llama-causal": Workload(batch=2, seq=8192, q_heads=32, kv_heads=8, head_dim=128),
+    "dit-full": Workload(batch=4, seq=4096, q_heads=16, head_dim=128, mask="full"),
+    "gpt2-d64": Workload(batch=16, seq=2048, q_heads=16, head_dim=64),
+    "mla-192": Workload(seq=8192, q_heads=32, head_dim=192, head_dim_v=128),
+    "gemma3-window": Workload(seq=32768, q_heads=32, kv_heads=16, head_dim=128, window=1024),
+    "gemma2-softcap": Workload(
+        batch=2, seq=8192, q_heads=16, kv_heads=8, head_dim=256, window=4096, soft_cap=50.0
+    ),
+    "oss-window": Workload(batch=4, seq=8192, q_heads=64, kv_heads=8, head_dim=64, window=128),
+    "packed-docs": Workload(batch=2, seq=16384, q_heads=32, kv_heads=8, head_dim=128, documents=_DOCUMENTS),
+}
+GPU_WORKLOADS = {
+    "short-full": Workload(batch=64, seq=256, q_heads=16, head_dim=64, mask="full"),
+    "short-causal": Workload(batch=64, seq=512, q_heads=16, head_dim=128),
+    "short-grouped": Workload(batch=32, seq=512, q_heads=32, kv_heads=4, head_dim=128),
+    "ungrouped-window": Workload(batch=8, seq=4096, q_heads=16, head_dim=64, window=128),
+}
+"""Short rows of keys. On a GPU, the suite's entries are up to a fifth slower on them."""
+
+
+def workloads_for(chip: str) -> dict[str, Workload]:
+    return WORKLOADS if chip in TPU_CHIPS else WORKLOADS | GPU_WORKLOADS
+
+
+class _EntrySearch(Search):
+    """Tries only sizes that the back end would leave as they are, were they the entry."""
+
+    def best(self, workload: Workload, tuned: BlockSizes | None) -> tuple[BlockSizes, float]:
+        """The fastest sizes and their ms, starting from `tuned` or else from the rule of thumb."""
+        self.defaults = self._as_defaults(tuned)
+        if self.bench.chip in TPU_CHIPS:
+            # With no budget to hold and no noise, a whole step would only compile its kernels again.
+            self._open_studies([self.defaults])
+            self._search_kernels(dict.fromkeys(self.studies, 1.0), 0)
+            times = [
+                [x.outcome.ms for x in study.trials() if x.fits(math.inf)] for study in self.studies.values()
+            ]
+            if all(times):
+                return self._best_parts(self.defaults, math.inf)[0], sum(map(min, times))
+        result = conclude(self, workload)
+        return result.block_sizes, result.ms
+
+    def trials_made(self) -> int:
+        """As many as were asked for, if nothing is left to try."""
+        if all(study.is_exhausted() for study in self.studies.values()):
+            return self.limits.trials
+        return sum(study.spent() for study in self.studies.values())
+
+    def _as_defaults(self, tuned: BlockSizes | None) -> BlockSizes:
+        return cast(Kernels, self._library).defaults_from(tuned)
+
+    def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
+        space = super()._space(kernel, base)
+        start, *others = space.candidates
+        kept = [x for x in others if x.items() <= vars(self._as_defaults(space.sizes(x))).items()]
+        return space._replace(candidates=[start, *kept])
+
+    def _study_name(self, stage: str, *more: object) -> str:
+        return super()._study_name(stage, "table", *more)
+
+
+def make_table(
+    bench: Bench, names: Sequence[str], limits: Limits, storage: optuna.storages.BaseStorage, path: Path
+) -> None:
+    """Saves each entry as it is found.
+
+    Layouts stay as the back end chooses them: to suit the code around attention, and not the kernels alone.
+    So does the form of a TPU's backward pass, where fusing always saves two matmuls.
+    """
+    entries = _entries(path)
+    limits = limits._replace(layouts=False, both_forms=bench.chip not in TPU_CHIPS, front=False)
+    saving = threading.Lock()
+
+    done: dict[str, int] = {}
+    bar = tqdm.tqdm(total=len(names) * limits.trials, desc=bench.chip, unit="trial", mininterval=5)
+
+    def show_progress(name: str, trials: int) -> None:
+        with saving:
+            done[name] = trials
+            bar.update(sum(done.values()) - bar.n)
+
+    def make(name: str) -> None:
+        workload = workloads_for(bench.chip)[name]
+        programs = AttentionPrograms(workload.per_chip(), bench.chip)
+        search = _EntrySearch(bench, programs, storage, limits)
+        search.on_progress = functools.partial(show_progress, name)
+        # Never from another workload's entry: a table half made may have nothing near.
+        own = BlockSizes.from_dict(entries[name]["block_sizes"]) if name in entries else None
+        sizes, ms = search.best(workload, own)
+        with saving:
+            entries[name] = _entry(search, sizes, ms)
+            ordered = {name: entries[name] for name in sorted(entries)}
+            files.write_json(path, {"format_version": FORMAT_VERSION, "chip": bench.chip, "entries": ordered})
+            print(f"{bench.chip} {name}: {ms:.3f} ms ({bench.method})", flush=True)
+
+    threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
+    try:
+        errors = {name: future.exception() for name, future in [(x, threads.submit(make, x)) for x in names]}
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        bar.close()
+    if failed := [f"{name}: {error}" for name, error in errors.items() if error]:
+        raise TunerError("; ".join(failed))
+
+
+def unfinished(path: Path, names: Sequence[str], trials: int) -> list[str]:
+    """The workloads whose entries are missing, or were made from fewer trials."""
+    entries = _entries(path)
+    return [name for name in names if entries.get(name, {}).get("trials", -1) < trials]
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())["entries"] if path.exists() else {}
+
+
+def _entry(search: _EntrySearch, sizes: BlockSizes, ms: float) -> dict[str, Any]:
+    return {
+        "problem": dataclasses.asdict(search.programs.attention.problem),
+        "block_sizes": sizes.to_dict(),
+        "ms": round(ms, 4),
+        "method": search.bench.method,
+        "trials": search.trials_made(),
+        "versions": {name: version for name, version in versions().items() if name in ("jax", "libtpu")},
+    }

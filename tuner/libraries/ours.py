@@ -1,0 +1,82 @@
+"""This library's kernels, through `Backend`."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch import autodiff, defaults, passes
+from tuner.libraries.fields import inner_tile
+from tuner.support.errors import TunerError
+from tuner.workload.attention import Attention
+
+
+class Kernels:
+    def __init__(self, attention: Attention, chip: str, interpret: bool) -> None:
+        self._problem, self._chip = attention.problem, chip
+        is_tpu = chip in TPU_CHIPS
+        self._backend: Any = importlib.import_module(
+            "splash_attn.backends.tpu" if is_tpu else "splash_attn.backends.hopper"
+        )
+        if obstacle := self._backend.unsupported(self._problem):
+            raise TunerError(f"the {chip} kernels cannot run this workload: {obstacle}.")
+        self._options = autodiff.Options(
+            attention.scale,
+            attention.soft_cap,
+            implementation="tpu" if is_tpu else "gpu",
+            interpret=interpret,
+        )
+
+    def defaults(self) -> BlockSizes:
+        return self._resolve(None)
+
+    def defaults_from(self, tuned: BlockSizes | None) -> BlockSizes:
+        """What the defaults would be if the chip's table held `tuned`, or nothing."""
+        return self._backend.resolve_block_sizes(None, tuned, self._problem, self._chip)
+
+    def start(self, fused: bool) -> BlockSizes | None:
+        sizes = self.defaults()
+        if sizes.use_fused_bwd_kernel == fused:
+            return sizes
+        backward = [name for name in vars(sizes) if "_dkv" in name or name.endswith(("_dq", "_bwd"))]
+        unset: dict[str, Any] = dict.fromkeys(backward)
+        try:
+            other = self._resolve(dataclasses.replace(sizes, use_fused_bwd_kernel=fused, **unset))
+        except ValueError:
+            return None
+        return other if other.use_fused_bwd_kernel == fused else None
+
+    def search_space(self, kernel: Kernel) -> Mapping[str, Sequence[Any]]:
+        return self._backend.search_space(kernel, self._problem, self._chip)
+
+    def why_invalid(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
+        return self._backend.misfit(kernel, sizes, self._problem, self._chip)
+
+    def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        """The TPU compiler unrolls an inner tile over all of a step's heads."""
+        heads = sizes.heads_per_step if kernel == Kernel.FORWARD else sizes.heads_per_step_bwd
+        return (heads or 1) * math.prod(inner_tile(kernel, sizes)) if self._chip in TPU_CHIPS else 0
+
+    def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
+        return [{}]
+
+    def attend(self, sizes: BlockSizes, inputs: Inputs) -> jax.Array:
+        return self.forward(sizes, inputs).out
+
+    def forward(self, sizes: BlockSizes, inputs: Inputs) -> Outputs:
+        return autodiff.attend(inputs, dataclasses.replace(self._options, block_sizes=sizes))
+
+    def backward(self, sizes: BlockSizes, inputs: Inputs, outputs: Outputs, d_out: jax.Array) -> Gradients:
+        options = dataclasses.replace(self._options, block_sizes=sizes)
+        return passes.backward(inputs, outputs, Cotangents(d_out), options)
+
+    def _resolve(self, requested: BlockSizes | None) -> BlockSizes:
+        tuned = defaults.nearest(self._chip, self._problem)
+        return self._backend.resolve_block_sizes(requested, tuned, self._problem, self._chip)

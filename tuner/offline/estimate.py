@@ -1,0 +1,47 @@
+"""A worker's side of an offline trial."""
+
+from __future__ import annotations
+
+from tuner.offline import compiler, cost_model
+from tuner.programs import copies
+from tuner.programs.builders import Program
+from tuner.programs.jobs import Job, Outcome
+from tuner.support.chips import TPUS
+from tuner.support.errors import ReplayError
+
+
+def run(job: Job, chip: str) -> Outcome:
+    compiler.enter()
+    program = job.build()
+    compiled, options = program.compile_with_fewest_options(
+        lambda options: compiler.compile_for(chip, program.function, program.args, options)
+    )
+    try:
+        times = _modelled(compiled, program, job) if job.use_cost_model else _replayed(compiled, program)
+    except ReplayError as error:
+        return Outcome(failure=f"the replay failed: {error}", replay_failed=True)
+    return Outcome(
+        ms=sum(times.values()),
+        hbm_bytes=compiled.hbm_bytes,
+        temp_hbm_bytes=compiled.temp_hbm_bytes,
+        compiler_options=options,
+        kernel_ms=sum(ms for name, ms in times.items() if compiled.module.find(name).is_kernel),
+        copies=copies.find(compiled.module, times) if job.find_copies else [],
+    )
+
+
+def _replayed(compiled: compiler.Compiled, program: Program) -> dict[str, float]:
+    return compiled.estimate(program.useful_macs).calibrated
+
+
+def _modelled(compiled: compiler.Compiled, program: Program, job: Job) -> dict[str, float]:
+    """XLA's own operations cost their bytes, and the Pallas kernels share the cost model's total."""
+    entry, attention = compiled.module.entry, program.attention
+    works = ("fusion", "copy", "transpose", "reshape", "reduce", "broadcast", "convolution", "pad", "convert")
+    times = {name: compiled.bandwidth_time(name).ms for name, each in entry.items() if each.opcode in works}
+    kernels = [name for name, each in entry.items() if each.is_kernel]
+    if attention is None:
+        return times | {name: compiled.bandwidth_time(name).ms for name in kernels}
+    tpu = TPUS[compiled.chip]
+    total = sum(cost_model.kernel_ms(attention, kernel, job.sizes, tpu) for kernel in program.kernels)
+    return times | {name: total / len(kernels) for name in kernels}

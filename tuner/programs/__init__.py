@@ -1,0 +1,1 @@
+"""What gets compiled, and what is read from the compiled program."""

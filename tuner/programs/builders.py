@@ -1,0 +1,168 @@
+"""The functions that get compiled: one kernel alone, or a whole step in its surroundings."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn.core.backend import TPU_CHIPS, Kernel, Outputs
+from splash_attn.core.block_sizes import BlockSizes
+from tuner import libraries
+from tuner.libraries.fields import step_kernels
+from tuner.workload import producers
+from tuner.workload.attention import Attention
+
+
+class Program(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    """Floats are `jax.ShapeDtypeStruct`s, and integers have their values."""
+    attention: Attention | None = None
+    kernels: Sequence[Kernel] = ()
+    compiler_options: Sequence[Mapping[str, Any]] = ({},)
+    """To try in turn."""
+
+    @property
+    def useful_macs(self) -> int:
+        """The least matrix work that the kernels can do."""
+        if self.attention is None:
+            return 0
+        return self.attention.live_pairs() * sum(map(self.attention.macs_per_pair, self.kernels))
+
+    def compile_with_fewest_options[T](self, compile_: Callable[[Any], T]) -> tuple[T, dict[str, Any]]:
+        *earlier, last = map(dict, self.compiler_options)
+        for options in earlier:
+            try:
+                return compile_(options), options
+            except jax.errors.JaxRuntimeError as error:
+                if "vmem" not in str(error).lower():
+                    raise
+        return compile_(last), last
+
+
+class Programs(Protocol):
+    def build(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Program:
+        """The whole step, unless a `kernel` is named."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionPrograms:
+    attention: Attention
+    chip: str
+    library_name: str = "splash_attn"
+    producer: str = "none"
+    forward_only: bool = False
+    interpret: bool = False
+
+    @property
+    def library(self) -> libraries.Library:
+        return libraries.load(self.library_name, self.attention, self.chip, self.interpret)
+
+    @property
+    def fingerprint(self) -> str:
+        return repr([self.attention.fingerprint, *list(vars(self).values())[1:]])
+
+    def build(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Program:
+        library = self.library
+        kernels = (kernel,) if kernel else step_kernels(sizes.use_fused_bwd_kernel, self.forward_only)
+        options = library.compiler_options(kernels, sizes)
+        if kernel is None:
+            function, args = self._step(library, sizes)
+            return Program(function, args, self.attention, kernels, options)
+        function, args = self._kernel(library, sizes, kernel)
+        return Program(function, args, self.attention, kernels, options[-1:])
+
+    def as_given(self, array: Any) -> Any:
+        """Between `[batch, heads, seq, ...]` and the order that the chip's kernels read directly."""
+        if self.chip in TPU_CHIPS:
+            return array
+        if isinstance(array, jax.ShapeDtypeStruct):
+            batch, heads, seq, dim = array.shape
+            return jax.ShapeDtypeStruct((batch, seq, heads, dim), array.dtype)
+        return array.swapaxes(1, 2)
+
+    def _step(
+        self, library: libraries.Library, sizes: BlockSizes
+    ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        def attend(ids: Any, reorder: Callable[[jax.Array], jax.Array], *qkv: jax.Array) -> jax.Array:
+            q, k, v = map(reorder, qkv)
+            return reorder(library.attend(sizes, self.attention.inputs(q, k, v, ids)))
+
+        def forward(constants: Any, arrays: dict[str, jax.Array]) -> jax.Array:
+            ids, rotation = constants
+            if self.producer == "none":
+                return attend(ids, self.as_given, arrays["q"], arrays["k"], arrays["v"])
+            return producers.layer(
+                self.producer, functools.partial(attend, ids, _swap_heads), arrays | rotation
+            )
+
+        *qkv, out = map(self.as_given, self.attention.shapes())
+        arrays = dict(zip("qkv", qkv, strict=True))
+        if self.producer != "none":
+            arrays, out = producers.layer_shapes(self.attention)
+        rotation = producers.rotation_shapes(self.attention) if "rope" in self.producer else {}
+        args = ((self.attention.segment_ids(), rotation), arrays)
+        return (forward, args) if self.forward_only else (_with_backward(forward), (*args, out))
+
+    def _kernel(
+        self, library: libraries.Library, sizes: BlockSizes, kernel: Kernel
+    ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The compiler drops whichever backward kernel's results are not returned."""
+
+        def run(ids: Any, *arrays: jax.Array) -> Any:
+            q, k, v, out, d_out = map(self.as_given, arrays)
+            inputs = self.attention.inputs(q, k, v, ids)
+            if kernel == Kernel.FORWARD and self.forward_only:
+                return self.as_given(library.attend(sizes, inputs))
+            if kernel == Kernel.FORWARD:
+                outputs = library.forward(sizes, inputs)
+                return self.as_given(outputs.out), outputs.logsumexp
+            # What standard-normal logits give, so that a device works on weights of a realistic size.
+            typical = np.log(self.attention.problem.keys_per_query) + 0.5
+            logsumexp = jnp.full(q.shape[:3], typical, jnp.float32)
+            gradients = library.backward(sizes, inputs, Outputs(out, logsumexp), d_out)
+            wanted = {Kernel.DQ: gradients[:1], Kernel.DKV: gradients[1:]}.get(kernel, gradients)
+            return [self.as_given(gradient) for gradient in wanted]
+
+        q, k, v, out = map(self.as_given, self.attention.shapes())
+        return run, (self.attention.segment_ids(), q, k, v, out, out)
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionPrograms:
+    """A user's `function(block_sizes, *args)`, differentiated with respect to every float in `args`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    forward_only: bool = False
+
+    def build(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Program:
+        leaves, tree = jax.tree.flatten(self.args)
+        floats = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)}
+        others = {i: x for i, x in enumerate(leaves) if i not in floats}
+
+        def forward(others: dict[int, Any], floats: dict[int, Any]) -> Any:
+            merged = others | floats
+            return self.function(sizes, *jax.tree.unflatten(tree, [merged[i] for i in range(len(leaves))]))
+
+        if self.forward_only:
+            return Program(forward, (others, floats))
+        return Program(_with_backward(forward), (others, floats, jax.eval_shape(forward, others, floats)))
+
+
+def _with_backward(forward: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def step(constants: Any, arrays: Any, d_out: Any) -> Any:
+        out, pullback = jax.vjp(functools.partial(forward, constants), arrays)
+        return out, *pullback(d_out)
+
+    return step
+
+
+def _swap_heads(array: jax.Array) -> jax.Array:
+    return array.swapaxes(1, 2)

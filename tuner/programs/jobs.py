@@ -1,0 +1,38 @@
+"""What a worker is asked, and what it answers."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes
+from tuner.programs.builders import Program, Programs
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    programs: Programs
+    sizes: BlockSizes
+    kernel: Kernel | None = None
+    """None for the whole step."""
+    use_cost_model: bool = False
+    find_copies: bool = False
+
+    def build(self) -> Program:
+        return self.programs.build(self.sizes, self.kernel)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Holds only what JSON can, because a study stores it."""
+
+    ms: float = 0.0
+    hbm_bytes: int = 0
+    temp_hbm_bytes: int = 0
+    compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    failure: str | None = None
+    replay_failed: bool = False
+    kernel_ms: float = 0.0
+    """The Pallas kernels' share of `ms`. This and `copies` are filled if the job asks to find copies."""
+    copies: list[dict[str, Any]] = dataclasses.field(default_factory=list)

@@ -1,0 +1,130 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from splash_attn.core.block_sizes import BlockSizes
+from tuner.api.layouts import LayoutCost
+from tuner.api.result import Result
+from tuner.libraries.fields import LAYOUT_FIELDS
+from tuner.search.studies import Trial
+from tuner.support.units import format_bytes
+from tuner.workload.description import Workload
+
+STEP_COLUMNS = ("backward", "ms", "HBM", "")
+
+_UNSEEN = (
+    "Not seen: transposes that a matmul or a kernel does as it loads, copies under 64 KiB or inside loops, "
+    "and moves between HBM and VMEM. The first kind still counts in the total."
+)
+
+
+def describe(workload: Workload) -> str:
+    values = workload.to_dict()
+    implied = {"kv_seq": values["seq"], "head_dim_v": values["head_dim"], "dtype": "bfloat16"}
+    implied |= dict.fromkeys(("batch_shards", "head_shards", "seq_shards"), 1)
+    if workload.seq_shards == 1:
+        implied["seq_strategy"] = workload.seq_strategy
+    shown = {name: value for name, value in values.items() if value not in (None, implied.get(name))}
+    return ", ".join(f"{name} {value}" for name, value in shown.items())
+
+
+def headline(result: Result) -> str:
+    passes = "forward" if result.forward_only else "forward and backward"
+    how = f"estimated by the {result.estimator}" if result.estimator else "measured"
+    around = "" if result.producer == "none" else f" with {result.producer}"
+    memory = format_bytes(result.hbm_bytes)
+    line = f"{result.chip}, {passes}{around}: {result.ms:.4g} ms ({how}) and {memory} of HBM"
+    if result.default.outcome.failure:
+        return f"{line}; the defaults failed."
+    return f"{line}; {result.default.outcome.ms / result.ms:.2f} times the defaults' speed."
+
+
+def step_rows(result: Result) -> list[tuple[str, ...]]:
+    """The front of time against memory, and the defaults."""
+
+    def remarks(trial: Trial) -> str:
+        over = result.hbm_budget is not None and not trial.fits(result.hbm_budget)
+        marks = {
+            "best": trial.sizes == result.block_sizes,
+            "defaults": trial == result.default,
+            "over budget": over,
+        }
+        return ", ".join(name for name, applies in marks.items() if applies)
+
+    shown = [trial for trial in result.steps if trial in result.front or trial == result.default]
+    return [
+        (result.form(trial), f"{trial.outcome.ms:.4g}", format_bytes(trial.outcome.hbm_bytes), remarks(trial))
+        for trial in sorted(shown, key=lambda trial: trial.outcome.ms)
+    ]
+
+
+def settings(result: Result) -> list[str]:
+    """What to paste."""
+    if result.kernel != "jax":
+        return [repr(result.block_sizes)]
+    sizes = result.block_sizes.to_dict()
+    # JAX refuses dq sizes beside a fused backward, while MaxText wants a number for each.
+    unused = dict.fromkeys(("block_q_dq", "block_kv_dq") if sizes["use_fused_bwd_kernel"] else ())
+    lines = [repr(BlockSizes.from_dict(sizes | unused)), "", "For MaxText:"]
+    lines.append(" ".join(f"sa_{name}={value}" for name, value in sizes.items()))
+    if result.compiler_flags:
+        return [
+            *lines,
+            "",
+            "These sizes need:",
+            f'export LIBTPU_INIT_ARGS="$LIBTPU_INIT_ARGS {" ".join(result.compiler_flags)}"',
+        ]
+    return [*lines, "", "They need no compiler flag."]
+
+
+def of_search(result: Result) -> str:
+    reasons = collections.Counter(str(trial.outcome.failure)[:100] for trial in result.failures)
+    failures = [f"  {count} x {reason}" for reason, count in reasons.most_common(5)]
+    tally = f"{len(result.trials)} trials, of which {len(result.failures)} failed{':' if failures else '.'}"
+    front = table([STEP_COLUMNS, *step_rows(result)])
+    return "\n".join(
+        [describe(result.workload), "", *front, "", tally, *failures, headline(result), "", *settings(result)]
+    )
+
+
+def of_layouts(costs: Sequence[LayoutCost]) -> str:
+    """`costs` holds the fastest first."""
+    lines = []
+    rows: list[Sequence[str]] = [
+        ("q", "k", "v", "copies", "copied", "copy ms", "fused", "kernel ms", "total ms", "temporary HBM")
+    ]
+    for cost in costs:
+        layouts = [getattr(cost.block_sizes, name).name for name in LAYOUT_FIELDS]
+        count = sum(not copy.fused for copy in cost.copies)
+        copied = (str(count), format_bytes(cost.copy_bytes), f"{cost.copy_ms:.3f}")
+        times = (f"{cost.kernel_ms:.3f}", f"{cost.ms:.3f}")
+        rows.append(
+            (
+                *layouts,
+                *copied,
+                format_bytes(cost.fused_transpose_bytes),
+                *times,
+                format_bytes(cost.temp_hbm_bytes),
+            )
+        )
+        details = [
+            (
+                *(copy.tensor, f"{copy.from_layout} -> {copy.to_layout}", format_bytes(copy.bytes)),
+                f"fused into an operation of {copy.ms:.3f} ms" if copy.fused else f"{copy.ms:.3f} ms",
+            )
+            for copy in cost.copies
+        ]
+        if details:
+            lines += ["q {}, k {}, v {}".format(*layouts), *(f"  {line}" for line in table(details)), ""]
+    how = f"estimated by the {costs[0].estimator}" if costs[0].estimator else "measured"
+    return "\n".join(
+        [*lines, *table(rows), "", f"Times are {how}. {_UNSEEN}", "", "Best:", repr(costs[0].block_sizes)]
+    )
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""Where trials run: worker processes, and timing on an attached device."""

@@ -1,0 +1,72 @@
+"""Checks a full-size step against plain attention, at a cost that is linear in its length."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn.backends import reference
+from splash_attn.core.backend import Inputs
+from splash_attn.masks.pattern import Pattern
+from tuner.programs.builders import AttentionPrograms
+
+_ROWS = 64
+_TOLERANCE = 0.02
+"""Of the root mean square. Rounding to bfloat16 gives a tenth of this, and a wrong tile far more."""
+
+
+def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequence[Any]) -> str | None:
+    """Compares a sample of query rows, in the last head group of the last batch row.
+
+    The cotangent is zero elsewhere, so those rows also make up the whole of dk and dv.
+    """
+    attention, (constants, arrays, *cotangent) = programs.attention, args
+    rows = np.unique(np.linspace(0, attention.pattern.q_len - 1, _ROWS).astype(np.int32))
+    heads = range(attention.q_heads - attention.q_heads // attention.kv_heads, attention.q_heads)
+    allowed = np.stack([attention.mask_rows(head, rows) for head in heads])[None]
+    is_jax = programs.library_name == "jax"
+    scale = 1.0 if is_jax else attention.scale
+
+    @jax.jit
+    def prepared(arrays: dict[str, jax.Array], cotangent: list[jax.Array]) -> Any:
+        # JAX's kernel takes q scaled, and leaves junk in a row that sees no key.
+        q = arrays["q"] * jnp.asarray(attention.scale / scale, arrays["q"].dtype)
+        is_sampled = np.isin(
+            np.arange(attention.pattern.q_len), rows[allowed.any(-1).all((0, 1)) | (not is_jax)]
+        )
+        kept = [jnp.where(programs.as_given(is_sampled[None, None, :, None]), x, 0) for x in cotangent]
+        return arrays | {"q": q}, *kept
+
+    def sampled(name: str, array: jax.Array) -> jax.Array:
+        last = programs.as_given(array)[-1:].astype(jnp.float32)
+        return last[:, -1:] if name in "kv" else last[:, heads.start :, rows]
+
+    # XLA would spend longer tuning the reference's matmuls than the whole check takes.
+    @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+    def errors(results: Any, arrays: dict[str, jax.Array], *cotangent: jax.Array) -> dict[str, jax.Array]:
+        def plain(arrays: dict[str, jax.Array]) -> jax.Array:
+            pattern = Pattern(len(rows), attention.pattern.kv_len, dense=jnp.asarray(allowed))
+            inputs = Inputs(arrays["q"], arrays["k"], arrays["v"], pattern)
+            return reference.attention(inputs, scale, attention.soft_cap).out
+
+        out, pullback = jax.vjp(plain, {name: sampled(name, x) for name, x in arrays.items()})
+        actual = sampled("out", results[0] if cotangent else results)
+        pairs = {"the output": (jnp.where(allowed.any(-1, keepdims=True) | (not is_jax), actual, 0), out)}
+        for name, wanted in (pullback(sampled("out", cotangent[0]))[0] if cotangent else {}).items():
+            pairs[f"d{name}"] = sampled(name, results[1][name]), wanted
+        return {name: _rms(x - wanted) / (_rms(wanted) + 1e-6) for name, (x, wanted) in pairs.items()}
+
+    inputs = prepared(arrays, cotangent)
+    for name, error in jax.device_get(errors(step(constants, *inputs), *inputs)).items():
+        if not error <= _TOLERANCE:
+            return f"{name} differs from the reference by {error:.1%}"
+    return None
+
+
+def _rms(array: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.mean(array**2))

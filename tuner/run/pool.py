@@ -1,0 +1,146 @@
+"""Worker processes, so that a hang or a crash costs one trial and the caller's JAX is never set up."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tuner.support.errors import TunerError
+
+
+class WorkerError(TunerError):
+    """A call raised, hung or took its process down."""
+
+
+class _Process(NamedTuple):
+    handle: subprocess.Popen[bytes]
+    connection: Connection
+    scratch: Path
+
+
+class Worker:
+    """Starts at its first call, and again after one that it did not survive."""
+
+    def __init__(self, environment: Mapping[str, str], timeout_s: float) -> None:
+        self._environment, self._timeout_s = environment, timeout_s
+        self._process: _Process | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def call[T](self, function: Callable[..., T], *args: Any) -> T:
+        request = dumps((function, args))
+        handle, connection, scratch = self._started()
+        try:
+            connection.send_bytes(request)
+            if not connection.poll(self._timeout_s):
+                self._stop()
+                raise WorkerError(f"hung: no answer in {self._timeout_s:g} s")
+            result, failure = connection.recv()
+        except (EOFError, OSError):
+            reason = _crash_reason(handle, scratch / "log")
+            self._stop()
+            raise WorkerError(reason) from None
+        if failure is not None:
+            raise WorkerError(failure)
+        return result
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _started(self) -> _Process:
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the search was stopped")
+            self._process = self._process or self._start()
+            return self._process
+
+    def _start(self) -> _Process:
+        ours, theirs = multiprocessing.Pipe()
+        scratch = Path(tempfile.mkdtemp(prefix="splash-tune-"))
+        paths = dict.fromkeys(("TMPDIR", "SPLASH_TUNE_SCRATCH"), str(scratch))
+        paths["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        with theirs, (scratch / "log").open("wb") as log:
+            handle = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tuner.run.worker", str(theirs.fileno())],
+                env={**os.environ, **self._environment, **paths},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,  # Ctrl-C is for the search to handle.
+            )
+        return _Process(handle, ours, scratch)
+
+    def _stop(self) -> None:
+        with self._lock:
+            process, self._process = self._process, None
+        if process is not None:
+            process.handle.kill()
+            process.handle.wait()
+            shutil.rmtree(process.scratch, ignore_errors=True)
+
+
+class Pool:
+    def __init__(self, size: int, environment: Mapping[str, str], timeout_s: float) -> None:
+        self._workers = [Worker(environment, timeout_s) for _ in range(size)]
+        self._idle = list(self._workers)
+        self._changed = threading.Condition()
+        self._reserved: list[Worker] = []
+
+    @contextlib.contextmanager
+    def lease(self, only: Worker | None = None) -> Iterator[Worker]:
+        """The most recently used idle worker, so that no more start than are needed."""
+
+        def available() -> list[Worker]:
+            return [each for each in self._idle if (each is only if only else each not in self._reserved)]
+
+        with self._changed:
+            self._reserved += [only] if only else []
+            worker = self._changed.wait_for(available)[-1]
+            self._idle.remove(worker)
+            if only:
+                self._reserved.remove(only)
+        try:
+            yield worker
+        finally:
+            with self._changed:
+                self._idle.append(worker)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
+def dumps(value: object) -> bytes:
+    """cloudpickle, where it is installed, also carries lambdas and what a script or notebook defines."""
+    try:
+        import cloudpickle
+    except ImportError:
+        return pickle.dumps(value)
+    return cloudpickle.dumps(value)
+
+
+def _crash_reason(handle: subprocess.Popen[bytes], log: Path) -> str:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        handle.wait(5)
+    code = handle.returncode
+    how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+    lines = []
+    with contextlib.suppress(OSError):
+        lines = log.read_text(errors="replace").strip().splitlines()
+    fatal = [line for line in lines if line[:1] == "F" and line[1:5].isdigit()] or lines
+    return f"crashed ({how})" + (f": {fatal[-1][:300]}" if fatal else "")

@@ -1,0 +1,1 @@
+"""What to try next, where trials are stored, and which one wins."""

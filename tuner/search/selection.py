@@ -1,0 +1,68 @@
+"""Picks the winner among a finished search's steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+
+from tuner.programs.jobs import Job, Outcome
+from tuner.run.bench import DeviceBench
+from tuner.search.stages import Search
+from tuner.search.studies import Trial
+from tuner.support.errors import NothingFits, TunerError
+from tuner.support.units import format_bytes
+
+_FINALISTS = 3
+_CONTENDS_WITHIN = 1.1
+_ROUNDS = 3
+_NOISE = 1.015
+"""How much faster than the defaults a measurement must be, to be believed."""
+
+
+def winner(search: Search) -> Trial:
+    """On a device, the finalists are timed again in turn, and the winner must match the reference."""
+    ranked = _ranked(search)
+    if not isinstance(search.bench, DeviceBench):
+        return ranked[0]
+    close = [
+        trial for trial in ranked[:_FINALISTS] if trial.outcome.ms <= _CONTENDS_WITHIN * ranked[0].outcome.ms
+    ]
+    finalists = [trial for trial in ranked if trial in close or trial.sizes == search.defaults]
+    if len(finalists) > 1:
+        finalists = _timed_in_turn(search, finalists)
+    for trial in sorted(
+        finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes == search.defaults else 1)
+    ):
+        bare = dataclasses.replace(search.programs, producer="none")
+        if (wrong := search.bench.check(Job(bare, trial.sizes))) is None:
+            return trial
+        search.step_study.add(trial.sizes, Outcome(failure=wrong))
+    return winner(search)
+
+
+def _timed_in_turn(search: Search, finalists: list[Trial]) -> list[Trial]:
+    """So that a drift in the device's clock or temperature falls on all alike."""
+    rounds = [[search.bench.run(search.job(trial.sizes)) for trial in finalists] for _ in range(_ROUNDS)]
+    timed = []
+    for trial, outcomes in zip(finalists, zip(*rounds, strict=True), strict=True):
+        outcome = next((outcome for outcome in outcomes if outcome.failure), None)
+        outcome = outcome or dataclasses.replace(outcomes[0], ms=statistics.median(x.ms for x in outcomes))
+        search.step_study.add(trial.sizes, outcome)
+        timed.append(trial._replace(outcome=outcome))
+    return [trial for trial in timed if trial.fits(search.limits.hbm_budget)]
+
+
+def _ranked(search: Search) -> list[Trial]:
+    """The steps that fit, the fastest first. The defaults win a tie."""
+    steps, budget = search.step_study.trials(), search.limits.hbm_budget
+    if fitting := [trial for trial in steps if trial.fits(budget)]:
+        return sorted(fitting, key=lambda trial: (trial.outcome.ms, trial.sizes != search.defaults))
+    if working := [trial for trial in steps if trial.fits(math.inf)]:
+        smallest = min(trial.outcome.hbm_bytes for trial in working)
+        raise NothingFits(
+            f"nothing fits an HBM budget of {format_bytes(budget)}; the smallest that would is "
+            f"{format_bytes(smallest)} ({smallest} bytes).",
+            smallest,
+        )
+    raise TunerError(f"every configuration failed. The first: {steps[0].outcome.failure}")

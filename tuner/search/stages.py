@@ -1,0 +1,229 @@
+"""The search: the defaults, then layouts, then each kernel apart, then the whole step from the best parts."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import itertools
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import optuna
+
+from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from tuner.libraries.fields import LAYOUT_FIELDS, step_kernels
+from tuner.programs.builders import AttentionPrograms
+from tuner.programs.jobs import Job, Outcome
+from tuner.run.bench import Bench, versions
+from tuner.search.space import Space, space_of
+from tuner.search.studies import (
+    Goal,
+    KernelStudy,
+    StepStudy,
+    Trial,
+    fastest_steps,
+    study_name,
+    timing_revisions,
+)
+
+_SHARES = {Kernel.FORWARD: 3.0, Kernel.FUSED: 3.0, Kernel.DKV: 2.5, Kernel.DQ: 1.5}
+"""Of the trials. The form of the backward pass that starts behind gets a third as many."""
+_LAYOUT_FLIPS = ("qkv", "qk", "v", "q", "k", "qv", "kv")
+_ASSEMBLY_ATTEMPTS = 4
+
+
+class Limits(NamedTuple):
+    trials: int
+    hbm_budget: float = math.inf
+    timeout_s: float = math.inf
+    seed: int = 0
+    layouts: bool = True
+    """Whether to search them."""
+    both_forms: bool = True
+    """Whether to also search the form of the backward pass that the defaults do not use."""
+    front: bool = True
+    """Whether to also build the steps that cannot win, but show what more or less memory would give."""
+
+
+class Search:
+    def __init__(
+        self, bench: Bench, programs: AttentionPrograms, storage: optuna.storages.BaseStorage, limits: Limits
+    ) -> None:
+        self.bench, self.programs, self.limits = bench, programs, limits
+        self.on_progress: Callable[[int], object] = lambda trials_done: None
+        self.uses_cost_model = False
+        self._storage, self._library = storage, programs.library
+        self.defaults = self._library.defaults()
+        *self._outdated_revisions, self._revision = timing_revisions(bench.chip, bench.method)
+        self.step_study = StepStudy(storage, self._study_name("step"))
+        self.studies: dict[Kernel, KernelStudy] = {}
+        self._started = time.monotonic()
+
+    def run(self) -> None:
+        """Afterwards `step_study` holds every contender, the defaults among them."""
+        starts = self._try_defaults()
+        leader = min(starts, key=self._rank).sizes
+        leader, spent = self._choose_layouts(leader)
+        layouts = {name: getattr(leader, name) for name in LAYOUT_FIELDS}
+        forms = [dataclasses.replace(start.sizes, **layouts) for start in starts]
+        self._open_studies(forms)
+        shares = {
+            kernel: _SHARES[kernel] / (1 if kernel in self._kernels(leader) else 3) for kernel in self.studies
+        }
+        self._search_kernels(shares, spent)
+        self._assemble(forms)
+
+    def trials(self) -> list[Trial]:
+        return [
+            trial for study in self.studies.values() for trial in study.trials()
+        ] + self.step_study.trials()
+
+    def steps(self, wanted: Iterable[BlockSizes]) -> list[Trial]:
+        """Compiles those that the study does not hold yet."""
+        wanted = list(dict.fromkeys(wanted))
+        known = {trial.sizes for trial in self.step_study.trials()}
+        running = {self.bench.submit(self.job(sizes)): sizes for sizes in wanted if sizes not in known}
+        for future in concurrent.futures.as_completed(running):
+            self.step_study.add(running[future], future.result())
+        trials = {trial.sizes: trial for trial in self.step_study.trials()}
+        return [trials[sizes] for sizes in wanted]
+
+    def job(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Job:
+        return Job(self.programs, sizes, kernel, self.uses_cost_model)
+
+    def _try_defaults(self) -> list[Trial]:
+        """One step for each form of the backward pass. If the replay cannot read these, it is not used."""
+        has_other = self.limits.both_forms and not self.programs.forward_only
+        other = self._library.start(not self.defaults.use_fused_bwd_kernel) if has_other else None
+        trials = self._starts(other)
+        if unread := next((trial.outcome for trial in trials if trial.outcome.replay_failed), None):
+            warnings.warn(
+                f"{unread.failure}. A plain cost model ranks instead; its times are rough.", stacklevel=2
+            )
+            self.uses_cost_model = True
+            self.step_study = StepStudy(self._storage, self._study_name("step"))
+            return self._starts(other)
+        return trials
+
+    def _starts(self, other_form: BlockSizes | None) -> list[Trial]:
+        starts = [self._start_like(sizes) for sizes in (self.defaults, other_form) if sizes]
+        return self.steps([*starts, self.defaults])[: len(starts)]
+
+    def _start_like(self, sizes: BlockSizes) -> BlockSizes:
+        """A study whose times are outdated hands on its fastest step with this form of the backward pass."""
+        for revision in reversed(self._outdated_revisions):
+            for earlier in fastest_steps(self._storage, study_name("step", revision, *self._identity())):
+                if earlier.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel:
+                    return earlier
+        return self.step_study.start_like(sizes)
+
+    def _open_studies(self, forms: Sequence[BlockSizes]) -> None:
+        goal = Goal(self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s)
+        for base in forms:
+            for kernel in self._kernels(base):
+                if kernel not in self.studies:
+                    space = self._space(kernel, base)
+                    name = self._study_name(kernel, space)
+                    self.studies[kernel] = KernelStudy(self._storage, name, space, goal)
+
+    def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
+        return space_of(self._library, kernel, base)
+
+    def _choose_layouts(self, start: BlockSizes) -> tuple[BlockSizes, int]:
+        """On the whole step, since layouts act mostly through the copies around the kernels."""
+        if not self.limits.layouts or self.bench.chip not in TPU_CHIPS:
+            return start, 0
+        flipped = [_flip(start, operands) for operands in _LAYOUT_FLIPS[: self.limits.trials // 10]]
+        tried = self.steps([start])
+        for batch in itertools.batched(flipped, self.bench.jobs):
+            if self._time_used() < 0.25:
+                tried += self.steps(batch)
+                self.on_progress(len(tried) - 1)
+        return min(tried, key=self._rank).sizes, len(tried) - 1
+
+    def _search_kernels(self, shares: dict[Kernel, float], spent_before: int) -> None:
+        """Gives each free worker a trial of the kernel that is furthest behind its share."""
+        running: dict[concurrent.futures.Future[Outcome], Callable[[Outcome | None], None]] = {}
+        try:
+            while True:
+                spent = {kernel: study.spent() for kernel, study in self.studies.items()}
+                total = spent_before + sum(spent.values())
+                self.on_progress(total - len(running))
+                unfinished = [kernel for kernel, study in self.studies.items() if not study.is_exhausted()]
+                may_start = unfinished and total < self.limits.trials and self._time_used() < 1
+                # A trial learns nothing from those still running, so few run at once for one kernel.
+                if may_start and len(running) < min(self.bench.jobs, 2 * len(unfinished)):
+                    kernel = min(unfinished, key=lambda kernel: (spent[kernel] + 1) / shares[kernel])
+                    sizes, finish = self.studies[kernel].ask()
+                    running[self.bench.submit(self.job(sizes, kernel))] = finish
+                elif running:
+                    future = next(concurrent.futures.as_completed(running))
+                    outcome = future.result()
+                    running.pop(future)(outcome)
+                else:
+                    return
+        finally:
+            for finish in running.values():
+                finish(None)
+
+    def _assemble(self, forms: Sequence[BlockSizes]) -> None:
+        """A kernel alone takes a little less memory than its step, so an overshoot tightens the limit."""
+        budget = self.limits.hbm_budget
+        limits = dict.fromkeys(forms, budget)
+        extremes = [self._best_parts(form, limit)[0] for form in forms for limit in (math.inf, 0)]
+        for _ in range(_ASSEMBLY_ATTEMPTS):
+            picks = {form: self._best_parts(form, limit) for form, limit in limits.items()}
+            wanted = [sizes for sizes, _ in picks.values()] + (extremes if self.limits.front else [])
+            fitting = {trial.sizes for trial in self.steps(wanted) if trial.fits(budget)}
+            limits = {form: largest - 1 for form, (sizes, largest) in picks.items() if sizes not in fitting}
+        if limits:
+            self.steps(extremes)
+
+    def _best_parts(self, form: BlockSizes, limit: float) -> tuple[BlockSizes, int]:
+        """Each kernel's fastest trial within `limit`, or else its smallest; and the most that any took."""
+        sizes, largest = form, 0
+        for kernel in self._kernels(form):
+            space = self.studies[kernel].space
+            options = []
+            for trial in self.studies[kernel].trials():
+                merged = space.sizes(
+                    {name: getattr(trial.sizes, name) for name in space.candidates[0]}, sizes
+                )
+                if trial.outcome.failure is None and self._library.why_invalid(kernel, merged) is None:
+                    options.append((trial.outcome, merged))
+            if options:
+                least = min(outcome.hbm_bytes for outcome, _ in options)
+                within = [option for option in options if option[0].hbm_bytes <= max(limit, least * 1.002)]
+                outcome, sizes = min(within, key=lambda option: option[0].ms)
+                largest = max(largest, outcome.hbm_bytes)
+        return sizes, largest
+
+    def _rank(self, trial: Trial) -> tuple[Any, ...]:
+        """The fastest that fits, or else the smallest."""
+        outcome = trial.outcome
+        return outcome.failure is not None, max(outcome.hbm_bytes, self.limits.hbm_budget), outcome.ms
+
+    def _kernels(self, sizes: BlockSizes) -> tuple[Kernel, ...]:
+        return step_kernels(sizes.use_fused_bwd_kernel, self.programs.forward_only)
+
+    def _time_used(self) -> float:
+        return (time.monotonic() - self._started) / self.limits.timeout_s
+
+    def _study_name(self, stage: str, *more: object) -> str:
+        return study_name(stage, self._revision, *self._identity(), *more)
+
+    def _identity(self) -> tuple[object, ...]:
+        libraries = {name: version for name, version in versions().items() if name in ("jax", "libtpu")}
+        how = (self.bench.method, self.bench.device_kind, self.uses_cost_model)
+        return self.programs.fingerprint, libraries, how
+
+
+def _flip(sizes: BlockSizes, operands: str) -> BlockSizes:
+    other = {QKVLayout.HEAD_DIM_MINOR: QKVLayout.SEQ_MINOR, QKVLayout.SEQ_MINOR: QKVLayout.HEAD_DIM_MINOR}
+    names = [f"{operand}_layout" for operand in operands]
+    changes: dict[str, Any] = {name: other[getattr(sizes, name)] for name in names}
+    return dataclasses.replace(sizes, **changes)

@@ -1,0 +1,234 @@
+"""Trials in Optuna's storage, where they outlive a run and can be shared between machines."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from splash_attn.core.block_sizes import BlockSizes
+from tuner.programs.jobs import Outcome
+from tuner.search import surrogate
+from tuner.search.space import Space
+from tuner.support.errors import TunerError
+
+IN_MEMORY = ":memory:"
+
+FIRST_TIMINGS = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
+RETIMINGS = {
+    "matrix waits": {("v5e", "measured"), *((chip, "estimated") for chip in ("v4", "v5e", "v5p", "7x"))},
+    "unpadded Hopper kernels": {("h100", "measured")},
+}
+"""Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are."""
+
+
+class Trial(NamedTuple):
+    stage: str
+    """A kernel's name, or "step" for the forward and backward passes together."""
+    sizes: BlockSizes
+    outcome: Outcome
+
+    def fits(self, budget: float) -> bool:
+        return self.outcome.failure is None and self.outcome.hbm_bytes <= budget
+
+
+def open_storage(location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
+    """An Optuna URL, the path of an SQLite file, `IN_MEMORY`, or None for a file in the user's cache."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    if location == IN_MEMORY:
+        return optuna.storages.InMemoryStorage()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "splash-attn" / "studies.db"
+    url = os.fspath(location or cache)
+    try:
+        if "://" not in url:
+            path = Path(url).expanduser().absolute()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            url = f"sqlite:///{path}"
+        patience = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
+        return optuna.storages.get_storage(optuna.storages.RDBStorage(url, engine_kwargs=patience))
+    except Exception as error:  # Each database driver has errors of its own.
+        shown = url.rpartition("@")[2]  # Never a password.
+        reason = str(error.__cause__ or error).partition("\n")[0].replace(url, shown)
+        raise TunerError(
+            f"storage {shown} cannot be opened ({reason}); give a file or an Optuna URL."
+        ) from None
+
+
+def timing_revisions(chip: str, method: str) -> list[str]:
+    """Oldest first."""
+    return [FIRST_TIMINGS, *(name for name, outdated in RETIMINGS.items() if (chip, method) in outdated)]
+
+
+def study_name(stage: str, revision: str, *identity: object) -> str:
+    """Trials are reused only where the workload, the libraries and the timing revision are all the same."""
+    digest = hashlib.sha256(repr((revision, identity)).encode()).hexdigest()
+    return f"splash-tune/{stage}/{digest[:16]}"
+
+
+def fastest_steps(storage: optuna.storages.BaseStorage, name: str) -> list[BlockSizes]:
+    """A step study's configurations, the fastest first. Empty if there is no such study."""
+    try:
+        trials = _finished("step", optuna.load_study(storage=storage, study_name=name))
+    except KeyError:
+        return []
+    return [x.sizes for x in sorted(trials, key=lambda trial: trial.outcome.ms) if x.fits(math.inf)]
+
+
+class StepStudy:
+    """Whole steps, which the search names outright."""
+
+    def __init__(self, storage: optuna.storages.BaseStorage, name: str) -> None:
+        self._study = optuna.create_study(storage=storage, study_name=name, load_if_exists=True)
+        self._added: set[BlockSizes] = set()
+
+    def trials(self) -> list[Trial]:
+        """The latest word on each configuration.
+
+        An earlier run's failures are left out, and so tried again: their cause may have passed.
+        """
+        latest = {trial.sizes: trial for trial in _finished("step", self._study)}
+        return [trial for trial in latest.values() if not trial.outcome.failure or trial.sizes in self._added]
+
+    def start_like(self, sizes: BlockSizes) -> BlockSizes:
+        """Where the first run began with this form of the backward pass, or `sizes` in the first run.
+
+        The kernels' studies grow from there, so they resume even after the defaults have changed.
+        """
+        recorded = (trial.sizes for trial in _finished("step", self._study))
+        return next((x for x in recorded if x.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel), sizes)
+
+    def add(self, sizes: BlockSizes, outcome: Outcome) -> None:
+        self._added.add(sizes)
+        _finish(self._study, self._study.ask(), sizes, outcome)
+
+
+class KernelStudy(optuna.samplers.BaseSampler):
+    """One kernel's study, and its sampler: every choice is among the candidates that are left."""
+
+    def __init__(self, storage: optuna.storages.BaseStorage, name: str, space: Space, goal: Goal) -> None:
+        self.space, self._goal = space, goal
+        self._rows = {_key(values): row for row, values in enumerate(space.candidates)}
+        columns = {name: [values[name] for values in space.candidates] for name in space.candidates[0]}
+        self._distributions: dict[str, optuna.distributions.BaseDistribution] = {
+            name: optuna.distributions.CategoricalDistribution(list(dict.fromkeys(column)))
+            for name, column in columns.items()
+        }
+        self._points = np.log2([_with_typical_for_none(column) for column in columns.values()]).T
+        self._study = optuna.create_study(storage=storage, study_name=name, sampler=self, load_if_exists=True)
+        for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            if _is_abandoned(trial):
+                self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+
+    def trials(self) -> list[Trial]:
+        return _finished(self.space.kernel.value, self._study)
+
+    def spent(self) -> int:
+        """Trials made or running under this budget. Those made under another inform the search for free."""
+        return sum(trial.user_attrs.get("budget") == str(self._goal.budget) for trial in self._claimed())
+
+    def is_exhausted(self) -> bool:
+        return len({self._row(trial) for trial in self._claimed()} - {None}) == len(self._rows)
+
+    def ask(self) -> tuple[BlockSizes, Callable[[Outcome | None], None]]:
+        """Sizes to try, and the function that takes their outcome, or None if the trial was cut short."""
+        trial = self._study.ask(self._distributions)
+        owner = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "expires": time.time() + self._goal.lease_s,
+        }
+        trial.set_user_attr("owner", owner)
+        trial.set_user_attr("budget", str(self._goal.budget))
+        sizes = self.space.sizes(trial.params)
+        return sizes, functools.partial(_finish, self._study, trial, sizes)
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:
+        return self._distributions
+
+    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
+        claimed = {row: each for each in self._claimed() if (row := self._row(each)) is not None}
+        costs = {row: self._cost(each) for row, each in claimed.items() if "outcome" in each.user_attrs}
+        if len(claimed) == len(self._rows):  # Another machine has just taken the last one.
+            return self.space.candidates[0]
+        rng = np.random.default_rng([self._goal.seed, len(claimed)])
+        return self.space.candidates[surrogate.propose(self._points, costs, set(claimed) - set(costs), rng)]
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
+    ) -> Any:
+        return self.space.candidates[0][param_name]
+
+    def _claimed(self) -> list[FrozenTrial]:
+        trials = self._study.get_trials(deepcopy=False)
+        return [each for each in trials if each.state == TrialState.RUNNING or "outcome" in each.user_attrs]
+
+    def _row(self, trial: FrozenTrial) -> int | None:
+        return self._rows.get(_key(trial.params))
+
+    def _cost(self, trial: FrozenTrial) -> float:
+        """Overshooting the budget counts as being slow, the more so the further over."""
+        outcome = Outcome(**trial.user_attrs["outcome"])
+        if outcome.failure is not None:
+            return math.inf
+        excess = outcome.hbm_bytes / self._goal.budget
+        return math.log(outcome.ms) + (0.5 + 4 * math.log(excess) if excess > 1 else 0)
+
+
+class Goal(NamedTuple):
+    budget: float
+    seed: int
+    lease_s: float
+    """How long another machine waits for a trial before it takes it for lost."""
+
+
+def _finish(study: optuna.Study, trial: optuna.Trial, sizes: BlockSizes, outcome: Outcome | None) -> None:
+    if outcome is not None:
+        trial.set_user_attr("block_sizes", sizes.to_dict())
+        trial.set_user_attr("outcome", dataclasses.asdict(outcome))
+    if outcome is None or outcome.failure is not None:
+        study.tell(trial, state=TrialState.FAIL, skip_if_finished=True)
+    else:
+        study.tell(trial, outcome.ms, skip_if_finished=True)
+
+
+def _finished(stage: str, study: optuna.Study) -> list[Trial]:
+    return [
+        Trial(
+            stage, BlockSizes.from_dict(each.user_attrs["block_sizes"]), Outcome(**each.user_attrs["outcome"])
+        )
+        for each in study.get_trials(deepcopy=False)
+        if "outcome" in each.user_attrs
+    ]
+
+
+def _is_abandoned(trial: FrozenTrial) -> bool:
+    if (owner := trial.user_attrs.get("owner")) is None:
+        return trial.datetime_start is None or time.time() - trial.datetime_start.timestamp() > 60
+    if owner["host"] == socket.gethostname():
+        try:
+            os.kill(owner["pid"], 0)
+        except ProcessLookupError:
+            return True
+        except PermissionError:
+            pass
+    return time.time() > owner["expires"]
+
+
+def _key(values: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(sorted(values.items()))
+
+
+def _with_typical_for_none(column: list[Any]) -> list[float]:
+    typical = float(np.median([value for value in column if value] or [1]))
+    return [value or typical for value in column]

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, units, files and the chips."""

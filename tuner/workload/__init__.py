@@ -1,0 +1,1 @@
+"""What to tune: the user's description of a call, and one chip's share of it."""

@@ -1,0 +1,176 @@
+"""The attention call to tune, as a user describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from splash_attn.masks import ChunkedCausalMask, Mask, frozen, to_pattern
+from splash_attn.masks.base import is_mask
+from splash_attn.masks.pattern import Band, Pattern
+from tuner.support.errors import TunerError
+from tuner.support.units import parse_count
+from tuner.workload.attention import Attention
+
+MASKS = ("full", "causal", "window", "chunked", "packed")
+SEQ_STRATEGIES = ("ring", "all_gather")
+DTYPES = ("bfloat16", "float16", "float32")
+
+_COUNTS = (
+    *("batch", "seq", "q_heads", "head_dim", "kv_heads", "head_dim_v", "kv_seq", "window", "chunk"),
+    *("batch_shards", "head_shards", "seq_shards"),
+)
+MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents"}
+_SYNONYMS = {
+    **dict.fromkeys(("none", "dense", "bidirectional"), "full"),
+    **dict.fromkeys(("local", "sliding", "sliding_window"), "window"),
+    **dict.fromkeys(("documents", "docs", "packed_docs", "packed_documents"), "packed"),
+    **{"chunk": "chunked", "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"},
+    **{"fp32": "float32", "f32": "float32", "allgather": "all_gather", "proj": "projection"},
+    **dict.fromkeys(("qk_norm", "qknorm", "qknorm_rope", "norm_rope"), "qk_norm_rope"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Sizes are those of the whole call, before any sharding. Counts may be text such as `"8k"`.
+
+    Attributes:
+      mask: One of `MASKS`, or any `Mask`. Every named mask but `"full"` is causal, and `window`, `chunk`
+        and `documents` each narrow it further.
+      window: The keys that a query sees, its own included.
+      chunk: The length of the runs that attention stays within.
+      documents: The lengths packed into each row, repeated until it is full. They become traced segment ids.
+      seq_strategy: How keys reach the queries when `seq_shards` is above 1.
+    """
+
+    batch: int = 1
+    seq: int
+    q_heads: int
+    head_dim: int
+    kv_heads: int | None = None
+    head_dim_v: int | None = None
+    kv_seq: int | None = None
+    dtype: str = "bfloat16"
+    mask: str | Mask = "causal"
+    window: int | None = None
+    chunk: int | None = None
+    documents: Sequence[int] | None = None
+    soft_cap: float | None = None
+    batch_shards: int = 1
+    head_shards: int = 1
+    seq_shards: int = 1
+    seq_strategy: str = "ring"
+
+    def __post_init__(self) -> None:
+        values = {name: parse_count(name, x) for name in _COUNTS if (x := getattr(self, name)) is not None}
+        for name, fallback in (("kv_heads", "q_heads"), ("head_dim_v", "head_dim"), ("kv_seq", "seq")):
+            values.setdefault(name, values[fallback])
+        vars(self).update(
+            values,
+            dtype=choice("dtype", getattr(self.dtype, "__name__", self.dtype), DTYPES),
+            seq_strategy=choice("seq_strategy", self.seq_strategy, SEQ_STRATEGIES),
+        )
+        if isinstance(self.mask, str):
+            vars(self).update(mask=choice("mask", self.mask, MASKS))
+        if self.documents is not None:
+            vars(self).update(documents=tuple(parse_count("documents", x) for x in self.documents))
+        self._check_sizes()
+        self._check_mask()
+
+    def per_chip(self) -> Attention:
+        """The block that the slowest chip runs: the last queries when keys are gathered, and one step on
+        the diagonal in a ring."""
+        q_heads, q_len = self.q_heads // self.head_shards, self.seq // self.seq_shards
+        is_ring = self.seq_strategy == "ring"
+        kv_len = self._kv_len // self.seq_shards if is_ring else self._kv_len
+        first_query = 0 if is_ring else self.seq - q_len
+        ids = None
+        if self.documents:
+            row = np.repeat(np.arange(len(self.documents), dtype=np.int32), self.documents)
+            repeat, position = np.divmod(np.arange(kv_len, dtype=np.int32), len(row))
+            ids = repeat * len(self.documents) + row[position]
+        return Attention(
+            batch=self.batch // self.batch_shards,
+            q_heads=q_heads,
+            kv_heads=q_heads // math.gcd(q_heads, self.q_heads // (self.kv_heads or 1)),
+            head_dim=self.head_dim,
+            head_dim_v=self.head_dim_v or self.head_dim,
+            dtype=self.dtype,
+            pattern=self._pattern(slice(first_query, first_query + q_len), kv_len, q_heads),
+            document_ids=None if ids is None else (ids[first_query:][:q_len], ids),
+            soft_cap=self.soft_cap,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON. A `Mask` appears by its type."""
+        mask = self.mask if isinstance(self.mask, str) else type(self.mask).__name__
+        return vars(self) | {"mask": mask, "documents": self.documents and list(self.documents)}
+
+    @property
+    def _kv_len(self) -> int:
+        return self.kv_seq or self.seq
+
+    def _pattern(self, rows: slice, kv_len: int, heads: int) -> Pattern:
+        q_len, shift = rows.stop - rows.start, rows.start
+        if not isinstance(self.mask, str):
+            whole = to_pattern(self.mask)
+        elif self.chunk:
+            whole = to_pattern(ChunkedCausalMask((rows.stop, kv_len), self.chunk))
+        else:
+            whole = Pattern(rows.stop, kv_len, Band(high=None if self.mask == "full" else 0))
+        band = whole.band.intersect(Band(1 - self.window, 0)) if self.window else whole.band
+        band = Band(*(None if bound is None else bound + shift for bound in (band.low, band.high)))
+        fixed = tuple(_block(mask, rows, kv_len) for mask in whole.fixed[:heads])
+        return Pattern(q_len, kv_len, band.within(q_len, kv_len), fixed)
+
+    def _check_sizes(self) -> None:
+        for part, whole in (
+            *(("kv_heads", "q_heads"), ("batch_shards", "batch"), ("head_shards", "q_heads")),
+            *(("seq_shards", "seq"), ("seq_shards", "kv_seq")),
+        ):
+            if getattr(self, whole) % getattr(self, part):
+                raise TunerError(f"{part}={getattr(self, part)} must divide {whole}={getattr(self, whole)}.")
+        if self.soft_cap is not None and not 0 < self.soft_cap < math.inf:
+            raise TunerError(f"soft_cap must be positive, not {self.soft_cap}; leave it out for no cap.")
+        if self.documents and self.seq != self.kv_seq:
+            raise TunerError("documents need as many keys as queries; leave kv_seq out.")
+        if self.documents and sum(self.documents) > self.seq:
+            raise TunerError(f"documents add up to {sum(self.documents)} tokens, more than seq={self.seq}.")
+
+    def _check_mask(self) -> None:
+        if isinstance(self.mask, str):
+            if (needed := MASK_PARAMETERS.get(self.mask)) and not getattr(self, needed):
+                raise TunerError(f"the {self.mask} mask needs a size, such as --{needed} 1k.")
+            if self.mask == "full" and (self.window or self.chunk):
+                raise TunerError("window and chunk are causal; leave them out, or choose another mask.")
+            return
+        if not is_mask(self.mask):
+            raise TunerError(f"mask must be a Mask or one of {', '.join(MASKS)}, not {type(self.mask)}.")
+        pairs = (self.seq, self.kv_seq)
+        if tuple(self.mask.shape) not in (pairs, (1, *pairs), (self.q_heads, *pairs)):
+            raise TunerError(f"mask has shape {tuple(self.mask.shape)}, but seq and kv_seq need {pairs}.")
+        if self.chunk:
+            raise TunerError("chunk applies to named masks; use `mask & ChunkedCausalMask(...)`.")
+
+
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    """Forgives case, hyphens and common other names."""
+    text = str(value).strip().lower().replace("-", "_").replace("+", "_")
+    if (found := _SYNONYMS.get(text, text) if text not in allowed else text) not in allowed:
+        raise TunerError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+    return found
+
+
+def _block(mask: Any, rows: slice, kv_len: int) -> frozen.FrozenMask:
+    if mask.shape[0] != rows.stop - rows.start:
+        mask = mask.rows(rows)
+    if mask.shape[1] == kv_len:
+        return mask
+    if isinstance(mask, frozen.Runs):
+        return frozen.Runs(mask.start, mask.stop, kv_len)
+    return frozen.scan((mask.shape[0], kv_len), lambda strip: mask[strip, :kv_len])
