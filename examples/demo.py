@@ -1,4 +1,7 @@
-"""Tunes SmolLM2-135M's attention for a TPU v6e that is not there, then runs and checks the kernels."""
+"""Tunes SmolLM2-135M's attention for a TPU v6e that is not there, then runs and checks the kernels.
+
+With libtpu the tuner compiles each candidate for the chip. Without it, it models them.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,6 @@ import numpy as np
 
 import splash_attn
 import tuner
-from splash_attn.backends import reference
-from splash_attn.core.backend import Inputs
-from splash_attn.masks import to_pattern
 
 SEQ, Q_HEADS, KV_HEADS, HEAD_DIM = 2048, 9, 3, 64
 TUNED = Path("build/demo-tuned.json")
@@ -31,9 +31,7 @@ def tune() -> splash_attn.BlockSizes:
 
 
 def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    pattern = to_pattern(splash_attn.CausalMask((SEQ, SEQ)))
-    inputs = Inputs(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), pattern)
-    return reference.attention(inputs, HEAD_DIM**-0.5).out.swapaxes(1, 2)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="xla")
 
 
 def output_and_gradients(attention: Callable[..., jax.Array], arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -41,11 +39,11 @@ def output_and_gradients(attention: Callable[..., jax.Array], arrays: list[np.nd
         out, pull_back = jax.vjp(attention, q, k, v)
         return out, *pull_back(d_out)
 
-    return [np.asarray(result, np.float64) for result in jax.jit(step)(*arrays)]
+    return [np.asarray(result, np.float32) for result in jax.jit(step)(*arrays)]
 
 
 def check(sizes: splash_attn.BlockSizes) -> bool:
-    """Against float64, the kernels may have at most twice the error of plain attention in bfloat16."""
+    """Against `jax.nn` in float32, the kernels may have at most twice its own error in bfloat16."""
 
     def kernels(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return splash_attn.dot_product_attention(q, k, v, is_causal=True, block_sizes=sizes, interpret=True)
@@ -54,8 +52,7 @@ def check(sizes: splash_attn.BlockSizes) -> bool:
     shapes = [(1, SEQ, heads, HEAD_DIM) for heads in (Q_HEADS, KV_HEADS, KV_HEADS, Q_HEADS)]
     arrays = [random.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes]
     ours, plain = output_and_gradients(kernels, arrays), output_and_gradients(plain_attention, arrays)
-    with jax.enable_x64(True):
-        exact = output_and_gradients(plain_attention, [array.astype(np.float64) for array in arrays])
+    exact = output_and_gradients(plain_attention, [array.astype(np.float32) for array in arrays])
     print("Largest error   kernels   plain attention")
     passed = []
     for name, wanted, *results in zip(("out", "dq", "dk", "dv"), exact, ours, plain, strict=True):

@@ -1,62 +1,64 @@
 #!/usr/bin/env bash
-# Installs the project into .venv, finding or fetching Python 3.12 or later first.
-# Usage: scripts/setup.sh [EXTRA]      PYTHON chooses the interpreter.
+# Installs the environment of a make target.
+# Usage: scripts/setup.sh [demo|dev|oldest-jax|newest-jax]      PYTHON chooses the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-extra=${1:-}
+name=${1:-demo}
+known_good=(--constraint constraints.txt)
 
-is_usable() {
-  "$1" -c 'import ensurepip, sys, venv; sys.exit(sys.version_info < (3, 12))' 2>/dev/null
+use_venv() {
+  venv=$1
+  bash scripts/make_venv.sh "$venv"
 }
 
-installed_python() {
-  local candidate
-  for candidate in python3 python3.{12..15} "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.*/bin/python3 \
-    .tools/python/*/bin/python3 .tools/conda/bin/python3; do
-    if is_usable "$candidate"; then
-      echo "$candidate"
-      return
-    fi
-  done
-  return 1
+pip_install() {
+  "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@"
 }
 
-fetch_with_uv() {
-  python3 -m pip install --quiet --upgrade --target .tools/uv uv &&
-    UV_HTTP_RETRIES=0 .tools/uv/bin/uv python install --no-bin --install-dir .tools/python 3.12
-}
-
-fetch_with_conda() {
-  local tool
-  for tool in micromamba mamba conda; do
-    if command -v "$tool" >/dev/null; then
-      "$tool" create --yes --quiet --prefix "$PWD/.tools/conda" --override-channels --channel conda-forge python=3.12
-      return
-    fi
-  done
-  return 1
-}
-
-fail() {
-  echo "$1" >&2
-  exit 1
-}
-
-if ! .venv/bin/python -m pip --version >/dev/null 2>&1 || ! is_usable .venv/bin/python; then
-  if [[ -n ${PYTHON:-} ]]; then
-    is_usable "$PYTHON" || fail "PYTHON=$PYTHON is not Python 3.12 or later with the venv module."
-  elif ! PYTHON=$(installed_python); then
-    echo "No Python 3.12 or later is installed. Fetching one into .tools/."
-    fetch_with_uv || fetch_with_conda || true
-    PYTHON=$(installed_python) || fail "Could not fetch Python. Install 3.12 or later, or set PYTHON to one."
+# Installs only if the arguments, or a file that lists requirements, changed since the last time.
+install() {
+  local wanted stamp
+  stamp=$venv/installed-$(cksum <<<"$*" | cut -d' ' -f1)
+  wanted=$(cat pyproject.toml constraints.txt | cksum)
+  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+    echo "Installing into $venv/: $*"
+    pip_install "$@"
+    echo "$wanted" >"$stamp"
   fi
-  "$PYTHON" -m venv --clear .venv
-fi
+}
 
-installed=.venv/pyproject${extra:+-$extra}.toml
-if ! cmp --silent pyproject.toml "$installed"; then
-  echo "Installing splash-attn${extra:+[$extra]} into .venv/."
-  .venv/bin/python -m pip install --quiet --no-compile --editable ".${extra:+[$extra]}"
-  cp pyproject.toml "$installed"
-fi
+# For the compilers, which some platforms and registries lack. Usage: try_install WHAT CONSEQUENCE PIP_ARGUMENTS...
+try_install() {
+  local log=$venv/$1.log
+  if ! install "${@:3}" "${known_good[@]}" --retries 1 >"$log" 2>&1; then
+    echo "$1 could not be installed (see $log), so $2."
+  fi
+}
+
+case $name in
+demo)
+  use_venv .venv
+  install --editable . "${known_good[@]}"
+  try_install libtpu "the tuner models the chip instead of compiling for it" "jax[tpu]"
+  ;;
+dev)
+  use_venv .venv
+  install --editable ".[dev]" "${known_good[@]}"
+  try_install libtpu "the tests that compile for a TPU are skipped" "jax[tpu]"
+  try_install ptxas "the tests that compile for a Hopper GPU are skipped" --editable ".[ptxas]"
+  ;;
+oldest-jax)
+  use_venv .venv-oldest-jax
+  install --editable ".[test]" "jax==$(sed -n 's/^dependencies = \["jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)"
+  ;;
+newest-jax)
+  use_venv .venv-newest-jax
+  install --editable ".[test]"
+  pip_install --upgrade jax
+  ;;
+*)
+  echo "There is no environment named $name: see the top of $0." >&2
+  exit 2
+  ;;
+esac

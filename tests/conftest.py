@@ -2,14 +2,26 @@
 the tests whose compiler or chip is missing."""
 
 import glob
+import importlib.metadata
 import importlib.util
 import os
 from typing import NamedTuple
 
 import pytest
 
+
+def is_installed(*modules):
+    try:
+        return all(map(importlib.util.find_spec, modules))
+    except ModuleNotFoundError:  # A parent package is missing.
+        return False
+
+
 HAS_TPU = bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
-HAS_GPU = os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("jax_plugins") is not None
+# The `ptxas` extra brings the CUDA 12 plugin without the libraries that running on a GPU takes.
+HAS_GPU = os.path.exists("/dev/nvidiactl") and (
+    is_installed("jax_plugins.xla_cuda13") or is_installed("jax_plugins.xla_cuda12", "nvidia.cublas")
+)
 
 if not HAS_TPU:
     OFFLINE = {
@@ -34,13 +46,6 @@ class Compiler(NamedTuple):
     extra: str
 
     @property
-    def is_installed(self):
-        try:
-            return all(map(importlib.util.find_spec, self.modules))
-        except ModuleNotFoundError:  # A parent package is missing.
-            return False
-
-    @property
     def variable(self):
         return f"SPLASH_ATTN_REQUIRE_{self.marker.upper()}"
 
@@ -62,7 +67,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a Hopper GPU")
     for compiler in COMPILERS:
-        if item.get_closest_marker(compiler.marker) and not compiler.is_installed:
+        if item.get_closest_marker(compiler.marker) and not is_installed(*compiler.modules):
             if os.environ.get(compiler.variable, "") not in ("", "0"):
                 pytest.fail(f"{compiler.variable} is set, but {compiler.reason}", pytrace=False)
             pytest.skip(compiler.reason)
@@ -78,3 +83,7 @@ def pytest_terminal_summary(terminalreporter):
                 f"{count} skipped because {compiler.reason}. {compiler.variable}=1 makes them fail.",
                 yellow=True,
             )
+
+
+def pytest_report_header():
+    return f"jax {importlib.metadata.version('jax')}"

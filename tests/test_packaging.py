@@ -1,14 +1,22 @@
 """The package as a user gets it: built, installed and run away from the checkout."""
 
+import json
 import os
+import re
+import shlex
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+import splash_attn
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 CALL = """
 import sys, numpy, splash_attn
 from jax._src import xla_bridge
@@ -47,15 +55,41 @@ def test_the_unpacked_wheel_runs_and_importing_it_touches_no_device(wheel, tmp_p
     assert Path(location).is_relative_to(tmp_path) and float(total) == 64
 
 
+def test_the_wheel_the_package_and_the_changelog_name_one_version(wheel):
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[1]
+    assert wheel.name.split("-")[1] == splash_attn.__version__ == newest
+
+
+def test_the_plain_install_needs_no_compiler():
+    assert [text for text in PROJECT["dependencies"] if Requirement(text).extras or "libtpu" in text] == []
+
+
+def test_every_requirement_has_a_floor_and_its_known_good_version_meets_it():
+    lines = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
+    known_good = dict(line.split("==") for line in lines if line and not line.startswith("#"))
+    for group, texts in {"plain": PROJECT["dependencies"], **PROJECT["optional-dependencies"]}.items():
+        for requirement in map(Requirement, texts):
+            if requirement.name != PROJECT["name"]:
+                assert [bound.operator for bound in requirement.specifier] == [">="], requirement
+                # No make target installs the benchmarks' peers.
+                assert group == "benchmarks" or known_good[requirement.name] in requirement.specifier
+
+
+def readme_tune_command():
+    text = (ROOT / "README.md").read_text(encoding="utf-8").replace("\\\n", "")
+    return shlex.split(re.search(r"^splash-tune --chip .*", text, re.MULTILINE)[0], comments=True)
+
+
 @pytest.mark.slow
 def test_installs_from_a_wheel_and_from_a_git_url_into_a_fresh_environment(wheel, tmp_path):
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     tools = tmp_path / "venv" / "bin"
-    tune = ["--chip", "v5e", "--seq", "256", "--q-heads", "1", "--head-dim", "128", "--forward-only"]
+    program, *arguments = readme_tune_command()
+    result = tmp_path / arguments[arguments.index("--out") + 1]
     for number, source in enumerate((wheel, f"git+{ROOT.as_uri()}")):
         run(tools / "pip", "install", "--no-compile", source, cwd=tmp_path)
         assert "site-packages" in run(tools / "python", "-c", CALL, cwd=tmp_path)
-        options = ["--trials", "1", "--jobs", "1", "--out", f"{number}.json"]
-        run(tools / "splash-tune", *tune, *options, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path / str(number)))
-        assert (tmp_path / f"{number}.json").is_file()
+        run(tools / program, *arguments, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path / str(number)))
+        assert json.loads(result.read_bytes())["method"] == "modelled"
+        result.unlink()
         run(tools / "pip", "uninstall", "--yes", "splash-attn", cwd=tmp_path)

@@ -1,0 +1,86 @@
+"""The Hopper kernels pass through the real ptxas with their default block sizes, and gain no spills."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import splash_attn
+from tests.backends.hopper import ptxas
+
+pytestmark = pytest.mark.ptxas
+
+
+class Call(NamedTuple):
+    q: tuple[int, int, int, int]
+    kv_heads: int
+    options: dict
+    """A `ShapeDtypeStruct` stands for a traced array."""
+    kv_len: int | None = None
+    head_dim_v: int | None = None
+    backward: bool = True
+
+
+def ints(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def window(keys, **options):
+    return {"local_window_size": (keys - 1, 0), **options}
+
+
+CAUSAL = {"is_causal": True}
+SINKS = jax.ShapeDtypeStruct((64,), jnp.float32)
+CALLS = {
+    "llama-causal": Call((2, 8192, 32, 128), 8, CAUSAL),
+    "dit-full": Call((4, 4096, 16, 128), 16, {}),
+    "gpt2-d64": Call((16, 2048, 16, 64), 16, CAUSAL),
+    "mla-192": Call((1, 8192, 32, 192), 32, CAUSAL, head_dim_v=128),
+    "gemma2-softcap": Call((2, 8192, 16, 256), 8, window(4096, logits_soft_cap=50.0)),
+    "oss-window": Call((4, 8192, 64, 64), 8, window(128, sinks=SINKS)),
+    "packed-docs": Call((2, 16384, 32, 128), 8, CAUSAL | {"segment_ids": ints(2, 16384)}),
+    "decode": Call((64, 1, 32, 128), 8, {"key_value_seq_lengths": ints(64)}, kv_len=4096, backward=False),
+}
+SLOW_CALLS = {
+    "gemma3-window": Call((1, 32768, 32, 128), 16, window(1024)),
+    "short-causal": Call((64, 512, 16, 128), 16, CAUSAL),
+    "short-full": Call((64, 256, 16, 64), 16, {}),
+    "short-grouped": Call((32, 512, 32, 128), 4, CAUSAL),
+    "ungrouped-window": Call((8, 4096, 16, 64), 16, window(128)),
+    "siglip-72": Call((32, 729, 16, 72), 16, {}),
+    "phi-96": Call((2, 4096, 32, 96), 32, CAUSAL),
+    "mqa-256": Call((2, 8192, 8, 256), 1, CAUSAL),
+    "mask-array": Call((2, 2048, 16, 128), 16, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
+}
+
+# Bytes of spill stores a thread, by call and kernel, under the ptxas of constraints.txt. The rest have none.
+KNOWN_SPILLS = {}
+
+
+def program(call):
+    batch, q_len, _, head_dim = call.q
+    keys = (batch, call.kv_len or q_len, call.kv_heads)
+    shapes = call.q, (*keys, head_dim), (*keys, call.head_dim_v or head_dim)
+    traced = {name: x for name, x in call.options.items() if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def step(qkv, traced):
+        def attend(*qkv):
+            return splash_attn.dot_product_attention(*qkv, implementation="gpu", **call.options | traced)
+
+        if not call.backward:
+            return attend(*qkv)
+        out, pull_back = jax.vjp(attend, *qkv)
+        return out, pull_back(out)
+
+    return step, ([jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes], traced)
+
+
+@pytest.mark.parametrize("name", [*CALLS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_CALLS)])
+def test_compiles_with_no_new_spills(name, monkeypatch, capfd):
+    call = (CALLS | SLOW_CALLS)[name]
+    compiled, report = ptxas.compile_for_h100(*program(call), monkeypatch, capfd)
+    spills = ptxas.spilled_bytes(report)
+    assert len(spills) == compiled.as_text().count('custom_call_target="mosaic_gpu') > call.backward, report
+    assert {kernel: size for kernel, size in spills if size > KNOWN_SPILLS.get((name, kernel), 0)} == {}
+    assert "are serialized" not in report, "ptxas made each WGMMA wait for the one before"
