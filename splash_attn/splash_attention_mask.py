@@ -6,13 +6,30 @@ from splash_attn.masks.arrays import (
     make_local_attention_mask,
     make_random_mask,
 )
-from splash_attn.masks.base import FullMask, LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
-from splash_attn.masks.computable import CausalMask, ChunkedCausalMask, LocalMask, _ComputableMask
+from splash_attn.masks.base import (
+    FullMask,
+    LogicalAnd,
+    LogicalOr,
+    Mask,
+    MultiHeadMask,
+    NumpyMask,
+    _fill_slice,
+)
+from splash_attn.masks.computable import (
+    CausalMask,
+    ChunkedCausalMask,
+    ComputableMask,
+    IntervalMask,
+    LocalMask,
+    _ComputableMask,
+)
 
 __all__ = [
     "CausalMask",
     "ChunkedCausalMask",
+    "ComputableMask",
     "FullMask",
+    "IntervalMask",
     "LocalMask",
     "LogicalAnd",
     "LogicalOr",
@@ -20,6 +37,7 @@ __all__ = [
     "MultiHeadMask",
     "NumpyMask",
     "_ComputableMask",
+    "_fill_slice",
     "make_causal_mask",
     "make_chunk_attention_mask",
     "make_local_attention_mask",

@@ -7,13 +7,21 @@ from splash_attn.masks.arrays import (
     make_random_mask,
 )
 from splash_attn.masks.base import FullMask, LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
-from splash_attn.masks.computable import CausalMask, ChunkedCausalMask, LocalMask
+from splash_attn.masks.computable import (
+    CausalMask,
+    ChunkedCausalMask,
+    ComputableMask,
+    IntervalMask,
+    LocalMask,
+)
 from splash_attn.masks.lowering import to_pattern
 
 __all__ = [
     "CausalMask",
     "ChunkedCausalMask",
+    "ComputableMask",
     "FullMask",
+    "IntervalMask",
     "LocalMask",
     "LogicalAnd",
     "LogicalOr",

@@ -198,12 +198,17 @@ class MultiHeadMask(Mask):
 
 
 def is_mask(value: object) -> bool:
-    """True for our masks and for those of JAX's splash package."""
-    return isinstance(value, Mask) or any(is_from_jax(cls) for cls in type(value).__mro__)
+    """True for our masks, and for those of JAX's splash package and its forks, such as tokamax's."""
+    return isinstance(value, Mask) or any(map(_is_from_splash_package, type(value).__mro__))
 
 
 def is_from_jax(cls: type) -> bool:
-    return cls.__module__ == "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask"
+    """In these, a mask class means what ours of the same name does."""
+    return _is_from_splash_package(cls) and cls.__module__.partition(".")[0] in ("jax", "tokamax", "maxtext")
+
+
+def _is_from_splash_package(cls: type) -> bool:
+    return cls.__module__.rpartition(".")[2] == "splash_attention_mask"
 
 
 def checked_shape(shape: Any) -> tuple[int, int]:
@@ -217,3 +222,11 @@ def positions(idx: Any, shape: tuple[int, ...]) -> list[np.ndarray]:
     if not isinstance(idx, tuple) or len(idx) != 2 or not all(isinstance(part, slice) for part in idx):
         raise NotImplementedError(f"Index a mask with two slices, as in mask[:8, :], not with {idx}.")
     return [np.arange(*part.indices(length), dtype=np.int32) for part, length in zip(idx, shape, strict=True)]
+
+
+def _fill_slice(inp_slice: slice, size: int) -> slice:
+    """The slice with its `start` and `stop` spelled out. MaxText's masks call JAX's helper of this name."""
+    start, stop, step = inp_slice.indices(size)
+    if step != 1:
+        raise ValueError(f"This mask takes slices with a step of 1, not {inp_slice}.")
+    return slice(start, stop)

@@ -14,14 +14,20 @@ from splash_attn.masks.pattern import Band
 from splash_attn.support.checks import integer
 
 
-class _ComputableMask(Mask):
+class ComputableMask(Mask):
     """The pairs for which `mask_function(query_positions[:, None], key_positions[None, :])` is true.
 
-    Row `i` is the query at position `q_sequence[i]`. Replace `q_sequence` when the queries are reordered.
+    The function runs on the host, on NumPy arrays. A prefix of 16 tokens that every query sees:
+
+        ComputableMask((1024, 1024), lambda query, key: (key <= query) | (key < 16))
+
+    Row `i` is the query at position `q_sequence[i]`. Replace `q_sequence` when the queries are reordered,
+    and set `kv_sequence` when the keys are.
     """
 
     _shape: tuple[int, int]
     q_sequence: np.ndarray
+    kv_sequence: np.ndarray | None = None
     mask_function: Callable[..., Any]
 
     def __init__(
@@ -38,36 +44,41 @@ class _ComputableMask(Mask):
 
     def __getitem__(self, idx: Any) -> np.ndarray:
         rows, keys = positions(idx, self.shape)
+        if self.kv_sequence is not None:
+            keys = _checked_positions("kv_sequence", self.kv_sequence, self.shape[1])[keys]
         pairs = np.asarray(self.mask_function(self._query_positions()[rows, None], keys[None, :]))
         shape = (len(rows), len(keys))
         return pairs if pairs.shape == shape else np.broadcast_to(pairs, shape).copy()
 
     def _query_positions(self) -> np.ndarray:
-        sequence = np.asarray(self.q_sequence)
-        if sequence.shape != self.shape[:1] or sequence.dtype.kind not in "iu":
-            given = f"{sequence.dtype}{list(sequence.shape)}"
-            raise ValueError(
-                f"q_sequence must be int[{self.shape[0]}], one position a query, but it is {given}."
-            )
-        return sequence
+        return _checked_positions("q_sequence", self.q_sequence, self.shape[0])
 
     def _scan(self) -> FrozenMask:
         """Remembered while no attribute changes: a scan visits every pair, and each layer would repeat it."""
         attributes = {name: value for name, value in vars(self).items() if name != "_last_scan"}
-        old_attributes, old_positions, frozen = vars(self).get("_last_scan", ({}, None, None))
+        sequences = self.q_sequence, self.kv_sequence  # Arrays can also change in place.
+        old_attributes, old_sequences, frozen = vars(self).get("_last_scan", ({}, (None, None), None))
         is_unchanged = all(old_attributes.get(name) is value for name, value in attributes.items())
-        if not (is_unchanged and np.array_equal(old_positions, self.q_sequence)):
+        if not (is_unchanged and all(map(np.array_equal, old_sequences, sequences))):
             frozen = super()._scan()
-            vars(self)["_last_scan"] = (attributes, copy.copy(self.q_sequence), frozen)
+            vars(self)["_last_scan"] = (attributes, copy.deepcopy(sequences), frozen)
         return frozen
 
 
-class _IntervalMask(_ComputableMask):
-    """A built-in mask, whose `_interval` says which keys each query position sees."""
+class IntervalMask(ComputableMask):
+    """A mask in which each query sees one run of keys, so that scheduling it never visits the pairs.
 
-    _parameters: ClassVar[tuple[str, ...]]
+    A subclass defines `interval`:
 
-    def __init__(self, shape: tuple[int, int], shard_count: int) -> None:
+        class PrefixMask(IntervalMask):
+            def interval(self, queries):
+                return 0, np.maximum(queries + 1, 16)
+    """
+
+    _parameters: ClassVar[tuple[str, ...]] = ()
+    """The attributes that the repr shows, and that set apart two masks' hashes."""
+
+    def __init__(self, shape: tuple[int, int], shard_count: int = 1) -> None:
         super().__init__(shape, self.mask_function, shard_count)
         del self.mask_function  # The method serves: a bound one would go on reading the original of a copy.
 
@@ -75,25 +86,41 @@ class _IntervalMask(_ComputableMask):
         start, stop = self._interval(q_ids.astype(np.int64) if isinstance(q_ids, np.ndarray) else q_ids)
         return (kv_ids >= start) & (kv_ids < stop)
 
+    def interval(self, queries: Any) -> tuple[Any, Any]:
+        """The first key of each query position, and one past its last. Both broadcast to `queries`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `interval`.")
+
     def _interval(self, queries: Any) -> tuple[Any, Any]:
-        raise NotImplementedError
+        """`interval`'s former name, which a subclass may still override."""
+        return type(self).interval(self, queries)  # Such a subclass may have an attribute named `interval`.
+
+    def _row_intervals(self) -> tuple[np.ndarray, np.ndarray]:
+        queries = self._query_positions().astype(np.int64)
+        start, stop = (np.broadcast_to(bound, queries.shape) for bound in self._interval(queries))
+        return start, stop
 
     def _is_as_built(self) -> bool:
-        has_own_function = getattr(self.mask_function, "__func__", None) is _IntervalMask.mask_function
-        return has_own_function and type(self).__getitem__ is _ComputableMask.__getitem__
+        has_own_function = getattr(self.mask_function, "__func__", None) is IntervalMask.mask_function
+        return has_own_function and type(self).__getitem__ is ComputableMask.__getitem__
 
     def _runs(self) -> Runs | None:
-        if not self._is_as_built():
+        if not self._is_as_built() or self.kv_sequence is not None:
             return None
-        return Runs(*self._interval(self._query_positions().astype(np.int64)), kv_len=self.shape[1])
+        return Runs(*self._row_intervals(), kv_len=self.shape[1])
 
     def _identity(self) -> tuple[Any, ...]:
         return (type(self), self.shape, *(getattr(self, name) for name in self._parameters))
 
     def __eq__(self, other: object) -> bool:
-        if not (isinstance(other, _IntervalMask) and self._is_as_built() and other._is_as_built()):
+        if not (isinstance(other, IntervalMask) and self._is_as_built() and other._is_as_built()):
             return self is other
-        return self._identity() == other._identity() and np.array_equal(self.q_sequence, other.q_sequence)
+        return self._identity() == other._identity() and all(
+            map(np.array_equal, self._contents(), other._contents())
+        )
+
+    def _contents(self) -> tuple[Any, ...]:
+        """The intervals are among them, since a subclass may compute those from any attribute."""
+        return self.q_sequence, self.kv_sequence, *self._row_intervals()
 
     def __hash__(self) -> int:
         return hash(self._identity())
@@ -103,7 +130,7 @@ class _IntervalMask(_ComputableMask):
         return f"{type(self).__name__}({self.shape}{parameters})"
 
 
-class CausalMask(_IntervalMask):
+class CausalMask(IntervalMask):
     """Query `i` sees the keys up to and including `i + offset`."""
 
     _parameters = ("offset",)
@@ -112,11 +139,11 @@ class CausalMask(_IntervalMask):
         self.offset = integer("offset", offset)
         super().__init__(shape, shard_count)
 
-    def _interval(self, queries: Any) -> tuple[Any, Any]:
+    def interval(self, queries: Any) -> tuple[Any, Any]:
         return Band(high=self.offset).key_intervals(queries, self.shape[1])
 
 
-class LocalMask(_IntervalMask):
+class LocalMask(IntervalMask):
     """With `window_size=(left, right)`, query `i` sees the keys `i + offset - left` to `i + offset + right`.
 
     Both ends are included, and None leaves that side open.
@@ -135,11 +162,11 @@ class LocalMask(_IntervalMask):
         self.offset = integer("offset", offset)
         super().__init__(shape, shard_count)
 
-    def _interval(self, queries: Any) -> tuple[Any, Any]:
+    def interval(self, queries: Any) -> tuple[Any, Any]:
         return window_band(self.window_size, self.offset).key_intervals(queries, self.shape[1])
 
 
-class ChunkedCausalMask(_IntervalMask):
+class ChunkedCausalMask(IntervalMask):
     """Causal within each run of `chunk_size` positions, and nothing across them."""
 
     _parameters = ("chunk_size",)
@@ -148,8 +175,20 @@ class ChunkedCausalMask(_IntervalMask):
         self.chunk_size = integer("chunk_size", chunk_size, 1)
         super().__init__(shape, shard_count)
 
-    def _interval(self, queries: Any) -> tuple[Any, Any]:
+    def interval(self, queries: Any) -> tuple[Any, Any]:
         return queries - queries % self.chunk_size, queries + 1
+
+
+# The names that JAX gives the first, and that the first release gave both.
+_ComputableMask, _IntervalMask = ComputableMask, IntervalMask
+
+
+def _checked_positions(name: str, sequence: Any, length: int) -> np.ndarray:
+    sequence = np.asarray(sequence)
+    if sequence.shape != (length,) or sequence.dtype.kind not in "iu":
+        given = f"{sequence.dtype}{list(sequence.shape)}"
+        raise ValueError(f"{name} must be int[{length}], one position a token, but it is {given}.")
+    return sequence
 
 
 def checked_window(name: str, window: Any) -> tuple[int | None, int | None]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as theirs
 
 from splash_attn import splash_attention_mask as ours
-from splash_attn.masks import tiles, to_pattern
+from splash_attn.masks import computable, tiles, to_pattern
 from splash_attn.masks.pattern import Band, TileKind
 
 SHAPE = (200, 300)
@@ -89,7 +89,7 @@ def test_masks_match_jax_and_lower_to_their_own_pairs(recipe, shape, blocks):
         (ours.LocalMask(SHAPE, (sys.maxsize, 0), 0), Band(high=0)),
         (ours.MultiHeadMask([ours.CausalMask(SHAPE), ours.LocalMask(SHAPE, (None, 0), 0)]), Band(high=0)),
         (np.stack([ours.make_causal_mask(SHAPE)] * 2), Band(high=0)),
-        (ours._ComputableMask(SHAPE, lambda q, kv: abs(q - kv) < 4), Band(-3, 3)),
+        (ours.ComputableMask(SHAPE, lambda q, kv: abs(q - kv) < 4), Band(-3, 3)),
     ],
 )
 def test_whatever_is_a_band_becomes_one(mask, band):
@@ -142,7 +142,7 @@ def test_inherited_equality_cannot_confuse_two_masks():
 
 def test_a_predicate_is_scanned_once_and_again_after_a_change():
     calls = []
-    mask = ours._ComputableMask((64, 64), lambda q, kv: calls.append(1) or q >= kv)
+    mask = ours.ComputableMask((64, 64), lambda q, kv: calls.append(1) or q >= kv)
     assert to_pattern(mask) == to_pattern(mask) and len(calls) == 1
     mask.q_sequence += 3
     assert to_pattern(mask).band == Band(high=3)
@@ -150,11 +150,56 @@ def test_a_predicate_is_scanned_once_and_again_after_a_change():
 
 def test_a_combination_is_scanned_once_and_again_after_a_change():
     calls = []
-    strided = ours._ComputableMask((64, 64), lambda q, kv: calls.append(1) or (q - kv) % 3 == 0)
+    strided = ours.ComputableMask((64, 64), lambda q, kv: calls.append(1) or (q - kv) % 3 == 0)
     causal = ours.CausalMask((64, 64))
     assert to_pattern(strided & causal) == to_pattern(strided & causal) and len(calls) == 1
     causal.offset = 5
     assert np.array_equal(to_pattern(strided & causal).fixed[0][:, :], strided[:, :] & causal[:, :])
+
+
+class Prefix(ours.IntervalMask):
+    def __init__(self, shape, prefix):
+        super().__init__(shape)
+        self.prefix = prefix
+
+    def interval(self, queries):
+        return 0, np.maximum(queries + 1, self.prefix)
+
+
+class PrefixUnderFormerNames(computable._IntervalMask):
+    _parameters = ("interval",)
+
+    def __init__(self, shape, interval):
+        super().__init__(shape, 1)
+        self.interval = interval
+
+    def _interval(self, queries):
+        return 0 * queries, np.maximum(queries + 1, self.interval)
+
+
+@pytest.mark.parametrize("kind", [Prefix, PrefixUnderFormerNames])
+def test_an_interval_mask_needs_only_its_intervals(kind):
+    expected = ours.make_causal_mask(SHAPE) | (np.arange(SHAPE[1]) < 16)
+    np.testing.assert_array_equal(kind(SHAPE, 16)[:, :], expected)
+    np.testing.assert_array_equal(pairs_of(to_pattern(kind(SHAPE, 16))), expected)
+    assert kind(SHAPE, 16) == kind(SHAPE, 16) != kind(SHAPE, 17)
+    assert kind((2**20, 2**20), 16).key_intervals().stop[[0, -1]].tolist() == [16, 2**20]
+
+
+@pytest.mark.parametrize("mask", [ours.CausalMask(SHAPE), ours._ComputableMask(SHAPE, np.greater_equal)])
+def test_reordered_keys(mask):
+    in_order, mask = mask, copy.copy(mask)
+    to_pattern(mask)  # What is remembered of it must not outlive the change.
+    mask.kv_sequence = np.random.default_rng(0).permutation(SHAPE[1])
+    assert mask != in_order
+    np.testing.assert_array_equal(pairs_of(to_pattern(mask)), in_order[:, :][:, mask.kv_sequence])
+    mask.kv_sequence.sort()
+    assert to_pattern(mask).band == Band(high=0)
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[3:], np.s_[:4], np.s_[2:9:1]])
+def test_fill_slice_is_jaxs(part):
+    assert ours._fill_slice(part, 9) == theirs._fill_slice(part, 9)
 
 
 def test_a_copy_is_independent():
