@@ -31,7 +31,7 @@ from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
 from tuner.search import selection, surrogate
 from tuner.search.space import Space, space_of
 from tuner.search.stages import Limits, Search
-from tuner.search.studies import IN_MEMORY, open_storage
+from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.support import files
 from tuner.workload.description import Workload
 
@@ -93,9 +93,9 @@ class Recorded(Bench):
 
 
 def at_random(
-    points: np.ndarray, costs: dict[int, float], pending: set[int], rng: np.random.Generator
+    candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: np.random.Generator
 ) -> int:
-    untried = [row for row in range(len(points)) if row not in costs and row not in pending]
+    untried = [row for row in range(len(candidates.points)) if row not in costs and row not in pending]
     return 0 if untried[0] == 0 else int(rng.choice(untried))
 
 

@@ -21,10 +21,11 @@ from tuner.libraries.fields import LAYOUT_FIELDS
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms, Programs
 from tuner.programs.copies import Copy
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench
+from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench
 from tuner.run.pool import dumps
 from tuner.support.errors import TunerError
-from tuner.workload.description import Workload, choice
+from tuner.support.units import choice
+from tuner.workload.description import Workload
 from tuner.workload.producers import PRODUCERS
 
 _PLAIN_SIZES = BlockSizes(512, 512, 512, 512, 512, 512, 512, 512, use_fused_bwd_kernel=True)
@@ -98,7 +99,7 @@ def relayout(
     The other arguments are `tune`'s.
     """
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
-    with open_bench(chip, jobs, trial_timeout) as bench:
+    with open_compiling_bench("finding copies with relayout", chip, jobs, trial_timeout) as bench:
         if isinstance(program, Workload):
             attention = AttentionPrograms(program.per_chip(), bench.chip, kernel, producer, forward_only)
             return compare(bench, attention, block_sizes or attention.library.defaults(), progress)

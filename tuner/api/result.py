@@ -19,8 +19,9 @@ class Result:
     """Times and memory are for one chip's forward and backward step, or its forward pass alone.
 
     Attributes:
-      hbm_bytes: The compiler's figure: arguments, outputs and temporaries.
-      method: `"measured"` or `"estimated"`.
+      hbm_bytes: Arguments, outputs and temporaries: the compiler's figure, unless modelled.
+      vmem_bytes: When modelled, a bound on what the largest kernel needs.
+      method: `"measured"`, `"estimated"` or `"modelled"`.
       estimator: `"replay"` or `"cost model"` when estimated.
       compiler_flags: What `LIBTPU_INIT_ARGS` must hold. Only JAX's kernel ever needs any.
       default: The step with the default sizes.
@@ -42,6 +43,7 @@ class Result:
     versions: dict[str, str]
     default: Trial = dataclasses.field(repr=False)
     trials: tuple[Trial, ...] = dataclasses.field(repr=False)
+    vmem_bytes: int | None = None
 
     @property
     def front(self) -> list[Trial]:
@@ -82,6 +84,7 @@ class Result:
             **{name: getattr(self, name) for name in plain},
             "ms": self.ms,
             "hbm_bytes": self.hbm_bytes,
+            "vmem_bytes": self.vmem_bytes,
             "block_sizes": self.block_sizes.to_dict(),
             "compiler_flags": list(self.compiler_flags),
             "default": _summary(self.default),

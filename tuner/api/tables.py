@@ -65,7 +65,7 @@ class _EntrySearch(Search):
         self.defaults = self._as_defaults(tuned)
         if self.bench.chip in TPU_CHIPS:
             # With no budget to hold and no noise, a whole step would only compile its kernels again.
-            self._open_studies([self.defaults])
+            self._open_studies([self.defaults], [0])
             self._search_kernels(dict.fromkeys(self.studies, 1.0), 0)
             times = [
                 [x.outcome.ms for x in study.trials() if x.fits(math.inf)] for study in self.studies.values()
@@ -77,18 +77,16 @@ class _EntrySearch(Search):
 
     def trials_made(self) -> int:
         """As many as were asked for, if nothing is left to try."""
-        if all(study.is_exhausted() for study in self.studies.values()):
+        if all(study.progress().is_exhausted for study in self.studies.values()):
             return self.limits.trials
-        return sum(study.spent() for study in self.studies.values())
+        return sum(study.progress().spent for study in self.studies.values())
 
     def _as_defaults(self, tuned: BlockSizes | None) -> BlockSizes:
         return cast(Kernels, self._library).defaults_from(tuned)
 
     def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
         space = super()._space(kernel, base)
-        start, *others = space.candidates
-        kept = [x for x in others if x.items() <= vars(self._as_defaults(space.sizes(x))).items()]
-        return space._replace(candidates=[start, *kept])
+        return space.where(lambda values, sizes: values.items() <= vars(self._as_defaults(sizes)).items())
 
     def _study_name(self, stage: str, *more: object) -> str:
         return super()._study_name(stage, "table", *more)

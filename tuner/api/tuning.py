@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 import os
 
+import optuna
 import tqdm
 
 from tuner.api.result import Result
 from tuner.libraries import LIBRARIES
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench, versions
+from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
-from tuner.search.studies import open_storage
+from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.support.errors import TunerError
-from tuner.support.units import parse_bytes, parse_count, parse_seconds
-from tuner.workload.description import Workload, choice
+from tuner.support.units import choice, parse_bytes, parse_count, parse_seconds
+from tuner.workload.description import Workload
 from tuner.workload.producers import PRODUCERS
 
 TRIALS = 40
@@ -26,6 +27,7 @@ def tune(
     workload: Workload,
     *,
     chip: str | None = None,
+    method: str | None = None,
     hbm_budget: int | str | None = None,
     forward_only: bool = False,
     kernel: str = "splash_attn",
@@ -45,6 +47,8 @@ def tune(
     Args:
       workload: The attention call.
       chip: A TPU to estimate for, offline. None measures on the attached device.
+      method: `"measured"` on the attached device, `"estimated"` from libtpu's schedule, or `"modelled"` by
+        arithmetic. None follows `chip`, and warns if it must model because libtpu is missing.
       hbm_budget: Bytes, or text such as `"2GiB"`, for one chip's arguments, outputs and temporaries.
       forward_only: Leaves out the backward pass.
       kernel: `"splash_attn"`, or `"jax"` for JAX's own splash kernel.
@@ -72,12 +76,17 @@ def tune(
         seed=seed,
     )
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
-    with open_bench(chip, jobs, trial_timeout) as bench:
+    with open_bench(chip, jobs, trial_timeout, method) as bench:
         programs = AttentionPrograms(workload.per_chip(), bench.chip, kernel, producer, forward_only)
-        search = Search(bench, programs, open_storage(storage), limits)
+        search = Search(bench, programs, storage_for(bench, storage), limits)
         with tqdm.tqdm(total=limits.trials, desc=bench.chip, unit="trial", disable=not progress) as bar:
             search.on_progress = lambda done: bar.update(min(done, limits.trials) - bar.n)
             return conclude(search, workload)
+
+
+def storage_for(bench: Bench, location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
+    """Modelled trials are quicker to make again than to store, so they stay out of the cache."""
+    return open_storage(IN_MEMORY if location is None and bench.method == "modelled" else location)
 
 
 def conclude(search: Search, workload: Workload) -> Result:
@@ -100,5 +109,8 @@ def conclude(search: Search, workload: Workload) -> Result:
         hbm_budget=None if budget == math.inf else int(budget),
         versions=versions(),
         default=search.steps([search.defaults])[0],
-        trials=tuple(search.trials()),
+        trials=tuple(
+            trial for trial in search.trials() if trial.stage != "step" or search.may_win(trial.sizes)
+        ),
+        vmem_bytes=best.outcome.vmem_bytes or None,
     )

@@ -52,6 +52,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _add_tune(parser: argparse.ArgumentParser) -> None:
     _add_program(parser)
     add = parser.add_argument_group("search").add_argument
+    add(
+        "--method",
+        metavar="HOW",
+        help="measured, estimated (needs libtpu) or modelled. Default: follows --chip",
+    )
     add("--hbm-budget", nargs="+", metavar="SIZE", help="for one chip's step, such as 2GiB or 1.5 GB")
     _add_search(add)
     add = parser.add_argument_group("output").add_argument
@@ -80,7 +85,7 @@ def _add_defaults(parser: argparse.ArgumentParser) -> None:
 
 def _add_program(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("target").add_argument
-    add("--chip", help="v4, v5e, v5p, v6e or 7x, estimated offline. Default: measure the attached device")
+    add("--chip", help="v4, v5e, v5p, v6e or 7x, tuned offline. Default: measure the attached device")
     add("--kernel", help="splash_attn (default), or jax for JAX's own splash kernel")
     add("--producer", help="the code around attention: none (default), projection, rope or qk-norm-rope")
     add("--forward-only", action="store_true", help="leave out the backward pass")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import math
 import re
 from pathlib import Path
@@ -13,15 +14,15 @@ from splash_attn.core.backend import TPU_CHIPS
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.api import layouts, tables, tuning
 from tuner.report import page, summary
-from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
+from tuner.run.bench import TRIAL_TIMEOUT_S, open_compiling_bench
 from tuner.search.stages import Limits
-from tuner.search.studies import open_storage
+from tuner.search.storage import file_of, open_storage
 from tuner.support import files
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
-from tuner.support.units import parse_count, parse_seconds
+from tuner.support.units import choice, parse_count, parse_seconds
 from tuner.workload import model_config
-from tuner.workload.description import MASK_PARAMETERS, MASKS, Workload, choice
+from tuner.workload.description import MASK_PARAMETERS, MASKS, Workload
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -70,7 +71,8 @@ def defaults(options: argparse.Namespace) -> None:
     for chip in chips:
         path = Path(flag("out", tables.SHIPPED)) / f"{chip}.json"
         files.check_writable("--out", path)
-        with open_bench(chip, flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)) as bench:
+        workers = flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)
+        with open_compiling_bench("making a table of defaults", chip, *workers) as bench:
             names = asked or list(tables.workloads_for(chip))
             wanted = names if flag("afresh") else tables.unfinished(path, names, limits.trials)
             tables.make_table(bench, wanted, limits, storage, path)
@@ -84,13 +86,22 @@ def _split(options: argparse.Namespace) -> tuple[dict[str, Any], Workload, dict[
     outputs: dict[str, str] = {name: flags.pop(name) for name in ("out", "report") if name in flags}
     for name, path in outputs.items():
         files.check_writable(f"--{name}", path)
-    named = [path for path in (*outputs.values(), flags.get("model_config"), flags.get("storage")) if path]
-    if len({Path(path).resolve() for path in named}) < len(named):
-        raise TunerError("--out, --report, --storage and --model-config must name different files.")
+    _refuse_overwriting(outputs, flags)
     given = {
         field.name: flags.pop(field.name) for field in dataclasses.fields(Workload) if field.name in flags
     }
     return flags, _workload(given, flags.pop("model_config", None)), outputs
+
+
+def _refuse_overwriting(outputs: dict[str, str], flags: dict[str, Any]) -> None:
+    named: dict[str, Any] = {name: flags[name] for name in ("block_sizes", "calls") if name in flags}
+    if "model_config" in flags:
+        named["model_config"] = model_config.file_of(flags["model_config"])
+    if (storage := file_of(flags.get("storage"))) is not None:
+        named["storage"] = storage
+    for (a, first), (b, second) in itertools.combinations((outputs | named).items(), 2):
+        if files.are_same(first, second):
+            raise TunerError(f"--{a} and --{b} must name different files.".replace("_", "-"))
 
 
 def _workload(given: dict[str, Any], config: str | None) -> Workload:

@@ -40,11 +40,14 @@ class Kernels:
         if any(length % _LANES for length in self._lengths):
             raise TunerError(f"JAX's splash kernel needs lengths that {_LANES} divides, not {self._lengths}.")
         self._attention, self._tpu, self._interpret = attention, TPUS[chip], interpret
-        self._raised_limit = max(min(64 * MIB, self._tpu.vmem_bytes * 3 // 4), self._tpu.default_vmem_limit)
+        self.vmem_limit = max(min(64 * MIB, self._tpu.vmem_bytes * 3 // 4), self._tpu.default_vmem_limit)
 
     def defaults(self) -> BlockSizes:
         """JAX's own default, 128, is far slower than the 512 that MaxText passes, so that is the bar."""
         return self.start(fused=False)
+
+    def completed(self, sizes: BlockSizes) -> BlockSizes:
+        return sizes
 
     def start(self, fused: bool) -> BlockSizes:
         for size in (512, 1024, 2048):
@@ -63,9 +66,12 @@ class Kernels:
             return "the tile takes too long to compile"
         if self._tiles(block_q, block_kv) > _SMEM_TABLE_ENTRIES:
             return "the mask tables do not fit SMEM"
-        if self._vmem_range(kernel, sizes)[0] > self._raised_limit:
+        if self._vmem_range(kernel, sizes)[0] > self.vmem_limit:
             return "the blocks do not fit VMEM"
         return None
+
+    def vmem_bytes(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        return self._vmem_range(kernel, sizes)[1]
 
     def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
         return 0
@@ -73,9 +79,9 @@ class Kernels:
     def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
         least, most = np.max([self._vmem_range(kernel, sizes) for kernel in kernels], axis=0)
         limit = self._tpu.default_vmem_limit
-        if self._raised_limit == limit:
+        if self.vmem_limit == limit:
             return [{}]
-        raised = {VMEM_OPTION: self._raised_limit // 1024}
+        raised = {VMEM_OPTION: self.vmem_limit // 1024}
         return [raised] if least > limit else [{}, raised] if most > limit else [{}]
 
     def attend(self, sizes: BlockSizes, inputs: Inputs) -> jax.Array:

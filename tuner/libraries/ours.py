@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from splash_attn.backends.tpu import vmem
+from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch import autodiff, defaults, passes
@@ -22,6 +24,7 @@ class Kernels:
     def __init__(self, attention: Attention, chip: str, interpret: bool) -> None:
         self._problem, self._chip = attention.problem, chip
         is_tpu = chip in TPU_CHIPS
+        self.vmem_limit = vmem.capacity_bytes(chip) if is_tpu else 0
         self._backend: Any = importlib.import_module(
             "splash_attn.backends.tpu" if is_tpu else "splash_attn.backends.hopper"
         )
@@ -36,6 +39,9 @@ class Kernels:
 
     def defaults(self) -> BlockSizes:
         return self._resolve(None)
+
+    def completed(self, sizes: BlockSizes) -> BlockSizes:
+        return self._resolve(sizes)
 
     def defaults_from(self, tuned: BlockSizes | None) -> BlockSizes:
         """What the defaults would be if the chip's table held `tuned`, or nothing."""
@@ -58,6 +64,9 @@ class Kernels:
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
         return self._backend.misfit(kernel, sizes, self._problem, self._chip)
+
+    def vmem_bytes(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        return vmem.needed_bytes(kernel, Tiling.of(kernel, sizes, self._problem), sizes)
 
     def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
         """The TPU compiler unrolls an inner tile over all of a step's heads."""

@@ -21,15 +21,12 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from tuner.offline.model.timing import on_hardware
 from tuner.offline.replay import KernelTime, operands, replay
 from tuner.programs import hlo
 from tuner.support import jax_internals
 from tuner.support.chips import TPUS
 from tuner.support.errors import ReplayError, TunerError
-
-# What hardware adds to the schedule, as `benchmarks.replay_accuracy` fits it to published v6e timings.
-SLOWDOWN = 1.079
-MS_PER_GRID_STEP = 1.62e-4
 
 # The pass's number comes before the kernel's name from libtpu 0.0.55, and after it in earlier ones.
 _LISTING_FILE = re.compile(r"\d+-(?:\d+-)?(.*?)(?:-\d+)?-final_bundles\.txt")
@@ -57,7 +54,7 @@ class Estimate:
     def calibrated(self) -> dict[str, float]:
         """Each kernel's ms, with what hardware adds."""
         return {
-            name: SLOWDOWN * kernel.ms + MS_PER_GRID_STEP * kernel.grid_steps * (name in self.pallas)
+            name: on_hardware(kernel.ms, kernel.grid_steps * (name in self.pallas))
             for name, kernel in self.kernels.items()
         }
 
@@ -111,7 +108,7 @@ class Compiled:
 def enter() -> Path:
     """Points this process's JAX at the CPU, and libtpu at described chips. Returns where listings go."""
     if importlib.util.find_spec("libtpu") is None:
-        raise TunerError("compiling for a TPU needs libtpu, on Linux x86-64: pip install libtpu")
+        raise TunerError("compiling for a TPU needs libtpu, on Linux x86-64: pip install 'splash-attn[tpu]'")
     listings = Path(tempfile.mkdtemp(prefix="splash-tune-"))
     atexit.register(shutil.rmtree, listings, ignore_errors=True)
     dump = f"--xla_jf_dump_to={listings} --xla_jf_dump_llo_text=true"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tuner.offline import compiler, cost_model
+from tuner.offline import compiler
+from tuner.offline.model import StepModel
 from tuner.programs import copies
-from tuner.programs.builders import Program
+from tuner.programs.builders import AttentionPrograms, Program
 from tuner.programs.jobs import Job, Outcome
-from tuner.support.chips import TPUS
 from tuner.support.errors import ReplayError
 
 
@@ -36,12 +36,12 @@ def _replayed(compiled: compiler.Compiled, program: Program) -> dict[str, float]
 
 def _modelled(compiled: compiler.Compiled, program: Program, job: Job) -> dict[str, float]:
     """XLA's own operations cost their bytes, and the Pallas kernels share the cost model's total."""
-    entry, attention = compiled.module.entry, program.attention
+    entry = compiled.module.entry
     works = ("fusion", "copy", "transpose", "reshape", "reduce", "broadcast", "convolution", "pad", "convert")
     times = {name: compiled.bandwidth_time(name).ms for name, each in entry.items() if each.opcode in works}
     kernels = [name for name, each in entry.items() if each.is_kernel]
-    if attention is None:
+    if not isinstance(job.programs, AttentionPrograms):
         return times | {name: compiled.bandwidth_time(name).ms for name in kernels}
-    tpu = TPUS[compiled.chip]
-    total = sum(cost_model.kernel_ms(attention, kernel, job.sizes, tpu) for kernel in program.kernels)
+    model, sizes = StepModel(job.programs), job.programs.library.completed(job.sizes)
+    total = sum(model.kernel_ms(kernel, sizes) for kernel in program.kernels)
     return times | {name: total / len(kernels) for name in kernels}

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.builders import Program, Programs
+
+_PASSING_CAUSES = re.compile(
+    "^hung|^crashed|^the device gave no|ms is impossible|^(Memory|OS|Timeout)Error|Errno|RESOURCE_EXHAUSTED"
+    "|UNAVAILABLE|DEADLINE_EXCEEDED|[Oo]ut of memory|OUT_OF_MEMORY|Unable to initialize backend"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,3 +42,12 @@ class Outcome:
     kernel_ms: float = 0.0
     """The Pallas kernels' share of `ms`. This and `copies` are filled if the job asks to find copies."""
     copies: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    vmem_bytes: int = 0
+    """A bound for the largest kernel. Only the model gives it."""
+
+    @property
+    def may_not_recur(self) -> bool:
+        """Whether the failure came from the machine or its limits, and not from the sizes."""
+        return bool(
+            self.failure and _PASSING_CAUSES.search(self.failure) and "vmem" not in self.failure.lower()
+        )

@@ -9,6 +9,7 @@ from splash_attn.core.block_sizes import BlockSizes
 from tuner.api.layouts import LayoutCost
 from tuner.api.result import Result
 from tuner.libraries.fields import LAYOUT_FIELDS
+from tuner.offline.model import timing
 from tuner.search.studies import Trial
 from tuner.support.units import format_bytes
 from tuner.workload.description import Workload
@@ -33,13 +34,23 @@ def describe(workload: Workload) -> str:
 
 def headline(result: Result) -> str:
     passes = "forward" if result.forward_only else "forward and backward"
-    how = f"estimated by the {result.estimator}" if result.estimator else "measured"
+    how = f"estimated by the {result.estimator}" if result.estimator else result.method
     around = "" if result.producer == "none" else f" with {result.producer}"
     memory = format_bytes(result.hbm_bytes)
     line = f"{result.chip}, {passes}{around}: {result.ms:.4g} ms ({how}) and {memory} of HBM"
     if result.default.outcome.failure:
         return f"{line}; the defaults failed."
     return f"{line}; {result.default.outcome.ms / result.ms:.2f} times the defaults' speed."
+
+
+def caveats(result: Result) -> list[str]:
+    if result.method != "modelled":
+        return []
+    error = timing.fits()[result.kernel].error
+    return [
+        f"Nothing was compiled. The model gives at most {format_bytes(result.vmem_bytes or 0)} of VMEM, and "
+        f"keeps the defaults unless it expects a gain above its error, {error:.0%}."
+    ]
 
 
 def step_rows(result: Result) -> list[tuple[str, ...]]:
@@ -86,7 +97,18 @@ def of_search(result: Result) -> str:
     tally = f"{len(result.trials)} trials, of which {len(result.failures)} failed{':' if failures else '.'}"
     front = table([STEP_COLUMNS, *step_rows(result)])
     return "\n".join(
-        [describe(result.workload), "", *front, "", tally, *failures, headline(result), "", *settings(result)]
+        [
+            describe(result.workload),
+            "",
+            *front,
+            "",
+            tally,
+            *failures,
+            headline(result),
+            *caveats(result),
+            "",
+            *settings(result),
+        ]
     )
 
 

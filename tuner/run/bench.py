@@ -1,4 +1,4 @@
-"""Where trials run: offline for a described TPU, or on the attached device."""
+"""Where trials run: in the model, offline for a described TPU, or on the attached device."""
 
 from __future__ import annotations
 
@@ -9,20 +9,27 @@ import importlib.util
 import os
 import platform
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from splash_attn.core.backend import TPU_CHIPS
 from tuner.offline import estimate
+from tuner.offline.model import StepModel
+from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run import measure
 from tuner.run.pool import Pool, Worker, WorkerError
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
-from tuner.support.units import parse_count, parse_seconds
+from tuner.support.units import choice, parse_count, parse_seconds
 
 TRIAL_TIMEOUT_S = 300
+METHODS = ("measured", "estimated", "modelled")
 _MOST_DEFAULT_JOBS = 8
+_MOST_JOBS = 1024
+_LONGEST_TIMEOUT_S = 7 * 24 * 3600
+_INSTALL_LIBTPU = "On Linux x86-64: pip install 'splash-attn[tpu]'"
 _PICK_A_CHIP = f"to tune offline, pass --chip with one of {', '.join(TPU_CHIPS)}."
 
 
@@ -34,7 +41,7 @@ class Bench:
     device_kind: str | None = None
     interpret = False
 
-    def __init__(self, jobs: int, environment: dict[str, str], timeout_s: float) -> None:
+    def __init__(self, jobs: int, environment: Mapping[str, str | None], timeout_s: float) -> None:
         self.jobs, self.timeout_s = jobs, timeout_s
         self.is_closed = False
         self._pool = Pool(jobs, environment, timeout_s)
@@ -63,12 +70,28 @@ class Bench:
         self._threads.shutdown(cancel_futures=True)
 
 
+class ModelledBench(Bench):
+    """Starts no worker, since nothing is compiled."""
+
+    method = "modelled"
+
+    def __init__(self, chip: str) -> None:
+        super().__init__(1, {}, TRIAL_TIMEOUT_S)
+        self.chip = chip
+
+    def _run(self, job: Job) -> Outcome:
+        assert isinstance(job.programs, AttentionPrograms)
+        return StepModel(job.programs).outcome(job.sizes, job.kernel)
+
+
 class OfflineBench(Bench):
     method = "estimated"
 
     def __init__(self, chip: str, jobs: int, timeout_s: float = TRIAL_TIMEOUT_S) -> None:
-        if importlib.util.find_spec("libtpu") is None:
-            raise TunerError("--chip needs libtpu, which runs on Linux x86-64: pip install 'jax[tpu]'")
+        if not has_libtpu():
+            raise TunerError(
+                f"the estimated method needs libtpu. {_INSTALL_LIBTPU}. Or pass --method modelled."
+            )
         super().__init__(jobs, {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}, timeout_s)
         self.chip = chip
 
@@ -123,17 +146,62 @@ class DeviceBench(Bench):
                 return worker.call(function, key, job, *args)
 
 
-def open_bench(chip: str | None, jobs: int | str | None, trial_timeout: float | str) -> Bench:
-    """Offline for a TPU's name. Otherwise the attached device, which must be `chip` if that is given."""
+def open_bench(
+    chip: str | None, jobs: int | str | None, trial_timeout: float | str, method: str | None = None
+) -> Bench:
+    """With no `method`: offline for a TPU's name, and otherwise the attached device."""
     name = None if chip is None else chip_name(chip)
-    count = None if jobs is None else parse_count("jobs", jobs)
-    timeout_s = parse_seconds("trial_timeout", trial_timeout)
-    if name in TPU_CHIPS:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        return OfflineBench(name, count or min(cores, _MOST_DEFAULT_JOBS), timeout_s)
-    if name is not None and not _has_gpu():
-        raise TunerError(f"an {name} cannot be tuned offline; run this where one is attached.")
-    return DeviceBench(count or 1, timeout_s)
+    count = None if jobs is None else parse_count("jobs", jobs, most=_MOST_JOBS)
+    timeout_s = min(parse_seconds("trial_timeout", trial_timeout), _LONGEST_TIMEOUT_S)
+    method = _default_method(name) if method is None else choice("method", method, METHODS)
+    if method == "measured":
+        return _attached(name, count or 1, timeout_s)
+    if name not in TPU_CHIPS:
+        raise TunerError(
+            f"the {method} method needs a TPU's name: pass --chip with one of {', '.join(TPU_CHIPS)}."
+        )
+    if method == "modelled":
+        return ModelledBench(name)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    return OfflineBench(name, count or min(cores, _MOST_DEFAULT_JOBS), timeout_s)
+
+
+def open_compiling_bench(
+    purpose: str, chip: str | None, jobs: int | str | None, trial_timeout: float | str
+) -> Bench:
+    """For a `purpose` that the model cannot serve."""
+    if chip is not None and chip_name(chip) in TPU_CHIPS and not has_libtpu():
+        raise TunerError(f"{purpose} needs the TPU compiler, and no model can stand in. {_INSTALL_LIBTPU}.")
+    return open_bench(chip, jobs, trial_timeout)
+
+
+def has_libtpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def _default_method(chip: str | None) -> str:
+    if chip not in TPU_CHIPS:
+        return "measured"
+    if has_libtpu():
+        return "estimated"
+    warnings.warn(
+        f"libtpu is not installed, so times are modelled by arithmetic. The compiler does better. "
+        f"{_INSTALL_LIBTPU}. Pass --method modelled to accept the model.",
+        stacklevel=4,
+    )
+    return "modelled"
+
+
+def _attached(chip: str | None, jobs: int, timeout_s: float) -> Bench:
+    if chip is not None and chip not in TPU_CHIPS and not _has_gpu():
+        raise TunerError(f"an {chip} cannot be tuned offline; run this where one is attached.")
+    if chip in TPU_CHIPS and not _has_tpu():
+        raise TunerError(f"no {chip} is attached to measure; leave --method out to tune offline.")
+    bench = DeviceBench(jobs, timeout_s)
+    if chip not in (None, bench.chip):
+        bench.__exit__()
+        raise TunerError(f"the attached device is {bench.device_kind}, not a {chip}; leave --chip out.")
+    return bench
 
 
 def versions() -> dict[str, str]:
@@ -146,16 +214,39 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _device_environment(jobs: int) -> dict[str, str]:
+def _device_environment(jobs: int) -> dict[str, str | None]:
     """Looks for device files first, because libtpu searches the network for a TPU that is not there."""
-    if glob.glob("/dev/accel[0-9]*") or (glob.glob("/dev/vfio/[0-9]*") and not _has_gpu()):
+    if _has_tpu():
         if jobs > 1:
             raise TunerError("only one process can open a TPU; leave --jobs out.")
-        return {"JAX_PLATFORMS": "tpu,cpu"}
+        return {"JAX_PLATFORMS": "tpu,cpu", **_one_tpu_chip()}
     if not _has_gpu():
         raise TunerError(f"no TPU or GPU is attached; {_PICK_A_CHIP}")
     share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.8 / jobs:.3f}"} if jobs > 1 else {}
-    return {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | share
+    return {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **share}
+
+
+def _one_tpu_chip() -> dict[str, str | None]:
+    """Makes the worker a slice of its own. Otherwise it would wait for the other hosts of the real one."""
+    visible = os.environ.get("TPU_VISIBLE_CHIPS") or os.environ.get("TPU_VISIBLE_DEVICES") or "0"
+    bounds = (
+        "TPU_PROCESS_BOUNDS",
+        "TPU_CHIPS_PER_PROCESS_BOUNDS",
+        "TPU_HOST_BOUNDS",
+        "TPU_CHIPS_PER_HOST_BOUNDS",
+    )
+    of_other_hosts = [name for name in os.environ if name.startswith(("MEGASCALE_", "TPU_PROCESS_ADDRESSES"))]
+    return {
+        **dict.fromkeys(of_other_hosts),
+        **dict.fromkeys(bounds, "1,1,1"),
+        **dict.fromkeys(("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"), visible.split(",")[0].strip()),
+        **dict.fromkeys(("TPU_WORKER_ID", "CLOUD_TPU_TASK_ID"), "0"),
+        "TPU_WORKER_HOSTNAMES": "localhost",
+    }
+
+
+def _has_tpu() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") or (glob.glob("/dev/vfio/[0-9]*") and not _has_gpu()))
 
 
 def _has_gpu() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import multiprocessing
 import os
@@ -19,6 +20,10 @@ from typing import Any, NamedTuple
 
 from tuner.support.errors import TunerError
 
+_IDLE_GRACE_S = 30
+_BUSY_GRACE_S = 2
+"""A compile or a kernel that is under way does not notice a signal."""
+
 
 class WorkerError(TunerError):
     """A call raised, hung or took its process down."""
@@ -31,17 +36,18 @@ class _Process(NamedTuple):
 
 
 class Worker:
-    """Starts at its first call, and again after one that it did not survive."""
+    """Starts at its first call, and again after one that it did not survive. A None unsets a variable."""
 
-    def __init__(self, environment: Mapping[str, str], timeout_s: float) -> None:
+    def __init__(self, environment: Mapping[str, str | None], timeout_s: float) -> None:
         self._environment, self._timeout_s = environment, timeout_s
         self._process: _Process | None = None
-        self._closed = False
+        self._closed = self._is_busy = False
         self._lock = threading.Lock()
 
     def call[T](self, function: Callable[..., T], *args: Any) -> T:
         request = dumps((function, args))
         handle, connection, scratch = self._started()
+        self._is_busy = True
         try:
             connection.send_bytes(request)
             if not connection.poll(self._timeout_s):
@@ -52,6 +58,7 @@ class Worker:
             reason = _crash_reason(handle, scratch / "log")
             self._stop()
             raise WorkerError(reason) from None
+        self._is_busy = False
         if failure is not None:
             raise WorkerError(failure)
         return result
@@ -72,10 +79,11 @@ class Worker:
         scratch = Path(tempfile.mkdtemp(prefix="splash-tune-"))
         paths = dict.fromkeys(("TMPDIR", "SPLASH_TUNE_SCRATCH"), str(scratch))
         paths["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = {**os.environ, **self._environment, **paths}
         with theirs, (scratch / "log").open("wb") as log:
             handle = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tuner.run.worker", str(theirs.fileno())],
-                env={**os.environ, **self._environment, **paths},
+                env={name: value for name, value in environment.items() if value is not None},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -85,16 +93,28 @@ class Worker:
         return _Process(handle, ours, scratch)
 
     def _stop(self) -> None:
+        """Asks before it kills, because a process that dies holding a TPU can leave it locked."""
         with self._lock:
             process, self._process = self._process, None
-        if process is not None:
+        if process is None:
+            return
+        if self._is_busy:
+            process.handle.terminate()
+        else:
+            with contextlib.suppress(OSError):
+                process.connection.send_bytes(b"")
+        try:
+            process.handle.wait(_BUSY_GRACE_S if self._is_busy else _IDLE_GRACE_S)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
             process.handle.kill()
             process.handle.wait()
             shutil.rmtree(process.scratch, ignore_errors=True)
 
 
 class Pool:
-    def __init__(self, size: int, environment: Mapping[str, str], timeout_s: float) -> None:
+    def __init__(self, size: int, environment: Mapping[str, str | None], timeout_s: float) -> None:
         self._workers = [Worker(environment, timeout_s) for _ in range(size)]
         self._idle = list(self._workers)
         self._changed = threading.Condition()
@@ -121,8 +141,8 @@ class Pool:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
+        with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as threads:
+            list(threads.map(Worker.close, self._workers))
 
 
 def dumps(value: object) -> bytes:

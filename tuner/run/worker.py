@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 import pickle
 import shutil
+import signal
 import sys
 import tempfile
 import threading
 import time
 from multiprocessing.connection import Connection
 
+_ORPHAN_GRACE_S = 2
+"""In which an idle worker ends by itself."""
+
 
 def serve(connection: Connection) -> None:
+    """Returns at an empty request, so that the process ends as usual and JAX lets go of its device."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    while True:
-        try:
-            request = connection.recv_bytes()
-        except (EOFError, OSError):
-            _exit()
+    while request := _next_request(connection):
         try:
             function, args = pickle.loads(request)
             connection.send((function(*args), None))
@@ -27,17 +29,26 @@ def serve(connection: Connection) -> None:
             connection.send((None, f"{type(error).__name__}: {first_line}"))
 
 
+def _next_request(connection: Connection) -> bytes:
+    try:
+        return connection.recv_bytes()
+    except (EOFError, OSError):
+        _remove_scratch()
+        return b""
+
+
 def _exit_with_parent(parent: int) -> None:
     """A killed search must not leave a compile running."""
     while os.getppid() == parent:
         time.sleep(1)
-    _exit()
+    time.sleep(_ORPHAN_GRACE_S)
+    _remove_scratch()
+    os._exit(0)
 
 
-def _exit() -> None:
+def _remove_scratch() -> None:
     if tempfile.gettempdir() == os.environ.get("SPLASH_TUNE_SCRATCH"):
         shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)
-    os._exit(0)
 
 
 if __name__ == "__main__":

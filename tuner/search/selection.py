@@ -21,8 +21,12 @@ _NOISE = 1.015
 
 
 def winner(search: Search) -> Trial:
-    """On a device, the finalists are timed again in turn, and the winner must match the reference."""
+    """The model's must beat the defaults by more than its error. On a device, the finalists are timed again
+    in turn, and the winner must match the reference."""
     ranked = _ranked(search)
+    default = next((trial for trial in ranked if trial.sizes == search.defaults), None)
+    if search.model and default and not search.model.is_surely_faster(ranked[0].outcome, default.outcome):
+        return default
     if not isinstance(search.bench, DeviceBench):
         return ranked[0]
     close = [
@@ -55,7 +59,8 @@ def _timed_in_turn(search: Search, finalists: list[Trial]) -> list[Trial]:
 
 def _ranked(search: Search) -> list[Trial]:
     """The steps that fit, the fastest first. The defaults win a tie."""
-    steps, budget = search.step_study.trials(), search.limits.hbm_budget
+    steps = [trial for trial in search.step_study.trials() if search.may_win(trial.sizes)]
+    budget = search.limits.hbm_budget
     if fitting := [trial for trial in steps if trial.fits(budget)]:
         return sorted(fitting, key=lambda trial: (trial.outcome.ms, trial.sizes != search.defaults))
     if working := [trial for trial in steps if trial.fits(math.inf)]:
@@ -65,4 +70,6 @@ def _ranked(search: Search) -> list[Trial]:
             f"{format_bytes(smallest)} ({smallest} bytes).",
             smallest,
         )
-    raise TunerError(f"every configuration failed. The first: {steps[0].outcome.failure}")
+    first = str(steps[0].outcome.failure)
+    remedy = "; try a longer trial_timeout." if first.startswith("hung") else ""
+    raise TunerError(f"every configuration failed. The first: {first}{remedy}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from splash_attn.backends.tpu.fitting import MOST_SCORES
 from splash_attn.core.backend import Kernel
@@ -12,12 +13,25 @@ from splash_attn.core.block_sizes import BlockSizes
 from tuner.libraries import Library
 
 
-class Space(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Space:
+    """Its `repr` is part of a stored study's name."""
+
     kernel: Kernel
     base: BlockSizes
     """Gives every field that this kernel does not own."""
     candidates: list[dict[str, Any]]
     """Values of the fields that it does, `base`'s own first."""
+    configurations: list[BlockSizes] = dataclasses.field(repr=False)
+    """Each candidate with the rest of `base`."""
+
+    def where(self, keep: Callable[[dict[str, Any], BlockSizes], bool]) -> Space:
+        """The start always stays."""
+        pairs = zip(self.candidates, self.configurations, strict=True)
+        candidates, configurations = zip(
+            *(x for row, x in enumerate(pairs) if not row or keep(*x)), strict=True
+        )
+        return Space(self.kernel, self.base, list(candidates), list(configurations))
 
     def sizes(self, values: dict[str, Any], base: BlockSizes | None = None) -> BlockSizes:
         """Raises ValueError if an inner size does not divide its block."""
@@ -35,7 +49,7 @@ def space_of(library: Library, kernel: Kernel, base: BlockSizes) -> Space:
     most_scores = max(MOST_SCORES, library.unrolled_scores(kernel, base))
     choices = library.search_space(kernel)
     start = {name: getattr(base, name) for name in choices}
-    space = Space(kernel, base, [start])
+    space = Space(kernel, base, [start], [base])
     # The start may lie off the grid, or leave a field to the back end. Its sizes join the grid.
     axes = [sorted({*values, start[name]} - {None}) for name, values in choices.items()]
     for combination in itertools.product(*axes):
@@ -47,4 +61,5 @@ def space_of(library: Library, kernel: Kernel, base: BlockSizes) -> Space:
         is_new_and_quick = values != start and library.unrolled_scores(kernel, sizes) <= most_scores
         if is_new_and_quick and library.why_invalid(kernel, sizes) is None:
             space.candidates.append(values)
+            space.configurations.append(sizes)
     return space

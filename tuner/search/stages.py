@@ -16,9 +16,11 @@ import optuna
 from splash_attn.core.backend import TPU_CHIPS, Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from tuner.libraries.fields import LAYOUT_FIELDS, step_kernels
+from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run.bench import Bench, versions
+from tuner.search.forecast import forecast
 from tuner.search.space import Space, space_of
 from tuner.search.studies import (
     Goal,
@@ -58,6 +60,8 @@ class Search:
         self.uses_cost_model = False
         self._storage, self._library = storage, programs.library
         self.defaults = self._library.defaults()
+        self.model = StepModel(programs) if bench.method == "modelled" else None
+        """Set when its word is final, because nothing will compile or run the result."""
         *self._outdated_revisions, self._revision = timing_revisions(bench.chip, bench.method)
         self.step_study = StepStudy(storage, self._study_name("step"))
         self.studies: dict[Kernel, KernelStudy] = {}
@@ -70,10 +74,11 @@ class Search:
         leader, spent = self._choose_layouts(leader)
         layouts = {name: getattr(leader, name) for name in LAYOUT_FIELDS}
         forms = [dataclasses.replace(start.sizes, **layouts) for start in starts]
-        self._open_studies(forms)
-        shares = {
-            kernel: _SHARES[kernel] / (1 if kernel in self._kernels(leader) else 3) for kernel in self.studies
-        }
+        self._open_studies(forms, [start.outcome.hbm_bytes for start in starts])
+        # A form that is faster but over the budget may fit with other sizes.
+        fastest = min(starts, key=lambda start: start.outcome.ms or math.inf).sizes
+        favoured = {*self._kernels(leader), *self._kernels(fastest)}
+        shares = {kernel: _SHARES[kernel] / (1 if kernel in favoured else 3) for kernel in self.studies}
         self._search_kernels(shares, spent)
         self._assemble(forms)
 
@@ -91,6 +96,9 @@ class Search:
             self.step_study.add(running[future], future.result())
         trials = {trial.sizes: trial for trial in self.step_study.trials()}
         return [trials[sizes] for sizes in wanted]
+
+    def may_win(self, sizes: BlockSizes) -> bool:
+        return sizes == self.defaults or all(self._is_safe(kernel, sizes) for kernel in self._kernels(sizes))
 
     def job(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Job:
         return Job(self.programs, sizes, kernel, self.uses_cost_model)
@@ -121,17 +129,24 @@ class Search:
                     return earlier
         return self.step_study.start_like(sizes)
 
-    def _open_studies(self, forms: Sequence[BlockSizes]) -> None:
-        goal = Goal(self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s)
-        for base in forms:
+    def _open_studies(self, forms: Sequence[BlockSizes], step_hbm_bytes: Sequence[int]) -> None:
+        goal = Goal(
+            self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s, self.model is not None
+        )
+        for base, hbm_bytes in zip(forms, step_hbm_bytes, strict=True):
             for kernel in self._kernels(base):
                 if kernel not in self.studies:
                     space = self._space(kernel, base)
                     name = self._study_name(kernel, space)
-                    self.studies[kernel] = KernelStudy(self._storage, name, space, goal)
+                    own = goal if kernel == Kernel.FORWARD else goal._replace(step_hbm_bytes=hbm_bytes)
+                    expected = forecast(self.programs, space, goal.budget)
+                    self.studies[kernel] = KernelStudy(self._storage, name, space, own, expected)
 
     def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
-        return space_of(self._library, kernel, base)
+        return space_of(self._library, kernel, base).where(lambda _, sizes: self._is_safe(kernel, sizes))
+
+    def _is_safe(self, kernel: Kernel, sizes: BlockSizes) -> bool:
+        return self.model is None or self.model.is_clear_of_vmem_limit(kernel, sizes)
 
     def _choose_layouts(self, start: BlockSizes) -> tuple[BlockSizes, int]:
         """On the whole step, since layouts act mostly through the copies around the kernels."""
@@ -143,21 +158,22 @@ class Search:
             if self._time_used() < 0.25:
                 tried += self.steps(batch)
                 self.on_progress(len(tried) - 1)
-        return min(tried, key=self._rank).sizes, len(tried) - 1
+        leader = min(tried, key=self._rank)
+        if (
+            self.model
+            and tried[0].fits(self.limits.hbm_budget)
+            and not self.model.is_surely_faster(leader.outcome, tried[0].outcome)
+        ):
+            leader = tried[0]
+        return leader.sizes, len(tried) - 1
 
     def _search_kernels(self, shares: dict[Kernel, float], spent_before: int) -> None:
         """Gives each free worker a trial of the kernel that is furthest behind its share."""
         running: dict[concurrent.futures.Future[Outcome], Callable[[Outcome | None], None]] = {}
         try:
             while True:
-                spent = {kernel: study.spent() for kernel, study in self.studies.items()}
-                total = spent_before + sum(spent.values())
-                self.on_progress(total - len(running))
-                unfinished = [kernel for kernel, study in self.studies.items() if not study.is_exhausted()]
-                may_start = unfinished and total < self.limits.trials and self._time_used() < 1
-                # A trial learns nothing from those still running, so few run at once for one kernel.
-                if may_start and len(running) < min(self.bench.jobs, 2 * len(unfinished)):
-                    kernel = min(unfinished, key=lambda kernel: (spent[kernel] + 1) / shares[kernel])
+                kernel = self._next_kernel(shares, spent_before, len(running))
+                if kernel is not None:
                     sizes, finish = self.studies[kernel].ask()
                     running[self.bench.submit(self.job(sizes, kernel))] = finish
                 elif running:
@@ -169,6 +185,19 @@ class Search:
         finally:
             for finish in running.values():
                 finish(None)
+
+    def _next_kernel(self, shares: dict[Kernel, float], spent_before: int, running: int) -> Kernel | None:
+        """None if no trial may start now."""
+        if running >= self.bench.jobs:
+            return None
+        progress = {kernel: study.progress() for kernel, study in self.studies.items()}
+        total = spent_before + sum(each.spent for each in progress.values())
+        self.on_progress(total - running)
+        unfinished = [kernel for kernel, each in progress.items() if not each.is_exhausted]
+        # A trial learns nothing from those still running, so few run at once for one kernel.
+        if total >= self.limits.trials or self._time_used() >= 1 or running >= 2 * len(unfinished):
+            return None
+        return min(unfinished, key=lambda kernel: (progress[kernel].spent + 1) / shares[kernel])
 
     def _assemble(self, forms: Sequence[BlockSizes]) -> None:
         """A kernel alone takes a little less memory than its step, so an overshoot tightens the limit."""
@@ -193,7 +222,8 @@ class Search:
                 merged = space.sizes(
                     {name: getattr(trial.sizes, name) for name in space.candidates[0]}, sizes
                 )
-                if trial.outcome.failure is None and self._library.why_invalid(kernel, merged) is None:
+                is_valid = self._library.why_invalid(kernel, merged) is None and self._is_safe(kernel, merged)
+                if trial.outcome.failure is None and is_valid:
                     options.append((trial.outcome, merged))
             if options:
                 least = min(outcome.hbm_bytes for outcome, _ in options)
@@ -219,6 +249,8 @@ class Search:
     def _identity(self) -> tuple[object, ...]:
         libraries = {name: version for name, version in versions().items() if name in ("jax", "libtpu")}
         how = (self.bench.method, self.bench.device_kind, self.uses_cost_model)
+        if self.model is not None:
+            return self.programs.fingerprint, how, timing.fits(), self.defaults
         return self.programs.fingerprint, libraries, how
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -9,21 +10,19 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import optuna
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.jobs import Outcome
 from tuner.search import surrogate
+from tuner.search.forecast import cost
 from tuner.search.space import Space
-from tuner.support.errors import TunerError
-
-IN_MEMORY = ":memory:"
 
 FIRST_TIMINGS = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
 RETIMINGS = {
@@ -43,28 +42,6 @@ class Trial(NamedTuple):
         return self.outcome.failure is None and self.outcome.hbm_bytes <= budget
 
 
-def open_storage(location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
-    """An Optuna URL, the path of an SQLite file, `IN_MEMORY`, or None for a file in the user's cache."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    if location == IN_MEMORY:
-        return optuna.storages.InMemoryStorage()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "splash-attn" / "studies.db"
-    url = os.fspath(location or cache)
-    try:
-        if "://" not in url:
-            path = Path(url).expanduser().absolute()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            url = f"sqlite:///{path}"
-        patience = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
-        return optuna.storages.get_storage(optuna.storages.RDBStorage(url, engine_kwargs=patience))
-    except Exception as error:  # Each database driver has errors of its own.
-        shown = url.rpartition("@")[2]  # Never a password.
-        reason = str(error.__cause__ or error).partition("\n")[0].replace(url, shown)
-        raise TunerError(
-            f"storage {shown} cannot be opened ({reason}); give a file or an Optuna URL."
-        ) from None
-
-
 def timing_revisions(chip: str, method: str) -> list[str]:
     """Oldest first."""
     return [FIRST_TIMINGS, *(name for name, outdated in RETIMINGS.items() if (chip, method) in outdated)]
@@ -79,7 +56,9 @@ def study_name(stage: str, revision: str, *identity: object) -> str:
 def fastest_steps(storage: optuna.storages.BaseStorage, name: str) -> list[BlockSizes]:
     """A step study's configurations, the fastest first. Empty if there is no such study."""
     try:
-        trials = _finished("step", optuna.load_study(storage=storage, study_name=name))
+        trials = _finished(
+            "step", optuna.load_study(storage=storage, study_name=name).get_trials(deepcopy=False)
+        )
     except KeyError:
         return []
     return [x.sizes for x in sorted(trials, key=lambda trial: trial.outcome.ms) if x.fits(math.inf)]
@@ -97,7 +76,7 @@ class StepStudy:
 
         An earlier run's failures are left out, and so tried again: their cause may have passed.
         """
-        latest = {trial.sizes: trial for trial in _finished("step", self._study)}
+        latest = {trial.sizes: trial for trial in _finished("step", self._study.get_trials(deepcopy=False))}
         return [trial for trial in latest.values() if not trial.outcome.failure or trial.sizes in self._added]
 
     def start_like(self, sizes: BlockSizes) -> BlockSizes:
@@ -105,7 +84,7 @@ class StepStudy:
 
         The kernels' studies grow from there, so they resume even after the defaults have changed.
         """
-        recorded = (trial.sizes for trial in _finished("step", self._study))
+        recorded = (trial.sizes for trial in _finished("step", self._study.get_trials(deepcopy=False)))
         return next((x for x in recorded if x.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel), sizes)
 
     def add(self, sizes: BlockSizes, outcome: Outcome) -> None:
@@ -116,7 +95,9 @@ class StepStudy:
 class KernelStudy(optuna.samplers.BaseSampler):
     """One kernel's study, and its sampler: every choice is among the candidates that are left."""
 
-    def __init__(self, storage: optuna.storages.BaseStorage, name: str, space: Space, goal: Goal) -> None:
+    def __init__(
+        self, storage: optuna.storages.BaseStorage, name: str, space: Space, goal: Goal, forecast: np.ndarray
+    ) -> None:
         self.space, self._goal = space, goal
         self._rows = {_key(values): row for row, values in enumerate(space.candidates)}
         columns = {name: [values[name] for values in space.candidates] for name in space.candidates[0]}
@@ -124,21 +105,27 @@ class KernelStudy(optuna.samplers.BaseSampler):
             name: optuna.distributions.CategoricalDistribution(list(dict.fromkeys(column)))
             for name, column in columns.items()
         }
-        self._points = np.log2([_with_typical_for_none(column) for column in columns.values()]).T
+        points = np.log2([_with_typical_for_none(column) for column in columns.values()]).T
+        self._candidates = surrogate.Candidates(points, forecast)
         self._study = optuna.create_study(storage=storage, study_name=name, sampler=self, load_if_exists=True)
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             if _is_abandoned(trial):
-                self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+                with contextlib.suppress(UpdateFinishedTrialError):
+                    self._study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+        # An earlier run's timeouts and crashes are tried again, and use up no trial.
+        self._forgiven = {
+            trial.number
+            for trial in self._study.get_trials(deepcopy=False)
+            if "outcome" in trial.user_attrs and Outcome(**trial.user_attrs["outcome"]).may_not_recur
+        }
 
     def trials(self) -> list[Trial]:
-        return _finished(self.space.kernel.value, self._study)
+        return _finished(self.space.kernel.value, self._claimed())
 
-    def spent(self) -> int:
-        """Trials made or running under this budget. Those made under another inform the search for free."""
-        return sum(trial.user_attrs.get("budget") == str(self._goal.budget) for trial in self._claimed())
-
-    def is_exhausted(self) -> bool:
-        return len({self._row(trial) for trial in self._claimed()} - {None}) == len(self._rows)
+    def progress(self) -> Progress:
+        claimed = self._claimed()
+        spent = sum(trial.user_attrs.get("budget") == str(self._goal.budget) for trial in claimed)
+        return Progress(spent, len({self._row(trial) for trial in claimed} - {None}) == len(self._rows))
 
     def ask(self) -> tuple[BlockSizes, Callable[[Outcome | None], None]]:
         """Sizes to try, and the function that takes their outcome, or None if the trial was cut short."""
@@ -158,11 +145,13 @@ class KernelStudy(optuna.samplers.BaseSampler):
 
     def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
         claimed = {row: each for each in self._claimed() if (row := self._row(each)) is not None}
-        costs = {row: self._cost(each) for row, each in claimed.items() if "outcome" in each.user_attrs}
+        records = {row: each.user_attrs.get("outcome") for row, each in claimed.items()}
+        costs = self._costs({row: Outcome(**record) for row, record in records.items() if record})
         if len(claimed) == len(self._rows):  # Another machine has just taken the last one.
             return self.space.candidates[0]
         rng = np.random.default_rng([self._goal.seed, len(claimed)])
-        return self.space.candidates[surrogate.propose(self._points, costs, set(claimed) - set(costs), rng)]
+        propose = surrogate.in_forecast_order if self._goal.forecast_is_exact else surrogate.propose
+        return self.space.candidates[propose(self._candidates, costs, set(claimed) - set(costs), rng)]
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
@@ -170,19 +159,28 @@ class KernelStudy(optuna.samplers.BaseSampler):
         return self.space.candidates[0][param_name]
 
     def _claimed(self) -> list[FrozenTrial]:
-        trials = self._study.get_trials(deepcopy=False)
+        trials = (
+            each for each in self._study.get_trials(deepcopy=False) if each.number not in self._forgiven
+        )
         return [each for each in trials if each.state == TrialState.RUNNING or "outcome" in each.user_attrs]
 
     def _row(self, trial: FrozenTrial) -> int | None:
         return self._rows.get(_key(trial.params))
 
-    def _cost(self, trial: FrozenTrial) -> float:
-        """Overshooting the budget counts as being slow, the more so the further over."""
-        outcome = Outcome(**trial.user_attrs["outcome"])
-        if outcome.failure is not None:
-            return math.inf
-        excess = outcome.hbm_bytes / self._goal.budget
-        return math.log(outcome.ms) + (0.5 + 4 * math.log(excess) if excess > 1 else 0)
+    def _costs(self, outcomes: dict[int, Outcome]) -> dict[int, float]:
+        """A kernel alone takes less memory than its step. The start shows by how much."""
+        start = outcomes.get(0)
+        rest = max(self._goal.step_hbm_bytes - start.hbm_bytes, 0) if start and not start.failure else 0
+        return {
+            row: math.inf if each.failure else cost(each.ms, each.hbm_bytes + rest, self._goal.budget)
+            for row, each in outcomes.items()
+        }
+
+
+class Progress(NamedTuple):
+    spent: int
+    """Trials made or running under this budget. Those made under another inform the search for free."""
+    is_exhausted: bool
 
 
 class Goal(NamedTuple):
@@ -190,24 +188,34 @@ class Goal(NamedTuple):
     seed: int
     lease_s: float
     """How long another machine waits for a trial before it takes it for lost."""
+    forecast_is_exact: bool = False
+    step_hbm_bytes: int = 0
+    """Of the whole step with the study's first sizes, if known."""
 
 
 def _finish(study: optuna.Study, trial: optuna.Trial, sizes: BlockSizes, outcome: Outcome | None) -> None:
-    if outcome is not None:
-        trial.set_user_attr("block_sizes", sizes.to_dict())
-        trial.set_user_attr("outcome", dataclasses.asdict(outcome))
-    if outcome is None or outcome.failure is not None:
-        study.tell(trial, state=TrialState.FAIL, skip_if_finished=True)
-    else:
-        study.tell(trial, outcome.ms, skip_if_finished=True)
+    record = {"block_sizes": sizes.to_dict(), "outcome": dataclasses.asdict(outcome)} if outcome else {}
+    ms = outcome.ms if outcome and outcome.failure is None else None
+    state = TrialState.FAIL if ms is None else TrialState.COMPLETE
+    try:
+        for key, value in record.items():
+            trial.set_user_attr(key, value)
+        with contextlib.suppress(UpdateFinishedTrialError):  # The record is stored, whoever ends the trial.
+            study.tell(trial, ms, state, skip_if_finished=True)
+    except UpdateFinishedTrialError:
+        # Another machine gave the trial up as abandoned. Its result still counts, as a new one.
+        late: dict[str, Any] = {"params": trial.params, "distributions": trial.distributions}
+        study.add_trial(
+            optuna.trial.create_trial(state=state, value=ms, user_attrs=trial.user_attrs | record, **late)
+        )
 
 
-def _finished(stage: str, study: optuna.Study) -> list[Trial]:
+def _finished(stage: str, trials: Sequence[FrozenTrial]) -> list[Trial]:
     return [
         Trial(
             stage, BlockSizes.from_dict(each.user_attrs["block_sizes"]), Outcome(**each.user_attrs["outcome"])
         )
-        for each in study.get_trials(deepcopy=False)
+        for each in trials
         if "outcome" in each.user_attrs
     ]
 

@@ -1,77 +1,103 @@
-"""Chooses the next configuration to compile, from the few compiled so far.
+"""Chooses the next configuration to compile, from a model's forecast and the few compiled so far.
 
-Time is close to a sum of smooth effects of each size's logarithm, which a Gaussian process learns from a
-dozen trials. Optuna's own samplers need several times that, or PyTorch.
+A Gaussian process learns where the forecast is wrong: by how much to scale it, and a smooth effect of each
+size's logarithm. `benchmarks.tuner_search` compares it with Optuna's TPE sampler.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 _LENGTH_SCALES = (1.0, 2.0, 4.0)
 """In doublings of a size."""
 _ADDITIVE_SHARES = (0.3, 0.8)
-_NOISE = 0.03
-_REACH = 2
-"""How many steps from the best so far a trial may lie, while any such is left. Far corners of the space
-are the most uncertain, the slowest to compile, and seldom good."""
-_TIE = 0.03
-"""In log time. Trials this close to the best are as likely to lie beside the optimum, so steps count from
-any of them."""
-
-_normal_cdf = np.vectorize(lambda z: 0.5 * math.erfc(-z / math.sqrt(2)), otypes=[float])
+_ERRORS = (0.05, 0.1, 0.2, 0.4)
+"""The forecast's, in log time."""
+_SCALE_DOUBT = 0.3
+"""How far the forecast's differences may be too large or too small, as a share of them."""
+_NOISE = 0.005
+_FAILURE = 0.3
+"""In log time: a failed trial counts as this much worse than both its forecast and the best."""
 
 
-def propose(points: np.ndarray, costs: dict[int, float], pending: set[int], rng: np.random.Generator) -> int:
-    """The row of `points` with the best expected improvement, among those not tried or pending.
+class Candidates(NamedTuple):
+    points: np.ndarray
+    """The log2 of each one's sizes, the start first."""
+    forecast: np.ndarray
+    """Log times, up to a constant."""
 
-    `points` holds the log2 of each candidate's sizes, the start first. `costs` are log times, and
-    infinite for a failure.
+
+class _Shape(NamedTuple):
+    length_scale: float
+    additive_share: float
+    error: float
+
+
+def propose(
+    candidates: Candidates, costs: dict[int, float], pending: set[int], rng: np.random.Generator
+) -> int:
+    """The candidate with the best expected improvement, among those not tried or pending.
+
+    `costs` are log times, and infinite for a failure.
     """
-    untried = np.array([row for row in range(len(points)) if row not in costs and row not in pending])
-    if untried[0] == 0:
-        return 0
-    finite = [cost for cost in costs.values() if math.isfinite(cost)]
-    leaders = [row for row, cost in costs.items() if cost <= min(finite) + _TIE] if finite else [0]
-    steps = np.stack([np.unique(column, return_inverse=True)[1] for column in points.T], axis=1)
-    distance = np.abs(steps[untried, None] - steps[leaders]).sum(2).min(1)
-    near = untried[distance <= max(_REACH, distance.min())]
-    if len(set(finite)) < 2:
-        return int(rng.choice(near))
+    untried = np.setdiff1d(np.arange(len(candidates.points)), [*costs, *pending])
+    finite = {row: cost for row, cost in costs.items() if math.isfinite(cost)}
+    if untried[0] == 0 or not finite:
+        return in_forecast_order(candidates, costs, pending, rng)
+    leader = min(finite, key=finite.__getitem__)
+    forecast = candidates.forecast - candidates.forecast[leader]
+    surprises = {
+        row: finite[row] - finite[leader] - forecast[row]
+        if row in finite
+        else _FAILURE - min(forecast[row], 0)
+        for row in costs
+    }
+    mean, spread = _posterior(candidates._replace(forecast=forecast), surprises, sorted(pending), untried)
+    gain = -(forecast[untried] + mean) / spread
+    improvement = spread * (gain * special.ndtr(gain) + np.exp(-(gain**2) / 2) / math.sqrt(2 * math.pi))
+    return int(untried[np.argmax(improvement * rng.uniform(0.9, 1, len(untried)))])
 
-    # Far worse than the best is all one: its size must not flatten the differences near the top.
-    known = np.log(np.minimum(list(costs.values()), max(finite) + 0.05) - min(finite) + 0.1)
-    known = (known - known.mean()) / known.std()
-    mean, spread = _posterior(points, list(costs), known, sorted(pending), near)
-    gain = (known.min() - mean) / spread
-    improvement = spread * (gain * _normal_cdf(gain) + np.exp(-(gain**2) / 2) / math.sqrt(2 * math.pi))
-    return int(near[np.argmax(improvement * rng.uniform(0.999, 1, len(near)))])
+
+def in_forecast_order(
+    candidates: Candidates, costs: dict[int, float], pending: set[int], rng: np.random.Generator
+) -> int:
+    """The start, and then the rest from the best forecast down."""
+    order = (0, *np.argsort(candidates.forecast, kind="stable").tolist())
+    return next(row for row in order if row not in costs and row not in pending)
 
 
 def _posterior(
-    points: np.ndarray, tried: list[int], values: np.ndarray, pending: list[int], asked: np.ndarray
+    candidates: Candidates, known: dict[int, float], pending: list[int], asked: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation at `asked`. A pending trial lowers the uncertainty around it."""
+    tried, values = list(known), np.array(list(known.values()))
 
-    def gram(rows: list[int], shape: tuple[float, float]) -> np.ndarray:
-        return _covariance(points[rows], points[rows], *shape) + _NOISE**2 * np.eye(len(rows))
+    def gram(rows: list[int], shape: _Shape) -> np.ndarray:
+        return _covariance(candidates, rows, rows, shape) + _NOISE**2 * np.eye(len(rows))
 
-    def negative_likelihood(shape: tuple[float, float]) -> float:
+    def negative_log_likelihood(shape: _Shape) -> float:
         matrix = gram(tried, shape)
-        return len(tried) * np.log(values @ np.linalg.solve(matrix, values)) + np.linalg.slogdet(matrix)[1]
+        unlikeliness = math.log2(shape.error / _ERRORS[1]) ** 2
+        return values @ np.linalg.solve(matrix, values) + np.linalg.slogdet(matrix)[1] + unlikeliness
 
-    shape = min(itertools.product(_LENGTH_SCALES, _ADDITIVE_SHARES), key=negative_likelihood)
-    weights = np.linalg.solve(gram(tried, shape), values)
-    across = _covariance(points[asked], points[tried + pending], *shape)
+    shapes = itertools.starmap(_Shape, itertools.product(_LENGTH_SCALES, _ADDITIVE_SHARES, _ERRORS))
+    shape = min(shapes, key=negative_log_likelihood)
+    across = _covariance(candidates, asked, tried + pending, shape)
     explained = (across * np.linalg.solve(gram(tried + pending, shape), across.T).T).sum(1)
-    variance = np.maximum(1 - explained, 1e-9) * (values @ weights / len(tried))
-    return across[:, : len(tried)] @ weights, np.sqrt(variance)
+    variance = 1 + shape.error**2 + (_SCALE_DOUBT * candidates.forecast[asked]) ** 2 - explained
+    mean = across[:, : len(tried)] @ np.linalg.solve(gram(tried, shape), values)
+    return mean, np.sqrt(np.maximum(variance, 1e-10))
 
 
-def _covariance(a: np.ndarray, b: np.ndarray, length_scale: float, additive_share: float) -> np.ndarray:
-    gaps = math.sqrt(3) * np.abs(a[:, None] - b[None]) / length_scale
+def _covariance(candidates: Candidates, a: np.ndarray | list[int], b: list[int], shape: _Shape) -> np.ndarray:
+    """An unknown offset, an unknown scale of the forecast, and a Matérn kernel over the sizes."""
+    points, forecast = candidates
+    gaps = math.sqrt(3) * np.abs(points[a][:, None] - points[b][None]) / shape.length_scale
     by_size = (1 + gaps) * np.exp(-gaps)
-    return additive_share * by_size.mean(-1) + (1 - additive_share) * by_size.prod(-1)
+    smooth = shape.additive_share * by_size.mean(-1) + (1 - shape.additive_share) * by_size.prod(-1)
+    return 1 + _SCALE_DOUBT**2 * np.outer(forecast[a], forecast[b]) + shape.error**2 * smooth

@@ -46,7 +46,7 @@ TPUS = {
 _NAMES = {
     "v4": r"v?4",
     "v5e": r"v?5(e|lite(pod)?)",
-    "v5p": r"v?5p",
+    "v5p": r"v?5p?",
     "v6e": r"v?6(e|lite(pod)?)?|trillium",
     "7x": r"v?7x?|ironwood",
     "h100": r"(nvidia)?(g?h[128]00.*|hopper)",

@@ -1,9 +1,10 @@
-"""Counts, sizes and durations as people type them."""
+"""Names, counts, sizes and durations as people type them."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
 from tuner.support.errors import TunerError
@@ -16,13 +17,34 @@ _BYTE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1024))
 }
+_SYNONYMS = {
+    **dict.fromkeys(("none", "dense", "bidirectional"), "full"),
+    **dict.fromkeys(("local", "sliding", "sliding_window"), "window"),
+    **dict.fromkeys(("documents", "docs", "packed_docs", "packed_documents"), "packed"),
+    **{"chunk": "chunked", "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"},
+    **{"fp32": "float32", "f32": "float32", "allgather": "all_gather", "proj": "projection"},
+    **dict.fromkeys(("qk_norm", "qknorm", "qknorm_rope", "norm_rope"), "qk_norm_rope"),
+    **dict.fromkeys(("modeled", "model"), "modelled"),
+    **dict.fromkeys(("estimate", "compiled", "replay"), "estimated"),
+    "measure": "measured",
+}
 
 
-def parse_count(name: str, value: object, least: int = 1) -> int:
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    """Forgives case, hyphens and common other names."""
+    text = str(value).strip().lower().replace("-", "_").replace("+", "_")
+    if (found := _SYNONYMS.get(text, text) if text not in allowed else text) not in allowed:
+        raise TunerError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+    return found
+
+
+def parse_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """`8192`, `8k` or `1M`, where k is 1,024 as it is in lengths."""
     number = _parse(value, _COUNT_UNITS)
     if number is None or number < least or number.denominator != 1:
         raise TunerError(f"{name} must be a positive whole number such as 8 or 8k, not {value!r}.")
+    if number > most:
+        raise TunerError(f"{name} of {value} is past the tuner's limit; give at most {most:,}.")
     return int(number)
 
 

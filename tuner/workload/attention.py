@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.core.backend import Inputs, Kernel, Problem
-from splash_attn.masks import tiles
-from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds, TileKind
+from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds
+from tuner.workload.tile_counts import TileCounts, count_tiles, key_intervals
 
-_MATMULS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
-"""How many of each kernel's products span the q/k head dim, and how many v's."""
+_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Attention:
     def scale(self) -> float:
         return self.head_dim**-0.5
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Names the call's stored studies. The text is a stored format: a change to it orphans them."""
         pattern, band = self.pattern, self.pattern.band
@@ -50,7 +51,7 @@ class Attention:
         ids = b"".join(part.tobytes() for part in self.document_ids or ())
         return hashlib.sha256(text.encode() + ids).hexdigest()
 
-    @property
+    @functools.cached_property
     def problem(self) -> Problem:
         q, k, v, _ = self.shapes()
         return Problem.of(self.inputs(q, k, v, self.segment_ids()))
@@ -82,27 +83,66 @@ class Attention:
             allowed &= np.vstack([fixed[head % len(fixed)][row : row + 1, :] for row in rows])
         return allowed
 
+    def constants(self) -> Any:
+        """The arrays that a program takes beside q, k and v."""
+        return self.segment_ids()
+
+    @staticmethod
+    def products(kernel: Kernel) -> tuple[int, int]:
+        """How many of the kernel's matrix products span the q/k head dim, and how many v's."""
+        return _PRODUCTS[kernel]
+
     def macs_per_pair(self, kernel: Kernel) -> int:
-        over_qk, over_v = _MATMULS[kernel]
+        over_qk, over_v = self.products(kernel)
         return over_qk * self.head_dim + over_v * self.head_dim_v
 
-    def live_tiles(self, block_q: int, block_kv: int, at_least: TileKind = TileKind.PARTIAL) -> int:
-        """Over every batch row and head."""
+    @property
+    def operations_per_score(self) -> int:
+        """The elementwise operations between the product and the softmax, beyond scaling and masking."""
+        return 2 if self.soft_cap else 0
+
+    @property
+    def mask_parts(self) -> int:
+        """The tests that a partial tile makes: the band's, and one for each other form of mask."""
+        problem = self.problem
+        return 1 + problem.has_segments + problem.has_intervals + problem.has_stored_tiles
+
+    @property
+    def is_unmasked(self) -> bool:
+        return self.mask_parts == 1 and self.pattern.band.is_open
+
+    @functools.cached_property
+    def tile_counts(self) -> Callable[[int, int], TileCounts]:
+        """By a tile's queries and keys."""
         pattern = dataclasses.replace(self.pattern, intervals=self._intervals())
-        kinds = np.asarray(tiles.tile_kinds(pattern, block_q, block_kv))
-        return int((kinds >= at_least.value).sum()) * self.batch * self.q_heads // kinds.shape[1]
+        return functools.cache(functools.partial(count_tiles, pattern))
+
+    @functools.cached_property
+    def host_tile_counts(self) -> Callable[[int, int], TileCounts]:
+        """Of the part of the mask that is known when compiling."""
+        return functools.cache(functools.partial(count_tiles, self.pattern.host_part))
+
+    def stored_tile_bytes(self, block_q: int, block_kv: int) -> int:
+        """A bound, at a byte a pair: tiles that are alike are stored once."""
+        if not self.pattern.needs_stored_tiles:
+            return 0
+        masks = max(len(self.pattern.fixed), 1)
+        return int(self.host_tile_counts(block_q, block_kv).partial * masks) * block_q * block_kv
 
     def live_pairs(self) -> int:
         """Over every batch row and head. A lower bound if some query's keys are not one interval."""
+        heads = self.batch * self.q_heads
         if self.pattern.needs_stored_tiles:
-            side, q_len = 128, self.pattern.q_len
-            overhang = -q_len % side * self.pattern.kv_len * self.batch * self.q_heads
-            return max(self.live_tiles(side, side, TileKind.FULL) * side**2 - overhang, 0)
-        seen = self._intervals()
-        if (fixed := self.pattern.key_intervals()) is not None:
-            seen = seen.intersect(fixed)
+            side = 128
+            counts, overhang = self.tile_counts(side, side), -self.pattern.q_len % side * self.pattern.kv_len
+            return max(int((counts.live - counts.partial) * side**2 - overhang) * heads, 0)
+        seen = key_intervals(dataclasses.replace(self.pattern, intervals=self._intervals()))
         keys = np.maximum(seen.stop - seen.start, 0)
-        return int(keys.sum(dtype=np.int64)) * self.batch * self.q_heads // keys.shape[1]
+        return int(keys.sum(dtype=np.int64)) * heads // keys.shape[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker gets the fields, and not what has been cached."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def _intervals(self) -> KeyIntervals:
         """What the band and the documents allow."""

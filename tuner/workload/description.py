@@ -13,26 +13,22 @@ from splash_attn.masks import ChunkedCausalMask, Mask, frozen, to_pattern
 from splash_attn.masks.base import is_mask
 from splash_attn.masks.pattern import Band, Pattern
 from tuner.support.errors import TunerError
-from tuner.support.units import parse_count
+from tuner.support.units import choice, parse_count
 from tuner.workload.attention import Attention
 
 MASKS = ("full", "causal", "window", "chunked", "packed")
 SEQ_STRATEGIES = ("ring", "all_gather")
 DTYPES = ("bfloat16", "float16", "float32")
 
-_COUNTS = (
-    *("batch", "seq", "q_heads", "head_dim", "kv_heads", "head_dim_v", "kv_seq", "window", "chunk"),
-    *("batch_shards", "head_shards", "seq_shards"),
-)
-MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents"}
-_SYNONYMS = {
-    **dict.fromkeys(("none", "dense", "bidirectional"), "full"),
-    **dict.fromkeys(("local", "sliding", "sliding_window"), "window"),
-    **dict.fromkeys(("documents", "docs", "packed_docs", "packed_documents"), "packed"),
-    **{"chunk": "chunked", "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"},
-    **{"fp32": "float32", "f32": "float32", "allgather": "all_gather", "proj": "projection"},
-    **dict.fromkeys(("qk_norm", "qknorm", "qknorm_rope", "norm_rope"), "qk_norm_rope"),
+MOST_TOKENS = 1 << 25
+_LIMITS = {
+    **dict.fromkeys(("seq", "kv_seq"), MOST_TOKENS),
+    **dict.fromkeys(("batch", "batch_shards", "head_shards", "seq_shards"), 1 << 24),
+    **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "head_dim_v"), 1 << 14),
+    **dict.fromkeys(("window", "chunk"), (1 << 31) - 1),
 }
+_MOST_PACKED_TOKENS = 1 << 28
+MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +63,11 @@ class Workload:
     seq_strategy: str = "ring"
 
     def __post_init__(self) -> None:
-        values = {name: parse_count(name, x) for name in _COUNTS if (x := getattr(self, name)) is not None}
+        values = {
+            name: parse_count(name, x, most=most)
+            for name, most in _LIMITS.items()
+            if (x := getattr(self, name)) is not None
+        }
         for name, fallback in (("kv_heads", "q_heads"), ("head_dim_v", "head_dim"), ("kv_seq", "seq")):
             values.setdefault(name, values[fallback])
         vars(self).update(
@@ -137,6 +137,10 @@ class Workload:
                 raise TunerError(f"{part}={getattr(self, part)} must divide {whole}={getattr(self, whole)}.")
         if self.soft_cap is not None and not 0 < self.soft_cap < math.inf:
             raise TunerError(f"soft_cap must be positive, not {self.soft_cap}; leave it out for no cap.")
+        if self.documents and self.batch // self.batch_shards * self.seq > _MOST_PACKED_TOKENS:
+            raise TunerError(
+                f"documents are tuned on up to {_MOST_PACKED_TOKENS:,} tokens a chip; lower batch."
+            )
         if self.documents and self.seq != self.kv_seq:
             raise TunerError("documents need as many keys as queries; leave kv_seq out.")
         if self.documents and sum(self.documents) > self.seq:
@@ -156,14 +160,6 @@ class Workload:
             raise TunerError(f"mask has shape {tuple(self.mask.shape)}, but seq and kv_seq need {pairs}.")
         if self.chunk:
             raise TunerError("chunk applies to named masks; use `mask & ChunkedCausalMask(...)`.")
-
-
-def choice(name: str, value: object, allowed: Sequence[str]) -> str:
-    """Forgives case, hyphens and common other names."""
-    text = str(value).strip().lower().replace("-", "_").replace("+", "_")
-    if (found := _SYNONYMS.get(text, text) if text not in allowed else text) not in allowed:
-        raise TunerError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
-    return found
 
 
 def _block(mask: Any, rows: slice, kv_len: int) -> frozen.FrozenMask:

@@ -63,10 +63,15 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {name: value for name, value in (shape | {"soft_cap": cap}).items() if value}
 
 
-def _load(path: str | os.PathLike[str]) -> dict[str, Any]:
+def file_of(path: str | os.PathLike[str]) -> Path:
+    """A model's folder stands for the `config.json` in it."""
     file = Path(path).expanduser()
+    return file / "config.json" if file.is_dir() else file
+
+
+def _load(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        config = json.loads((file / "config.json" if file.is_dir() else file).read_bytes())
+        config = json.loads(file_of(path).read_bytes())
     except OSError as error:
         raise TunerError(
             f"model_config {path} cannot be read ({error.strerror}); give a config.json."

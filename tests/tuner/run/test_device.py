@@ -9,10 +9,11 @@ from tuner import Workload
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run import accuracy, measure
+from tuner.run import bench as benches
 from tuner.run.bench import DeviceBench
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
-from tuner.search.studies import IN_MEMORY, open_storage
+from tuner.search.storage import IN_MEMORY, open_storage
 
 WORKLOAD = Workload(seq=128, q_heads=1, head_dim=128, window=50)
 PROGRAMS = AttentionPrograms(WORKLOAD.per_chip(), "v5e", interpret=True)
@@ -73,3 +74,13 @@ def test_finalists_are_timed_in_turn_and_a_wrong_winner_is_passed_over(pretend):
         assert not selection.winner(search).sizes.use_fused_bwd_kernel
     assert [job.sizes.use_fused_bwd_kernel for job in bench.ran[2:]] == [True, False] * 3
     assert [trial.outcome.failure for trial in search.trials() if trial.outcome.failure] == ["dq differs"]
+
+
+def test_a_worker_on_one_host_of_a_slice_takes_one_chip_and_waits_for_no_other(monkeypatch):
+    monkeypatch.setattr(benches, "_has_tpu", lambda: True)
+    of_slice = {"TPU_VISIBLE_CHIPS": "2,3", "TPU_PROCESS_BOUNDS": "2,2,1", "MEGASCALE_NUM_SLICES": "2"}
+    for name, value in of_slice.items():
+        monkeypatch.setenv(name, value)
+    environment = benches._device_environment(jobs=1)
+    assert [environment[name] for name in of_slice] == ["2", "1,1,1", None]
+    assert environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1" and environment["TPU_WORKER_ID"] == "0"

@@ -1,3 +1,4 @@
+import atexit
 import os
 import time
 
@@ -29,3 +30,12 @@ def test_a_worker_is_replaced_after_a_hang_or_a_crash_and_kept_after_an_error():
     for pid in (first, second, third):
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_an_idle_worker_gets_to_exit_and_so_to_release_its_device(tmp_path):
+    pool = Pool(1, {"HOME": None}, timeout_s=60)
+    with pool.lease() as worker:
+        assert worker.call(os.getenv, "HOME") is None
+        worker.call(atexit.register, os.mkdir, tmp_path / "released")
+    pool.close()
+    assert (tmp_path / "released").exists()

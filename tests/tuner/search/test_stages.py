@@ -21,7 +21,7 @@ from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Outcome
 from tuner.report import page, summary
 from tuner.search.stages import Limits, Search
-from tuner.search.studies import IN_MEMORY, open_storage
+from tuner.search.storage import IN_MEMORY, open_storage
 
 MIB = 1 << 20
 WORKLOAD = Workload(seq=8192, q_heads=8, head_dim=128)

@@ -15,6 +15,7 @@ from tuner.api.tuning import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.bench import OfflineBench, versions
 from tuner.search import stages, studies
+from tuner.search.storage import open_storage
 
 STORED = Path(__file__).parent / "stored"
 WORKLOAD = Workload(seq=2048, q_heads=32, kv_heads=4, head_dim=64, window=100)
@@ -26,7 +27,7 @@ def storage(tmp_path, monkeypatch):
     monkeypatch.setattr(stages, "versions", lambda: {"jax": "0.12.1", "libtpu": "0.0.53.3"})
     with contextlib.closing(sqlite3.connect(tmp_path / "studies.db")) as database:
         database.executescript((STORED / "studies-1.sql").read_text())
-    return studies.open_storage(tmp_path / "studies.db")
+    return open_storage(tmp_path / "studies.db")
 
 
 def resume(bench, storage, trials):

@@ -1,0 +1,33 @@
+"""Orders the Hopper kernels' configurations for a search. It gives no time: only ratios mean anything."""
+
+from __future__ import annotations
+
+from splash_attn.backends.hopper.plan import Plan
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.masks.tiles import tile_count
+from tuner.workload.attention import Attention
+
+_MULTIPROCESSORS = 132
+_TILE_OVERHEAD = 24
+"""In rows of the streamed operand: barriers, and rescaling the accumulators."""
+_SHARED_KEYS = 1.5
+"""Two warpgroups that share their keys both compute the scores."""
+_SPLIT_GROUP = 1.25
+"""A group's heads in separate work items write float32 parts of dk and dv, to be summed."""
+
+
+def relative_cost(attention: Attention, kernel: Kernel, sizes: BlockSizes) -> float:
+    plan, pattern = Plan.of(kernel, sizes, attention.problem), attention.pattern
+    area = max(attention.tile_counts(plan.block_q, plan.block_kv).live, 1) * plan.block_q * plan.block_kv
+    if plan.holds_keys:
+        streamed, items = plan.block_q, tile_count(pattern.kv_len, plan.block_kv)
+        stalls = (_SHARED_KEYS if plan.shares_keys else 1) * (_SPLIT_GROUP if plan.partial_results else 1)
+    else:
+        streamed, items = plan.block_kv, tile_count(pattern.q_len, plan.block_q)
+        # One warpgroup's softmax hides behind the others' matrix products.
+        stalls = 1 + 0.95 / plan.warpgroups**1.7
+    waits = 1 + 0.5 / plan.stages**2.5
+    items *= attention.batch * attention.q_heads // plan.heads
+    idle = tile_count(items, _MULTIPROCESSORS) * _MULTIPROCESSORS / items
+    return area * (1 + _TILE_OVERHEAD / streamed) * stalls * waits * idle

@@ -1,0 +1,157 @@
+"""What this library's TPU kernels do. Scores are keys by queries, and stay still in the MXU."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Kernel
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from splash_attn.masks.tiles import round_up
+from tuner.libraries.fields import step_kernels
+from tuner.offline.model.call import LANES, VREG, Array, Call
+from tuner.offline.model.timing import Work
+
+_FLOAT32_PASSES = 6
+_SLACK_BYTES = 64 << 10
+_SLACK_SHARE = 0.004
+"""Of q's bytes: the step table, semaphores and alignment."""
+
+
+def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
+    attention, width = call.attention, call.tpu.matrix_width
+    tiling = Tiling.of(kernel, sizes, attention.problem)
+    tile_q, tile_kv, dim, dim_v = tiling.tile_q, tiling.tile_kv, attention.head_dim, attention.head_dim_v
+    tiles = attention.tile_counts(tile_q, tile_kv)
+    head_tiles, head_steps = call.heads * tiles.live, call.heads / tiling.heads
+
+    # Products that make scores pad the head dim to the MXU's width. Those that use them stream it unpadded.
+    made, query_sums, key_sums = {
+        Kernel.FORWARD: ([dim], dim_v, 0),
+        Kernel.FUSED: ([dim, dim_v], dim, dim + dim_v),
+        Kernel.DKV: ([dim, dim_v], 0, dim + dim_v),
+        Kernel.DQ: ([dim, dim_v], dim, 0),
+    }[kernel]
+    macs_per_query = tile_kv * sum(round_up(each, width) for each in made)
+    macs_per_query += round_up(tile_kv, width) * (query_sums + key_sums)
+    passes = 1 if attention.dtype == "bfloat16" else _FLOAT32_PASSES
+
+    scores = head_tiles * tile_q * tile_kv / VREG
+    query_visits = call.heads * attention.tile_counts(tile_q, tiling.block_kv).live * tile_q
+    key_visits = head_steps * tiling.kv_heads * tiles.live * tile_kv
+    blocks = max(attention.tile_counts(tiling.block_q, tiling.block_kv).live, 1)
+    streamed, awaited = _traffic(call, kernel, tiling, sizes, blocks)
+    query_turns, from_seq_minor, to_seq_minor = _transposed_dims(call, kernel, sizes)
+    holds_queries = kernel in (Kernel.FORWARD, Kernel.DQ)
+    return Work(
+        kernel,
+        call.chip,
+        mxu_macs=passes * head_tiles * round_up(tile_q, width) * macs_per_query,
+        vpu={
+            "scores": scores,
+            "masked scores": call.heads * tiles.partial * tile_q * tile_kv / VREG,
+            "score operations": scores * attention.operations_per_score,
+            "keys from seq-minor": key_visits * from_seq_minor / VREG,
+            "keys to seq-minor": key_visits * to_seq_minor / VREG,
+            "sums": head_tiles * (tile_q * query_sums + tile_kv * key_sums) / VREG,
+        },
+        serial={
+            "tiles": head_steps * tiles.live,
+            "masks": head_steps * tiles.partial * tile_q * tile_kv / VREG * attention.mask_parts,
+            "query tiles": query_visits * (dim + dim_v) / VREG,
+            "transposes": query_visits * query_turns / VREG,
+            "steps": head_steps * blocks,
+        },
+        streamed_bytes=streamed,
+        awaited_bytes=awaited,
+        steps=head_steps * blocks,
+        core_share=call.busiest_core_share(
+            int(head_steps) // (1 if holds_queries else tiling.steps_per_group)
+        ),
+    )
+
+
+def bytes_moved_around(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
+    """The forward pass copies the arrays, and the backward pass their gradients."""
+    return 0 if kernel == Kernel.DQ else 2 * _copied_bytes(call, kernel, sizes)
+
+
+def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
+    """Every copy is taken to be alive at once."""
+    forward, *backward = kernels = step_kernels(sizes.use_fused_bwd_kernel, forward_only)
+    tilings = {kernel: Tiling.of(kernel, sizes, call.attention.problem) for kernel in kernels}
+    copies = _copied_bytes(call, forward, sizes)
+    if backward:
+        # Where the passes pad differently, the backward pass copies the arrays again.
+        padding = {(tiling.padded_q_len, tiling.padded_kv_len) for tiling in tilings.values()}
+        copies = (len(padding) + 1) * max(_copied_bytes(call, kernel, sizes) for kernel in kernels)
+    carried = 0
+    if (fused := tilings.get(Kernel.FUSED)) and fused.kv_blocks > 1:
+        carried = 4 * call.heads * fused.q_blocks * fused.block_q * round_up(call.attention.head_dim, 8)
+    masks = sum(_mask_bytes(call, tiling) for tiling in tilings.values())
+    slack = _SLACK_BYTES + int(_SLACK_SHARE * call.arrays["q"].nbytes())
+    return copies + carried + masks + call.statistic_bytes + slack
+
+
+def _layouts(sizes: BlockSizes) -> dict[str, QKVLayout]:
+    return {"q": sizes.q_layout, "k": sizes.k_layout, "v": sizes.v_layout, "out": sizes.v_layout}
+
+
+def _as_read(call: Call, tiling: Tiling) -> dict[str, Array]:
+    """Padded to whole tiles, with float16 widened."""
+    return {
+        name: dataclasses.replace(
+            array,
+            length=tiling.padded_kv_len if name in ("k", "v") else tiling.padded_q_len,
+            dim=round_up(array.dim, 8),
+            itemsize=2 if call.attention.dtype == "bfloat16" else 4,
+        )
+        for name, array in call.arrays.items()
+    }
+
+
+def _copied_bytes(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
+    arrays = _as_read(call, Tiling.of(kernel, sizes, call.attention.problem))
+    return sum(call.copy_bytes(name, arrays[name], layout) for name, layout in _layouts(sizes).items())
+
+
+def _mask_bytes(call: Call, tiling: Tiling) -> int:
+    """Tile codes, a few values for each token, and the tiles that cannot be computed."""
+    attention = call.attention
+    if attention.mask_parts == 1:
+        return 0
+    planes = attention.batch * (attention.q_heads if attention.problem.mask_varies_by_head else 1)
+    tiles = tiling.padded_q_len // tiling.tile_q * (tiling.padded_kv_len // tiling.tile_kv)
+    stored = attention.stored_tile_bytes(tiling.tile_q, tiling.tile_kv)
+    return stored + 4 * planes * (4 * tiles + 3 * tiling.padded_q_len + tiling.padded_kv_len)
+
+
+def _traffic(
+    call: Call, kernel: Kernel, tiling: Tiling, sizes: BlockSizes, blocks: float
+) -> tuple[float, float]:
+    """The bytes that the pipeline hides, and those that it cannot: its first and last, and dq's carry."""
+    arrays = _as_read(call, tiling)
+    q, k, v, out = (arrays[name].nbytes(layout) for name, layout in _layouts(sizes).items())
+    head_steps = call.heads / tiling.heads
+    q_block = (q + out * (1 if kernel == Kernel.FORWARD else 2)) / head_steps / tiling.q_blocks
+    kv_block = (k + v) / arrays["k"].planes * tiling.kv_heads / tiling.kv_blocks
+    awaited = (q_block + kv_block * (1 if kernel in (Kernel.FORWARD, Kernel.DQ) else 2)) * call.tpu.cores
+    if kernel in (Kernel.FORWARD, Kernel.DQ):
+        # A block that the next step also wants is not fetched again.
+        keys = k + v if tiling.kv_blocks == 1 else head_steps * blocks * kv_block
+        return keys + (q + out) * (1 if kernel == Kernel.FORWARD else 2), awaited
+    if kernel == Kernel.FUSED:
+        carries = 2 * max(blocks - tiling.q_blocks, 0)
+        awaited += carries * 4 * call.heads * tiling.block_q * call.attention.head_dim
+    return head_steps * blocks * q_block + 2 * (k + v) + q * (kernel == Kernel.FUSED), awaited
+
+
+def _transposed_dims(call: Call, kernel: Kernel, sizes: BlockSizes) -> tuple[int, int, int]:
+    """How many values are turned round in VMEM because of their layout: each query's, each key's from
+    `SEQ_MINOR`, and each key's to it."""
+    dim, dim_v = (round_up(each, LANES) for each in (call.attention.head_dim, call.attention.head_dim_v))
+    q, k, v, _ = (layout == QKVLayout.SEQ_MINOR for layout in _layouts(sizes).values())
+    of_query = dim * (not q) + dim_v * (not v)
+    if kernel == Kernel.FORWARD:
+        return of_query, dim * k, dim_v * (not v)
+    return of_query, dim * k + dim_v * v, dim * (not k and kernel != Kernel.DKV)

@@ -1,0 +1,30 @@
+"""What the model expects of each candidate, so that the likeliest are compiled first."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from splash_attn.core.backend import TPU_CHIPS
+from tuner.offline.model import StepModel
+from tuner.programs.builders import AttentionPrograms
+from tuner.search.space import Space
+
+
+def cost(ms: float, hbm_bytes: float, budget: float) -> float:
+    """Log time. Overshooting the budget counts as being slow, the more so the further over."""
+    excess = hbm_bytes / budget
+    return math.log(ms) + (0.5 + 4 * math.log(excess) if excess > 1 else 0)
+
+
+def forecast(programs: AttentionPrograms, space: Space, budget: float) -> np.ndarray:
+    """Each candidate's `cost`, up to a constant."""
+    candidates = space.configurations
+    if programs.chip not in TPU_CHIPS:
+        from tuner.offline.model import hopper  # Mosaic GPU takes a second to import.
+
+        return np.log([hopper.relative_cost(programs.attention, space.kernel, sizes) for sizes in candidates])
+    model = StepModel(programs)
+    outcomes = (model.outcome(sizes, space.kernel) for sizes in candidates)
+    return np.array([cost(outcome.ms, outcome.hbm_bytes, budget) for outcome in outcomes])
