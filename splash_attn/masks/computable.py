@@ -56,7 +56,7 @@ class ComputableMask(Mask):
     def _scan(self) -> FrozenMask:
         """Remembered while no attribute changes: a scan visits every pair, and each layer would repeat it."""
         attributes = {name: value for name, value in vars(self).items() if name != "_last_scan"}
-        sequences = self.q_sequence, self.kv_sequence  # Arrays can also change in place.
+        sequences: Any = self.q_sequence, self.kv_sequence  # Arrays can also change in place.
         old_attributes, old_sequences, frozen = vars(self).get("_last_scan", ({}, (None, None), None))
         is_unchanged = all(old_attributes.get(name) is value for name, value in attributes.items())
         if not (is_unchanged and all(map(np.array_equal, old_sequences, sequences))):
