@@ -6,6 +6,7 @@ With libtpu the tuner compiles each candidate for the chip. Without it, it model
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def check(sizes: splash_attn.BlockSizes) -> bool:
 
 def main() -> int:
     jax.config.update("jax_platforms", "cpu")
+    warnings.showwarning = lambda message, *_, **__: print(message)
     print(f"1. Tuning for v6e: {Q_HEADS} query and {KV_HEADS} kv heads of {HEAD_DIM}, {SEQ} causal tokens")
     try:
         sizes = tune()

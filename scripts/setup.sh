@@ -23,7 +23,7 @@ install() {
   wanted=$(cat pyproject.toml constraints.txt | cksum)
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Installing into $venv/: $*"
-    pip_install "$@"
+    pip_install "$@" || return # `set -e` does not hold under try_install's `if`.
     echo "$wanted" >"$stamp"
   fi
 }
