@@ -1,11 +1,12 @@
 """Block-sparse flash attention for JAX, on TPUs, Hopper GPUs and, through XLA, everywhere else."""
 
 from splash_attn import splash_attention_kernel, splash_attention_mask
+from splash_attn._version import __version__
 from splash_attn.api.context_parallel import context_parallel_attention
 from splash_attn.api.dot_product import dot_product_attention
 from splash_attn.compat.flax import flax_attention_fn
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
-from splash_attn.dispatch.autodiff import RESIDUAL_CHECKPOINT_NAME
+from splash_attn.dispatch.residuals import RESIDUAL_CHECKPOINT_NAME
 from splash_attn.masks import (
     CausalMask,
     ChunkedCausalMask,
@@ -19,7 +20,8 @@ from splash_attn.masks import (
     make_local_attention_mask,
     make_random_mask,
 )
-from splash_attn.masks.pattern import SegmentIds
+from splash_attn.masks.block_mask import BlockMask
+from splash_attn.masks.pattern import KeyIntervals, SegmentIds
 from splash_attn.sharding.balance import balance_sequence, restore_sequence
 from splash_attn.splash_attention_kernel import (
     make_masked_mha_reference,
@@ -32,16 +34,19 @@ from splash_attn.splash_attention_kernel import (
 
 __all__ = [
     "RESIDUAL_CHECKPOINT_NAME",
+    "BlockMask",
     "BlockSizes",
     "CausalMask",
     "ChunkedCausalMask",
     "FullMask",
+    "KeyIntervals",
     "LocalMask",
     "Mask",
     "MultiHeadMask",
     "NumpyMask",
     "QKVLayout",
     "SegmentIds",
+    "__version__",
     "balance_sequence",
     "context_parallel_attention",
     "dot_product_attention",

@@ -7,6 +7,7 @@ import numpy as np
 from splash_attn.backends import reference
 from splash_attn.core.backend import Cotangents, Inputs, Outputs
 from splash_attn.masks.pattern import Pattern
+from splash_attn.scoring.scoring import Scoring
 
 # Where plain attention happens to be exact (one key, say), a float32 sum in another order is not.
 FLOAT32_NOISE = 16 * float(np.finfo(np.float32).eps)
@@ -27,6 +28,8 @@ def random_inputs(
     dtype=jnp.bfloat16,
     sinks=False,
     seed=0,
+    scale=None,
+    **scoring,
 ) -> Inputs:
     keys = (batch, kv_heads or q_heads, pattern.kv_len)
     return Inputs(
@@ -34,7 +37,11 @@ def random_inputs(
         normal([seed, 1], (*keys, head_dim), dtype),
         normal([seed, 2], (*keys, head_dim_v or head_dim), dtype),
         pattern,
-        normal([seed, 3], (1, q_heads)) if sinks else None,
+        Scoring(
+            head_dim**-0.5 if scale is None else scale,
+            sinks=normal([seed, 3], (1, q_heads)) if sinks else None,
+            **scoring,
+        ),
     )
 
 
@@ -72,35 +79,36 @@ def assert_matches(function, plain_function, *args, gradients=True):
     return actual
 
 
-def assert_accurate(attend, inputs: Inputs, scale, soft_cap=None, *, gradients=True):
-    """The bar on a differentiable `attend(inputs) -> Outputs`, with a loss that uses the logsumexp too."""
-
-    def on_arrays(function):
-        return lambda arrays: function(inputs._replace(**arrays))
-
-    arrays = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "sinks": inputs.sinks}
-    plain = on_arrays(lambda inputs: reference.attention(inputs, scale, soft_cap))
-    assert_matches(on_arrays(attend), plain, arrays, gradients=gradients)
-
-
 def random_cotangents(inputs: Inputs, *, logsumexp=False, seed=0) -> Cotangents:
     rows = inputs.q.shape[:3]
     out = normal([seed, 4], (*rows, inputs.v.shape[-1]), inputs.q.dtype)
     return Cotangents(out, normal([seed, 5], rows) if logsumexp else None)
 
 
-def assert_passes_accurate(inputs: Inputs, scale, soft_cap, outputs, cotangents=None, gradients=None):
+def assert_passes_accurate(inputs: Inputs, outputs: Outputs, cotangents=None, gradients=None):
     """The bar on what a back end's `forward` returned, and on what its `backward` did, if given."""
 
-    def plain(q, k, v):
-        return reference.attention(inputs._replace(q=q, k=k, v=v), scale, soft_cap)
+    def public(outputs):
+        return outputs.out, outputs.logsumexp, outputs.max_logit if inputs.scoring.returns_max_logit else None
 
-    actual = {"outputs": Outputs(*outputs)}
+    def plain(arrays):
+        return public(reference.attention(inputs.with_differentiated(arrays)))
+
+    def as_dispatch_leaves_it(gradient, primal):
+        broadcast = tuple(axis for axis in range(2) if gradient.shape[axis] != primal.shape[axis])
+        return gradient.sum(broadcast, keepdims=True).astype(primal.dtype)
+
+    actual = {"outputs": public(outputs)}
     if cotangents is not None:
-        actual["gradients"] = tuple(gradients)
-        for_rows = jnp.zeros(inputs.q.shape[:3]) if cotangents.logsumexp is None else cotangents.logsumexp
-        cotangents = Outputs(cotangents.out, for_rows)
-    _assert_trees_meet_bar(actual, *_plain_and_exact(plain, inputs[:3], cotangents))
+        terms = jax.tree.map(as_dispatch_leaves_it, gradients.terms, inputs.differentiated.terms)
+        actual["gradients"] = (gradients._replace(terms=terms),)
+        zeros = jax.tree.map(jnp.zeros_like, actual["outputs"])
+        cotangents = (
+            cotangents.out,
+            zeros[1] if cotangents.logsumexp is None else cotangents.logsumexp,
+            zeros[2],
+        )
+    _assert_trees_meet_bar(actual, *_plain_and_exact(plain, (inputs.differentiated,), cotangents))
 
 
 def _random_like(shapes):

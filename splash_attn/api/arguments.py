@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,9 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.masks.pattern import Array, SegmentIds
+from splash_attn.dispatch.options import Options
+from splash_attn.masks.pattern import SegmentIds
 from splash_attn.support import checks
+from splash_attn.support.axes import Array, array_module
+from splash_attn.support.dtypes import sum_dtype
 
+NUMERIC_MASK_ADVICE = (
+    "If 1 attends and 0 hides, pass `mask == 1`. "
+    "If it is additive, so that 0 attends, pass `mask == 0`, or pass it as `bias`."
+)
+_FARTHEST = 2**30
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 _IMPLEMENTATIONS = {None: None, "tpu": "tpu", "gpu": "gpu", "cudnn": "gpu", "xla": "xla"}
 
@@ -45,13 +54,26 @@ def describe(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
+def positions(integers: Any) -> jax.Array:
+    """As int32. Those far past any length, such as `sys.maxsize` for an open side, are brought nearer."""
+    if isinstance(integers, int):
+        return jnp.int32(max(-_FARTHEST, min(integers, _FARTHEST)))
+    limits = np.iinfo(integers.dtype)
+    nearer = array_module(integers).clip(integers, max(limits.min, -_FARTHEST), min(limits.max, _FARTHEST))
+    return jnp.asarray(nearer.astype(np.int32))
+
+
 def operands(**named: Any) -> list[jax.Array]:
     """Query, key and value, under their entry point's names."""
     arrays = {name: jnp.asarray(as_array(name, value)) for name, value in named.items()}
     for name, array in arrays.items():
         if array.dtype.name not in _DTYPES:
             raise TypeError(f"{name} must be bfloat16, float16 or float32, but it is {array.dtype}. Cast it.")
-        if not array.size:
+        if not all(isinstance(size, int) for size in array.shape[-3:]):
+            raise ValueError(
+                f"{name} has shape {array.shape}, but only the batch may be symbolic. Export each length."
+            )
+        if 0 in array.shape:
             raise ValueError(f"{name} has shape {array.shape}, but every axis must be at least 1 long.")
     if len({array.dtype for array in arrays.values()}) > 1:
         dtypes = ", ".join(f"{name} is {array.dtype}" for name, array in arrays.items())
@@ -71,7 +93,7 @@ def check_shapes(named: dict[str, jax.Array], heads_axis: int | None, layout: st
         raise refuse(f"{k_name} and {v_name} may differ only in their last axis")
     if q.shape[-1] != k.shape[-1]:
         raise refuse(f"{q_name} and {k_name} must have the same head dim")
-    if np.prod(q.shape[:-3]) != np.prod(k.shape[:-3]):
+    if math.prod(q.shape[:-3]) != math.prod(k.shape[:-3]):
         raise refuse(f"{q_name} and {k_name} must have the same batch size")
     if heads_axis is not None and q.shape[heads_axis] % k.shape[heads_axis]:
         counts = (
@@ -80,13 +102,15 @@ def check_shapes(named: dict[str, jax.Array], heads_axis: int | None, layout: st
         raise refuse(counts)
 
 
-def segments(segment_ids: Any, batch: int, q_len: int, kv_len: int) -> SegmentIds | None:
+def segments(
+    segment_ids: Any, batch: int, q_len: int, kv_len: int, name: str = "segment_ids"
+) -> SegmentIds | None:
     """From one array for queries and keys alike, or from a pair: our `SegmentIds`, JAX's or a tuple."""
     if segment_ids is None:
         return None
     if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not np.isscalar(segment_ids[0]):
         q, kv = segment_ids
-        return SegmentIds(_ids("segment_ids.q", q, batch, q_len), _ids("segment_ids.kv", kv, batch, kv_len))
+        return SegmentIds(_ids(f"{name}.q", q, batch, q_len), _ids(f"{name}.kv", kv, batch, kv_len))
     if q_len != kv_len:
         raise ValueError(f"With {q_len} queries and {kv_len} keys, segment_ids must be SegmentIds(q, kv).")
     ids = _ids("segment_ids", segment_ids, batch, q_len)
@@ -115,7 +139,7 @@ def sinks(value: Any, q_heads: int, q_dtype: Any = np.float32) -> jax.Array | No
         raise ValueError(
             f"sinks must have shape ({q_heads},), one for each query head, but it has {array.shape}."
         )
-    return jnp.asarray(array, jnp.promote_types(q_dtype, jnp.float32))[None]
+    return jnp.asarray(array, sum_dtype(q_dtype))[None]
 
 
 def soft_cap(name: str, value: Any) -> float | None:
@@ -124,6 +148,11 @@ def soft_cap(name: str, value: Any) -> float | None:
     if (cap := checks.finite_number(name, value)) <= 0:
         raise ValueError(f"{name} must be positive, but it is {value}. Pass None for no cap.")
     return cap
+
+
+def options(sizes: Any, backend: Any, interpreted: Any) -> Options:
+    """From `block_sizes`, `implementation` and `interpret`."""
+    return Options(block_sizes(sizes), implementation(backend), interpret(interpreted))
 
 
 def block_sizes(value: Any) -> BlockSizes | None:

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.backends import padding
 from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.masks.pattern import Pattern
-from splash_attn.support.promotion import default_promotion
+from splash_attn.pair_functions.evaluation import apply_to_tile
+from splash_attn.pair_functions.terms import Term, on_pairs
+from splash_attn.support.modes import library_modes
 
 
 def dense_mask(pattern: Pattern) -> jax.Array:
@@ -23,33 +26,50 @@ def dense_mask(pattern: Pattern) -> jax.Array:
         allowed &= np.stack([mask[:, :] for mask in pattern.fixed])[None]
     if pattern.intervals is not None:
         allowed &= (key >= pattern.intervals.start[..., None]) & (key < pattern.intervals.stop[..., None])
+    for index, length in zip((query, key), pattern.lengths or (), strict=False):
+        allowed &= True if length is None else index < length[..., None, None]
     if pattern.segments is not None:
         allowed &= pattern.segments.q[..., :, None] == pattern.segments.kv[..., None, :]
     if pattern.dense is not None:
         allowed &= pattern.dense
+    if pattern.blocks is not None:
+        allowed &= pattern.blocks.at(query, key)
+    if pattern.function is not None:
+        allowed &= apply_to_tile(pattern.function, None, _whole(pattern.function.terms, pattern.q_len))
     return allowed
 
 
-@default_promotion()
-def attention(
-    inputs: Inputs, scale: float, soft_cap: float | None = None, bias: jax.Array | None = None
-) -> Outputs:
-    """Every step is in the inputs' dtype. The bias is added after the cap."""
-    q, dtype = inputs.q, inputs.q.dtype
-    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (inputs.k, inputs.v))
-    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, precision="highest") * scale
-    if soft_cap is not None:
-        logits = soft_cap * jnp.tanh(logits / soft_cap)
-    if bias is not None:
-        logits = logits + bias
-    logits = jnp.where(dense_mask(inputs.pattern), logits.astype(dtype), -jnp.inf)
-    if inputs.sinks is not None:
-        sinks = jnp.broadcast_to(inputs.sinks.astype(dtype)[..., None, None], (*q.shape[:3], 1))
+@library_modes()
+def attention(inputs: Inputs) -> Outputs:
+    """Every step is in the inputs' dtype, but for the score function, which is at least float32."""
+    q, k, v, pattern, scoring = padding.blank_inputs(inputs)
+    dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    allowed = dense_mask(pattern)
+    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, precision="highest") * scoring.scale
+    if scoring.soft_cap is not None:
+        logits = scoring.soft_cap * jnp.tanh(logits / scoring.soft_cap)
+    if scoring.function is not None:
+        terms = _whole(scoring.terms, pattern.q_len)
+        logits = apply_to_tile(scoring.function, logits.astype(wide), terms, allowed)
+    logits = jnp.where(allowed, logits, -jnp.inf)
+    max_logit = jax.lax.stop_gradient(logits.max(-1)).astype(wide) if scoring.returns_max_logit else None
+    if scoring.sinks is not None:
+        sinks = jnp.broadcast_to(scoring.sinks.astype(logits.dtype)[..., None, None], (*q.shape[:3], 1))
         logits = jnp.concatenate([logits, sinks], axis=-1)
 
     peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     is_blind = peak == -jnp.inf
-    weights = jnp.exp(logits - jnp.where(is_blind, 0, peak))
+    weights = jnp.exp(logits - jnp.where(is_blind, 0, peak)).astype(dtype)
     total = jnp.where(is_blind, 1, weights.sum(-1, keepdims=True))
-    out = jnp.einsum("bhqk,bhkd->bhqd", (weights / total)[..., : k.shape[2]], v, precision="highest")
-    return Outputs(out, (peak + jnp.log(total))[..., 0].astype(jnp.promote_types(dtype, jnp.float32)))
+    weights = (weights / total)[..., : k.shape[2]]
+    if (dropout := scoring.dropout) is not None:
+        kept = dropout.keeps(*_whole((dropout.query_seeds, dropout.key_seeds), pattern.q_len))
+        weights = jnp.where(kept, weights * dropout.gain, 0)
+    out = jnp.einsum("bhqk,bhkd->bhqd", weights, v, precision="highest")
+    logsumexp = (peak + jnp.log(total))[..., 0].astype(wide)
+    return padding.blank_outputs(inputs, Outputs(out, logsumexp, max_logit=max_logit))
+
+
+def _whole(terms: tuple[Term, ...], q_len: int) -> list[jax.Array]:
+    return [on_pairs(term.kind, term.values, q_len) for term in terms]

@@ -10,7 +10,7 @@ import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,45 @@ class QKVLayout(enum.IntEnum):
 
     HEAD_DIM_MINOR = 1
     SEQ_MINOR = 2
+
+
+class Kernel(enum.StrEnum):
+    """Each has its own `BlockSizes` fields, so each is tuned apart."""
+
+    FORWARD = "forward"
+    FUSED = "fused"
+    DKV = "dkv"
+    DQ = "dq"
+
+
+class KernelFields(NamedTuple):
+    """The `BlockSizes` field behind each of a kernel's sizes. A back end reads those that it uses."""
+
+    block_q: str
+    block_kv: str
+    tile_q: str
+    tile_kv: str
+    heads: str
+    stages: str
+
+
+_BACKWARD_FIELDS = KernelFields(
+    "block_q_dkv",
+    "block_kv_dkv",
+    "block_q_dkv_compute",
+    "block_kv_dkv_compute",
+    "heads_per_step_bwd",
+    "pipeline_stages_bwd",
+)
+KERNEL_FIELDS = {
+    Kernel.FORWARD: KernelFields(
+        "block_q", "block_kv", "block_q_compute", "block_kv_compute", "heads_per_step", "pipeline_stages"
+    ),
+    Kernel.FUSED: _BACKWARD_FIELDS,
+    Kernel.DKV: _BACKWARD_FIELDS,
+    Kernel.DQ: _BACKWARD_FIELDS._replace(block_q="block_q_dq", block_kv="block_kv_dq"),
+}
+LAYOUT_FIELDS = ("q_layout", "k_layout", "v_layout")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -97,7 +136,7 @@ class BlockSizes:
     def load(cls, path: str | os.PathLike[str]) -> BlockSizes:
         """Reads a result file of `splash-tune`."""
         try:
-            result = json.loads(Path(path).read_bytes())
+            result = json.loads(Path(path).expanduser().read_bytes())
         except ValueError as error:
             raise ValueError(f"{path} is not JSON ({error}); give a file from `splash-tune --out`.") from None
         if not isinstance(result, dict) or not isinstance(result.get("block_sizes"), dict):
@@ -123,7 +162,9 @@ class BlockSizes:
         for name in ("block_q", "block_kv"):
             if name not in values:
                 raise ValueError(f"{name} is missing; try {name}=512.")
-        return cls(**values)
+        # Some JSON writers have only floats, and save 1024 as 1024.0.
+        whole = {name: int(x) for name, x in values.items() if isinstance(x, float) and x.is_integer()}
+        return cls(**{**values, **whole})
 
     def to_dict(self) -> dict[str, Any]:
         """JAX's fields and whichever others are set, with layouts by name, ready for JSON."""

@@ -1,4 +1,4 @@
-"""Attention's derivatives and rematerialisation names, once for every back end.
+"""Attention's derivatives, once for every back end.
 
 The forward pass's tangent is a linear primitive whose transpose is the backward pass. Reverse mode
 therefore runs the kernels, and whatever needs the tangent itself runs on the XLA path or is refused.
@@ -13,82 +13,28 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from splash_attn.backends import xla
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem
-from splash_attn.dispatch import passes, primitives
-from splash_attn.dispatch.choice import Operands, Options, Target, choose_kernels, expected_target, mesh_of
-from splash_attn.sharding.explicit import split_over_explicit_axes
-from splash_attn.support.promotion import default_promotion
+from splash_attn.core import softmax
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
+from splash_attn.dispatch import choice, passes, primitives, residuals
+from splash_attn.dispatch.batching import fold_vmap_into_batch
+from splash_attn.dispatch.options import Operands, Options
+from splash_attn.dispatch.target import Target, expected_target, mesh_of
+from splash_attn.support.modes import library_modes
 from splash_attn.support.varying import vary_together
 
-__all__ = ["RESIDUAL_CHECKPOINT_NAME", "Options", "attend", "name_residuals", "share", "sink_tangents"]
 
-RESIDUAL_CHECKPOINT_NAME = "splash_attn_residuals"
-"""What a `jax.checkpoint` policy calls the output and logsumexp, unless the caller names them."""
-
-
-def attend(inputs: Inputs, options: Options, bias: jax.Array | None = None) -> Outputs:
-    """`bias` is `[batch or 1, q_heads or 1, q_len or 1, kv_len or 1]`, and needs the XLA path."""
-    return split_over_explicit_axes(functools.partial(_attend_shard, options), inputs, bias)
-
-
-def name_residuals(outputs: Outputs, options: Options) -> Outputs:
-    return checkpoint_name(outputs, _residual_name(options))
-
-
-def share(logits: jax.Array, logsumexp: jax.Array) -> jax.Array:
-    """The part of each row's softmax that `logits` take; 0 in a row that sees nothing."""
-    return jnp.exp(logits - jnp.where(jnp.isneginf(logsumexp), 0, logsumexp))
-
-
-def sink_tangents(sinks: jax.Array, outputs: Outputs, d_sinks: jax.Array) -> Outputs:
-    """How the outputs move with the sinks. Its transpose sums the sinks' gradient in float32."""
-    shift = share(sinks[..., None], outputs.logsumexp) * d_sinks[..., None]
-    return Outputs((-shift[..., None] * outputs.out.astype(shift.dtype)).astype(outputs.out.dtype), shift)
-
-
-def _residual_name(options: Options) -> str:
-    return options.residual_checkpoint_name or RESIDUAL_CHECKPOINT_NAME
-
-
-def _attend_shard(options: Options, inputs: Inputs, bias: jax.Array | None) -> Outputs:
-    if bias is None:
-        return passes.forward(inputs, options)
-    if options.implementation != "xla":
-        inputs = _checked(inputs, _NeedsXla(options, Problem.of(inputs), has_bias=True))
-    return xla.attention(inputs, options.scale, options.soft_cap, bias, _residual_name(options))
-
-
-@dataclasses.dataclass(frozen=True)
-class _NeedsXla:
-    """A check that the target's back end is the XLA path, as a bias or a higher derivative needs."""
-
-    options: Options
-    problem: Problem
-    has_bias: bool = False
-
-    def __call__(self, target: Target) -> None:
-        if choose_kernels(self.options, target, self.problem, self.has_bias) is not None:
-            raise NotImplementedError(
-                "The attention kernels have only a first, reverse-mode derivative. For jvp, jacfwd or a "
-                'gradient of a gradient, pass implementation="xla".'
-            )
-
-
-def _checked(inputs: Inputs, check: _NeedsXla) -> Inputs:
-    if (expected := expected_target(check.options, mesh_of(inputs))) is None:
-        return inputs._replace(q=primitives.check_at_lowering(inputs.q, check))
-    check(expected)
-    return inputs
+def attend(inputs: Inputs, options: Options) -> Outputs:
+    """The forward pass, with the derivatives that this module gives it."""
+    return passes.forward(inputs, options)
 
 
 class _Linearisation(NamedTuple):
     inputs: Inputs
-    outputs: Outputs
+    saved: Outputs
     tangents: Gradients
 
 
@@ -97,55 +43,95 @@ def _bind_tangent(point: _Linearisation, options: Options) -> Sequence[jax.Array
     return _tangent_p.bind(*leaves, tree=tree, options=options)
 
 
-@default_promotion()
+def _is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+@library_modes()
 def _pass_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, options: Options, **_: Any
 ) -> Any:
-    operands, moved = tree.unflatten(primals), tree.unflatten(tangents).inputs
+    operands = tree.unflatten(primals)
     if operands.is_backward:
         return _jvp_on_xla(_xla_backward, primals, tangents, tree=tree, options=options)
-    inputs = operands.inputs
-    outputs = name_residuals(passes.forward(inputs, options), options)
-    if all(type(tangent) is ad.Zero for tangent in moved[:3]):
-        d_out, d_logsumexp = map(jnp.zeros_like, outputs)
+    # `ad.Zero` is itself a pytree in some releases, so None stands for it here.
+    inputs, moved = operands.inputs, tree.unflatten(None if _is_zero(x) else x for x in tangents).inputs
+    saved = residuals.save(passes.forward(inputs, options), options)
+    outputs = residuals.restore(saved, options)
+
+    moving = [number for number, term in enumerate(moved.scoring.terms) if term.values is not None]
+    inputs, given = inputs.marked(moving), moved.marked(moving).differentiated
+    if jax.tree.leaves(given):
+        filled = jax.tree.map(_or_zeros, inputs.differentiated, given)
+        point = _Linearisation(inputs, saved._replace(max_logit=None), filled)
+        found = Cotangents(*_bind_tangent(point, options))
     else:
-        point = _Linearisation(inputs, outputs, Gradients(*map(ad.instantiate_zeros, moved[:3])))
-        d_out, d_logsumexp = _bind_tangent(point, options)
-    if inputs.sinks is not None and type(moved.sinks) is not ad.Zero:
-        shift = sink_tangents(inputs.sinks, outputs, moved.sinks)
-        d_out, d_logsumexp = d_out + shift.out, d_logsumexp + shift.logsumexp
-    return list(outputs), [d_out, d_logsumexp]
+        found = Cotangents(*map(jnp.zeros_like, outputs[:2]))
+    if (shift := softmax.row_tangents(inputs.scoring, outputs, moved.scoring)) is not None:
+        found = jax.tree.map(jnp.add, found, shift)
+    constants = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in jax.tree.leaves(outputs[2:])]
+    return jax.tree.leaves(outputs), [*found, *constants]
 
 
+def _or_zeros(primal: jax.Array, tangent: jax.Array | None) -> jax.Array:
+    return ad.instantiate_zeros(ad.Zero(jax.typeof(primal).to_tangent_aval())) if tangent is None else tangent
+
+
+@library_modes()
 def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, tree: Any, options: Options) -> list[Any]:
-    inputs, outputs, tangents = tree.unflatten(leaves)
+    inputs, saved, _ = tree.unflatten(leaves)
     d_out, d_logsumexp = cotangents
-    given = Cotangents(ad.instantiate_zeros(d_out), None if type(d_logsumexp) is ad.Zero else d_logsumexp)
-    gradients = passes.backward(inputs, outputs, given, options)
+    given = Cotangents(ad.instantiate_zeros(d_out), None if _is_zero(d_logsumexp) else d_logsumexp)
+    gradients = jax.tree.leaves(passes.backward(inputs, residuals.restore(saved, options), given, options))
+    tangents = leaves[-len(gradients) :]
     wanted = [g if ad.is_undefined_primal(t) else None for g, t in zip(gradients, tangents, strict=True)]
     return [None] * (len(leaves) - len(wanted)) + wanted
 
 
+def _tangent_types(*avals: Any, tree: Any, **_: Any) -> list[Any]:
+    return list(Operands(tree.unflatten(avals).inputs).results_like()[:2])
+
+
+@dataclasses.dataclass(frozen=True)
+class _NeedsXla:
+    """A check that the target's back end is the XLA path, as a higher derivative needs."""
+
+    options: Options
+    problem: Problem
+
+    def __call__(self, target: Target) -> None:
+        if choice.choose(self.options, target, self.problem).name != "xla":
+            raise NotImplementedError(
+                "The attention kernels have only a first, reverse-mode derivative. For jvp, jacfwd or a "
+                'gradient of a gradient, pass implementation="xla".'
+            )
+
+
+def _on_xla(inputs: Inputs, options: Options) -> tuple[Inputs, Settings]:
+    check = _NeedsXla(options, Problem.of(inputs))
+    if (expected := expected_target(options, mesh_of(inputs))) is None:
+        inputs = inputs._replace(q=primitives.check_at_lowering(inputs.q, check))
+    else:
+        check(expected)
+    return inputs, Settings(xla.resolve_block_sizes(None, None, check.problem, "xla"), "xla")
+
+
 def _xla_backward(operands: Operands, options: Options) -> Sequence[jax.Array]:
-    inputs, outputs, cotangents = operands
-    assert outputs is not None and cotangents is not None
-    inputs = _checked(inputs, _NeedsXla(options, Problem.of(inputs)))
-    return list(xla.backward(inputs, outputs, cotangents, options.scale, options.soft_cap))
+    assert operands.outputs is not None and operands.cotangents is not None
+    inputs, settings = _on_xla(operands.inputs, options)
+    return jax.tree.leaves(xla.backward(inputs, operands.outputs, operands.cotangents, settings))
 
 
-def _xla_tangent(point: _Linearisation, options: Options) -> Sequence[jax.Array]:
-    inputs = _checked(point.inputs, _NeedsXla(options, Problem.of(point.inputs)))
-
-    def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> Outputs:
-        return xla.attention(inputs._replace(q=q, k=k, v=v), options.scale, options.soft_cap)
-
-    return list(jax.jvp(attention, inputs[:3], tuple(point.tangents))[1])
+def _xla_tangent(point: _Linearisation, options: Options) -> Sequence[Any]:
+    inputs, settings = _on_xla(point.inputs, options)
+    return list(xla.tangent(inputs, residuals.restore(point.saved, options), point.tangents, settings))
 
 
+@library_modes()
 def _jvp_on_xla(
     function: Callable[[Any, Options], Any], primals: Any, tangents: Any, *, tree: Any, options: Options
 ) -> Any:
-    moving = [position for position, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    moving = [position for position, tangent in enumerate(tangents) if not _is_zero(tangent)]
 
     def of_moving(*values: jax.Array) -> Any:
         leaves = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
@@ -164,9 +150,9 @@ ad.primitive_jvps[passes.pass_p] = _pass_jvp
 
 _tangent_p = core.Primitive("splash_attention_tangent")
 _tangent_p.multiple_results = True
-_tangent_p.def_abstract_eval(lambda q, k, v, *_, **__: primitives.output_types(q, v))
+_tangent_p.def_abstract_eval(_tangent_types)
 primitives.compile_when_eager(_tangent_p)
 mlir.register_lowering(_tangent_p, _lower_tangent)
 ad.primitive_transposes[_tangent_p] = _tangent_transpose
 ad.primitive_jvps[_tangent_p] = functools.partial(_jvp_on_xla, _xla_tangent)
-primitives.fold_vmap_into_batch(_tangent_p, _bind_tangent)
+fold_vmap_into_batch(_tangent_p, _bind_tangent)

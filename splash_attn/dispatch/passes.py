@@ -7,7 +7,7 @@ that the jaxpr shows them and mistakes surface early. Lowering traces again only
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,46 +16,63 @@ from jax.interpreters import mlir
 
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem
 from splash_attn.dispatch import choice, primitives
-from splash_attn.dispatch.choice import Operands, Options, Target
-from splash_attn.sharding import automatic
+from splash_attn.dispatch.batching import fold_vmap_into_batch
+from splash_attn.dispatch.options import Operands, Options
+from splash_attn.dispatch.target import Target, expected_target, mesh_of
 from splash_attn.support import jax_internals
 from splash_attn.support.varying import vary_together
 
 
 def forward(inputs: Inputs, options: Options) -> Outputs:
-    return Outputs(*_bind(Operands(inputs), options))
+    return _results(Operands(inputs), options)
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, options: Options) -> Gradients:
     """As `Backend.backward`."""
-    return Gradients(*_bind(Operands(inputs, outputs, cotangents), options))
+    return _results(Operands(inputs, outputs._replace(max_logit=None), cotangents), options)
+
+
+def needs_splitting(mesh: Any) -> bool:
+    """Kernels run on one device or, once any mesh axis is manual, only if all are."""
+    return not mesh.are_all_axes_manual if mesh.manual_axes else mesh.size > 1 or bool(mesh.explicit_axes)
+
+
+def _results(operands: Operands, options: Options) -> Any:
+    structure = jax.tree.structure(jax.tree.map(jax.typeof, operands).results_like())
+    return jax.tree.unflatten(structure, _bind(operands, options))
 
 
 def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
     leaves, tree = jax.tree.flatten(vary_together(operands))
-    mesh = choice.mesh_of(leaves)
-    expected = choice.expected_target(options, mesh)
+    mesh = mesh_of(leaves)
+    expected, call = expected_target(options, mesh), None
     # Batching and splitting both change the shapes, so a trace of these would be wasted.
-    is_final = not automatic.needs_splitting(mesh) and not any(map(jax_internals.is_vmapped, leaves))
-    call = _trace(tree, options, expected, leaves) if expected is not None and is_final else None
+    if expected is not None and not needs_splitting(mesh) and not any(map(jax_internals.is_vmapped, leaves)):
+        call = _trace(tree, options, expected, leaves)
+        chosen = choice.choose(options, expected, Problem.of(operands.inputs))
+        chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
     return pass_p.bind(*leaves, tree=tree, options=options, expected=expected, call=call)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _run_flat(tree: Any, options: Options, target: Target, *leaves: jax.Array) -> Outputs | Gradients:
-    return choice.run_pass(tree.unflatten(leaves), options, target)
+@functools.lru_cache(primitives.CACHED_CALLS)
+def _flat_pass(tree: Any, options: Options, target: Target) -> Any:
+    def run_pass(*leaves: jax.Array) -> Outputs | Gradients:
+        return choice.run_pass(tree.unflatten(leaves), options, target)
+
+    return jax.jit(run_pass, inline=True)
 
 
 def _run(options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
+    choice.choose(options, target, Problem.of(operands.inputs)).warn()
     leaves, tree = jax.tree.flatten(operands)
-    return _run_flat(tree, options, target, *leaves)
+    return _flat_pass(tree, options, target)(*leaves)
 
 
 def _trace(tree: Any, options: Options, expected: Target, leaves: Sequence[jax.Array]) -> Any:
     types = [primitives.plain_type(jax.typeof(leaf)) for leaf in leaves]
     try:
         with jax_internals.without_vma_checks():
-            return _run_flat.trace(tree, options, expected, *types).jaxpr
+            return _flat_pass(tree, options, expected).trace(*types).jaxpr
     except ValueError:
         if options.block_sizes is None or expected != Target("tpu"):
             raise
@@ -63,8 +80,7 @@ def _trace(tree: Any, options: Options, expected: Target, leaves: Sequence[jax.A
 
 
 def _types(*avals: Any, tree: Any, call: Any, **_: Any) -> tuple[list[Any], Any]:
-    q, k, v = avals[:3]
-    results = [q, k, v] if tree.unflatten(avals).is_backward else primitives.output_types(q, v)
+    results = jax.tree.leaves(tree.unflatten(avals).results_like())
     return results, core.no_effects if call is None else call.effects
 
 
@@ -81,12 +97,15 @@ def _lower(
     if options.interpret or options.implementation == "xla":
         target = expected
     elif options.implementation not in (None, target.platform):
-        choice.refuse_platform(options, target, Problem.of(types.inputs))
-    run = functools.partial(_run, options, target)
-    split = automatic.split_over_devices(ctx, run, types, choice.mesh_of(types))
+        choice.refuse_platform(options, target, types)
+    run: Callable[[Operands], Any] = functools.partial(_run, options, target)
+    split = options.partitioner and options.partitioner(ctx, run, types, mesh_of(types))
     if split is None and call is not None and target == expected:
+        choice.choose(options, target, Problem.of(types.inputs)).warn()
         return primitives.lower_inline(ctx, core.jaxpr_as_fun(call), *values)
-    return primitives.lower_inline(ctx, lambda *leaves: list((split or run)(tree.unflatten(leaves))), *values)
+    return primitives.lower_inline(
+        ctx, lambda *leaves: jax.tree.leaves((split or run)(tree.unflatten(leaves))), *values
+    )
 
 
 pass_p = core.Primitive("splash_attention")
@@ -94,4 +113,4 @@ pass_p.multiple_results = True
 pass_p.def_effectful_abstract_eval(_types)
 primitives.compile_when_eager(pass_p)
 primitives.register_for_targets(pass_p, _lower)
-primitives.fold_vmap_into_batch(pass_p, _bind)
+fold_vmap_into_batch(pass_p, _bind)

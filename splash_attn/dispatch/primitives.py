@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from splash_attn.dispatch.choice import Options, Target
+from splash_attn.dispatch.target import Target, lowering_target
 from splash_attn.support import jax_internals
-from splash_attn.support.promotion import default_promotion
+from splash_attn.support.modes import library_modes
+
+CACHED_CALLS = 64
+"""How many distinct calls keep their traces and eager executables. A fixed mask is part of each one."""
 
 _PLATFORMS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu", None: "cpu"}
 
@@ -27,14 +29,8 @@ def plain_type(aval: Any) -> Any:
     return aval.update(manual_axis_type=jax.sharding.ManualAxisType(), weak_type=False)
 
 
-def output_types(q: Any, v: Any) -> list[Any]:
-    out = q.update(shape=(*q.shape[:3], v.shape[3]), weak_type=False)
-    rows = q.sharding.update(spec=jax.P(*q.sharding.spec[:3]))
-    return [out, out.update(shape=q.shape[:3], dtype=jnp.promote_types(q.dtype, jnp.float32), sharding=rows)]
-
-
 def lower_inline(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], *values: Any) -> Any:
-    with jax_internals.without_vma_checks(), default_promotion():
+    with jax_internals.without_vma_checks(), library_modes():
         return mlir.lower_fun(function)(ctx.replace(avals_in=[*map(plain_type, ctx.avals_in)]), *values)
 
 
@@ -42,7 +38,7 @@ def register_for_targets(primitive: core.Primitive, rule: Callable[..., Any]) ->
     """Registers `rule(ctx, target, *values, **params)` for every platform."""
 
     def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        return rule(ctx, _lowering_target(ctx, platform, params.get("expected")), *values, **params)
+        return rule(ctx, lowering_target(ctx, platform, params.get("expected")), *values, **params)
 
     for name, platform in _PLATFORMS.items():
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=name)
@@ -51,48 +47,19 @@ def register_for_targets(primitive: core.Primitive, rule: Callable[..., Any]) ->
 def compile_when_eager(primitive: core.Primitive) -> None:
     """Gives `primitive` an implementation that compiles once for each set of parameters and types."""
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def splash_attention(params: tuple[tuple[str, Any], ...], *values: jax.Array) -> Any:
-        return primitive.bind(*values, **dict(params))
+    @functools.lru_cache(CACHED_CALLS)  # JAX drops what it has cached for a function when that goes.
+    def compiled(params: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
+        def splash_attention(*values: jax.Array) -> Any:
+            return primitive.bind(*values, **dict(params))
+
+        return jax.jit(splash_attention)
 
     def run(*values: jax.Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return splash_attention(tuple(params.items()), *values)
+        # On finding a NaN, `debug_nans` would run the function again without `jit`, and so come back here.
+        with jax.disable_jit(False), library_modes():
+            return compiled(tuple(params.items()))(*values)
 
     primitive.def_impl(run)
-
-
-def fold_vmap_into_batch(
-    primitive: core.Primitive, bind: Callable[[Any, Options], Sequence[jax.Array]]
-) -> None:
-    """For a primitive over a flattened tuple that starts with `Inputs`."""
-
-    def rule(leaves: Any, dims: Any, *, tree: Any, options: Options, **_: Any) -> tuple[list[Any], list[int]]:
-        mapped, dim = next((leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
-        size, mesh_axis = mapped.shape[dim], jax.typeof(mapped).sharding.spec[dim]
-        batch = leaves[0].shape[1 if dims[0] == 0 else 0]
-        may_broadcast = range(3, tree.children()[0].num_leaves)
-
-        def fold(position: int, leaf: jax.Array, dim: int | None) -> jax.Array:
-            if dim is None and position in may_broadcast and leaf.shape[0] == 1:
-                return leaf
-            leaf = batching.bdim_at_front(leaf, dim, size, mesh_axis)
-            return jnp.broadcast_to(leaf, (size, batch, *leaf.shape[2:])).reshape(
-                size * batch, *leaf.shape[2:]
-            )
-
-        results = bind(tree.unflatten(map(fold, range(len(leaves)), leaves, dims)), options)
-        return [result.reshape(size, batch, *result.shape[1:]) for result in results], [0] * len(results)
-
-    batching.primitive_batchers[primitive] = rule
-
-
-def _lowering_target(ctx: mlir.LoweringRuleContext, platform: str, expected: Target | None) -> Target:
-    if expected is not None and expected.platform == platform and expected.device_kind is not None:
-        return expected
-    backend = ctx.module_context.backend
-    found = None if backend is None else Target.of(backend.devices()[0])
-    return found if found is not None and found.platform == platform else Target(platform)
 
 
 def _lower_check(ctx: mlir.LoweringRuleContext, target: Target, value: Any, *, check: Any) -> list[Any]:

@@ -81,6 +81,9 @@ class Runs(_Frozen):
     def key_intervals(self) -> KeyIntervals | None:
         return KeyIntervals(self.start[0], self.stop[0]) if len(self.start) == 1 else None
 
+    def pair_count(self) -> int:
+        return int((self.stop - self.start).sum(dtype=np.int64))
+
     def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
         runs = KeyIntervals(self.start, self.stop)
         return np.asarray(tiles.interval_tile_kinds(runs, self.shape[1], block_q, block_kv)).max(0)
@@ -107,6 +110,9 @@ class Bitmap(_Frozen):
 
     def key_intervals(self) -> None:
         return None
+
+    def pair_count(self) -> int:
+        return int(np.bitwise_count(self.cells).sum(1, dtype=np.int64)[self.index].sum())
 
     def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
         live, not_full = (self._any_in_tiles(self.index != cell, block_q, block_kv) for cell in (0, 1))

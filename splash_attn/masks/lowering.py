@@ -12,7 +12,8 @@ import numpy as np
 from splash_attn.masks import base, computable
 from splash_attn.masks.base import LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
 from splash_attn.masks.frozen import FrozenMask, Runs
-from splash_attn.masks.pattern import Array, Band, Pattern, SegmentIds
+from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
+from splash_attn.support.axes import Array
 
 # Segment ids that match nothing. Each lies outside the other side's range, so their tiles are skipped.
 HIDDEN_KEY, HIDDEN_QUERY = np.iinfo(np.int32).min, np.iinfo(np.int32).max
@@ -38,6 +39,16 @@ def pattern_of_heads(heads: Sequence[FrozenMask]) -> Pattern:
 def with_band(pattern: Pattern, band: Band) -> Pattern:
     band = pattern.band.intersect(band).within(pattern.q_len, pattern.kv_len)
     return dataclasses.replace(pattern, band=band)
+
+
+def with_intervals(pattern: Pattern, intervals: KeyIntervals, expected_keys: int | None = None) -> Pattern:
+    """`intervals` broadcast to `[batch or 1, heads or 1, q_len]`."""
+    if pattern.intervals is not None:
+        intervals = intervals.intersect(pattern.intervals)
+    shape = jnp.broadcast_shapes(*map(np.shape, intervals), (1, 1, pattern.q_len))
+    bounds = (jnp.broadcast_to(jnp.asarray(bound, jnp.int32), shape) for bound in intervals)
+    expected = min(filter(None, (expected_keys, pattern.expected_keys)), default=None)
+    return dataclasses.replace(pattern, intervals=KeyIntervals(*bounds), expected_keys=expected)
 
 
 def array_pattern(mask: Array, q_len: int, kv_len: int, segments: SegmentIds | None = None) -> Pattern:

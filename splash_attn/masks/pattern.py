@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple, Protocol
+import functools
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-type Array = jax.Array | np.ndarray
-
-
-def array_module(*arrays: object) -> Any:
-    """NumPy when every array is on the host, so that a fixed mask is worked out before compiling."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+from splash_attn.pair_functions.terms import PairFunction
+from splash_attn.support.axes import PER_HEAD, PER_KEY, PER_PAIR, PER_QUERY, STATIC, Array, array_module
 
 
 class TileKind(enum.IntEnum):
@@ -29,19 +26,43 @@ class TileKind(enum.IntEnum):
 class SegmentIds(NamedTuple):
     """A query attends only to keys with its own id."""
 
-    q: jax.Array
-    kv: jax.Array
+    q: Annotated[jax.Array, PER_QUERY]
+    kv: Annotated[jax.Array, PER_KEY]
 
 
 class KeyIntervals(NamedTuple):
     """Query `i` attends to keys `start[..., i] <= key < stop[..., i]`, and to none if `stop <= start`."""
 
-    start: Array
-    stop: Array
+    start: Annotated[Array, PER_QUERY]
+    stop: Annotated[Array, PER_QUERY]
 
     def intersect(self, other: KeyIntervals) -> KeyIntervals:
         xp = array_module(*self, *other)
         return KeyIntervals(xp.maximum(self.start, other.start), xp.minimum(self.stop, other.stop))
+
+
+class Lengths(NamedTuple):
+    """int32 `[batch, 1]`, or None for no padding. What lies past them may be NaN, and reaches no result.
+
+    A padded query's output is 0 and its logsumexp -inf, whatever its sink. Its cotangents are ignored.
+    """
+
+    q: Annotated[Any, PER_HEAD] = None
+    kv: Annotated[Any, PER_HEAD] = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A mask that is the same throughout each block of `shape` (queries, keys). The last may be ragged."""
+
+    allowed: Annotated[jax.Array, PER_PAIR]
+    shape: tuple[int, int] = dataclasses.field(metadata=STATIC)
+
+    def at(self, queries: Array, keys: Array) -> jax.Array:
+        """bool `[batch or 1, heads or 1, n, m]`, for positions of shapes `[n, 1]` and `[m]`."""
+        rows = jnp.take(self.allowed, queries[:, 0] // self.shape[0], axis=2, mode="clip")
+        return jnp.take(rows, keys // self.shape[1], axis=3, mode="clip")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +87,10 @@ class Band:
         high = None if self.high is None or self.high >= kv_len - 1 else max(self.high, -q_len)
         return Band(low, high)
 
+    def shifted(self, offset: int) -> Band:
+        """The band for queries that stand `offset` further on."""
+        return Band(*(None if bound is None else bound + offset for bound in (self.low, self.high)))
+
     def transposed(self) -> Band:
         """The band with queries and keys exchanged."""
         return Band(None if self.high is None else -self.high, None if self.low is None else -self.low)
@@ -83,6 +108,8 @@ class FixedMask(Protocol):
     def key_intervals(self) -> KeyIntervals | None:
         """int32 `[q_len]` arrays, or None if some query's keys are not one interval."""
 
+    def pair_count(self) -> int: ...
+
     def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
         """int8 `TileKind` of each tile, judged on pairs in bounds. PARTIAL is always a safe answer."""
 
@@ -95,20 +122,27 @@ class Pattern:
     """A pair attends when every part allows it.
 
     Each array leads with `[batch or 1, q_heads or 1]`. A kernel evaluates a partial tile from `band`,
-    `key_intervals()`, `segments` and `schedule.stored_tiles`, and also drops keys past `kv_len`.
+    `key_intervals()`, `segments`, `blocks`, `function` and `schedule.stored_tiles`, and also drops keys past
+    `kv_len`.
     """
 
-    q_len: int = dataclasses.field(metadata={"static": True})
-    kv_len: int = dataclasses.field(metadata={"static": True})
-    band: Band = dataclasses.field(default=Band(), metadata={"static": True})
-    fixed: tuple[FixedMask, ...] = dataclasses.field(default=(), metadata={"static": True})
+    q_len: int = dataclasses.field(metadata=STATIC)
+    kv_len: int = dataclasses.field(metadata=STATIC)
+    band: Band = dataclasses.field(default=Band(), metadata=STATIC)
+    fixed: tuple[FixedMask, ...] = dataclasses.field(default=(), metadata=STATIC)
     """No mask, one for all heads, or one for each query head."""
     intervals: KeyIntervals | None = None
     """int32 `[batch, heads, q_len]`."""
     segments: SegmentIds | None = None
     """int32 `[batch, heads, q_len]` and `[batch, heads, kv_len]`."""
-    dense: jax.Array | None = None
+    dense: Annotated[jax.Array | None, PER_PAIR] = None
     """bool `[batch, heads, q_len, kv_len]`."""
+    lengths: Lengths | None = None
+    blocks: Blocks | None = None
+    function: PairFunction | None = None
+    """What is left of a `mask_mod` once the other parts have said what they can. It has no `PAIR` term."""
+    expected_keys: int | None = dataclasses.field(default=None, metadata=STATIC)
+    """About how many keys the traced parts leave a query, where that is known. It only guides the sizes."""
 
     @property
     def is_band(self) -> bool:
@@ -119,6 +153,11 @@ class Pattern:
         """What is known before the call runs. It allows every pair that the whole pattern does."""
         return Pattern(self.q_len, self.kv_len, self.band, self.fixed)
 
+    def with_host_part(self, other: Pattern) -> Pattern:
+        return dataclasses.replace(
+            self, q_len=other.q_len, kv_len=other.kv_len, band=other.band, fixed=other.fixed
+        )
+
     @property
     def varies_by_head(self) -> bool:
         return len(self.fixed) > 1 or any(leaf.shape[1] > 1 for leaf in jax.tree.leaves(self))
@@ -127,15 +166,48 @@ class Pattern:
     def needs_stored_tiles(self) -> bool:
         return self.dense is not None or (bool(self.fixed) and self._fixed_intervals() is None)
 
+    @property
+    def has_intervals(self) -> bool:
+        """Whether `key_intervals` has anything to say."""
+        return self.intervals is not None or self.lengths is not None or self._fixed_intervals() is not None
+
     def key_intervals(self) -> KeyIntervals | None:
-        """What `intervals` and `fixed` say of each query (not the band), within `[0, kv_len]`."""
-        parts = [part for part in (self.intervals, self._fixed_intervals()) if part is not None]
-        if not parts:
+        """What `intervals`, `lengths` and `fixed` say of each query (not the band), within `[0, kv_len]`."""
+        parts = (self.intervals, self._length_intervals(), self._fixed_intervals())
+        if not (given := [part for part in parts if part is not None]):
             return None
-        merged = parts[0] if len(parts) == 1 else parts[0].intersect(parts[1])
+        merged = functools.reduce(KeyIntervals.intersect, given)
         xp = array_module(*merged)
         bounds = xp.broadcast_arrays(*merged)
         return KeyIntervals(*(xp.clip(bound, 0, self.kv_len).astype(np.int32) for bound in bounds))
+
+    def visible_keys(self, rows: Array | None = None) -> KeyIntervals:
+        """The band and `key_intervals` together, for every query or for `rows`: `[batch, heads, queries]`."""
+        positions = np.arange(self.q_len, dtype=np.int32) if rows is None else rows
+        visible = self.band.key_intervals(positions[None, None], self.kv_len)
+        if (given := self.key_intervals()) is None:
+            return visible
+        if rows is not None:
+            given = KeyIntervals(*(array_module(bound, rows).asarray(bound)[..., rows] for bound in given))
+        return visible.intersect(given)
+
+    def keys_per_query(self) -> int:
+        """The mean, as far as it is known before the call runs."""
+        start, stop = self.host_part.visible_keys()
+        limits = [float(np.maximum(stop - start, 0).mean()), self.expected_keys or self.kv_len]
+        if self.fixed:
+            limits.append(float(np.mean([mask.pair_count() for mask in self.fixed])) / self.q_len)
+        return max(1, round(min(limits)))
+
+    def _length_intervals(self) -> KeyIntervals | None:
+        if self.lengths is None:
+            return None
+        q, kv = (
+            whole if length is None else length[..., None]
+            for length, whole in zip(self.lengths, (self.q_len, self.kv_len), strict=True)
+        )
+        stop = jnp.where(jnp.arange(self.q_len, dtype=jnp.int32) < q, kv, 0).astype(jnp.int32)
+        return KeyIntervals(jnp.zeros_like(stop), stop)
 
     def _fixed_intervals(self) -> KeyIntervals | None:
         heads = [found for mask in self.fixed if (found := mask.key_intervals()) is not None]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.masks import tiles
-from splash_attn.masks.pattern import Array, Band, FixedMask, Pattern, TileKind, array_module
+from splash_attn.masks.pattern import Band, FixedMask, Pattern, TileKind
+from splash_attn.support.axes import Array, array_module
 
 
 class Schedule(NamedTuple):

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from splash_attn.masks.frozen import FrozenMask
 from splash_attn.masks.lowering import pattern_of_heads
-from splash_attn.masks.pattern import Array, KeyIntervals, Pattern
+from splash_attn.masks.pattern import KeyIntervals, Pattern
+from splash_attn.support.axes import Array
 
 
 def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ...], jax.Array | None]:
@@ -25,7 +26,9 @@ def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ..
         return (Pattern(len(rows), whole.kv_len),), None
     if not whole.needs_stored_tiles:
         intervals = _intervals(whole, None if holds_all_heads else heads, rows)
-        return (Pattern(len(rows), whole.kv_len, intervals=intervals),), None
+        return (
+            Pattern(len(rows), whole.kv_len, intervals=intervals, expected_keys=whole.keys_per_query()),
+        ), None
     # Stored tiles are compiled in, so each different shard becomes a branch of the program.
     patterns, numbers = _cut(whole, len(heads), len(rows))
     if len(patterns) == 1:
@@ -36,9 +39,7 @@ def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ..
 
 
 def _intervals(whole: Pattern, heads: Array | None, rows: Array) -> KeyIntervals:
-    if (fixed := whole.key_intervals()) is None:
-        return whole.band.key_intervals(jnp.asarray(rows)[None, None], whole.kv_len)
-    bounds = (jnp.asarray(bound)[..., rows] for bound in fixed)
+    bounds = whole.visible_keys(jnp.asarray(rows))
     return KeyIntervals(*(bound if heads is None else bound[:, heads] for bound in bounds))
 
 

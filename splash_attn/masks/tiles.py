@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.masks.pattern import Array, KeyIntervals, Pattern, SegmentIds, TileKind, array_module
+from splash_attn.masks import block_tiles
+from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds, TileKind
+from splash_attn.pair_functions import bounds
+from splash_attn.support.axes import Array, array_module
 
 
 def tile_count(length: int, block: int) -> int:
@@ -43,8 +46,8 @@ def interval_tile_bounds(
 
 
 def interval_tile_kinds(intervals: KeyIntervals, kv_len: int, block_q: int, block_kv: int) -> Array:
-    bounds = interval_tile_bounds(intervals, kv_len, block_q, block_kv)
-    start, full_start, full_stop, stop = (bound[..., None] for bound in bounds)
+    edges = interval_tile_bounds(intervals, kv_len, block_q, block_kv)
+    start, full_start, full_stop, stop = (edge[..., None] for edge in edges)
     column = np.arange(tile_count(kv_len, block_kv), dtype=np.int32)
     return _kinds((start <= column) & (stop > column), (full_start <= column) & (full_stop > column))
 
@@ -70,11 +73,12 @@ def tile_kinds(pattern: Pattern, block_q: int, block_kv: int) -> Array:
 
     A tile that overhangs `kv_len` is never full. One that overhangs `q_len` may be.
     """
-    positions = np.arange(pattern.q_len, dtype=np.int32)[None, None]
-    intervals = pattern.band.key_intervals(positions, pattern.kv_len)
-    if (given := pattern.key_intervals()) is not None:
-        intervals = intervals.intersect(given)
-    parts = [interval_tile_kinds(intervals, pattern.kv_len, block_q, block_kv)]
+    parts = [interval_tile_kinds(pattern.visible_keys(), pattern.kv_len, block_q, block_kv)]
+    if pattern.blocks is not None:
+        parts.append(_kinds(*block_tiles.live_and_full(pattern, block_q, block_kv)))
+    if pattern.function is not None:
+        lengths = pattern.q_len, pattern.kv_len
+        parts.append(_kinds(*bounds.live_and_full(pattern.function, lengths, (block_q, block_kv))))
     if pattern.segments is not None:
         parts.append(segment_tile_kinds(pattern.segments, block_q, block_kv))
     if pattern.dense is not None:

@@ -2,47 +2,56 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Outputs
+from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.dispatch import autodiff
-from splash_attn.masks.pattern import KeyIntervals, Pattern
-from splash_attn.sharding import blocks
+from splash_attn.masks import lowering
+from splash_attn.masks.pattern import Pattern, SegmentIds
+from splash_attn.sharding import blocks, cutting
 from splash_attn.sharding.balance import balance_sequence, restore_sequence
 from splash_attn.sharding.placement import switch_on
-from splash_attn.sharding.plan import Plan, Shard
+from splash_attn.sharding.plan import Plan
+from splash_attn.support.dtypes import widened
+from splash_attn.support.modes import library_modes
 
 
-def all_gather_attention(plan: Plan, shard: Shard) -> Outputs:
-    segments = shard.segments and shard.segments._replace(kv=_gather(plan, shard.segments.kv))
-    k, v = (_gather_summing_in_float32(plan, array) for array in (shard.k, shard.v))
-    shard = shard._replace(k=k, v=v, segments=segments)
+def all_gather_attention(plan: Plan, local: Inputs, segments: SegmentIds | None) -> Outputs:
+    k, v = (_gather_summing_in_float32(plan, array) for array in (local.k, local.v))
+    if segments is not None:
+        whole_ids = segments._replace(kv=_gather(plan, segments.kv))
+        local = local._replace(pattern=dataclasses.replace(local.pattern, segments=whole_ids))
+    count = plan.split.chunks.shape[1]
+    step = 1 if cutting.needs_consecutive_tokens(local) else count
+    parts = [_attend(plan, local, slice(first, first + step), k, v) for first in range(0, count, step)]
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows, axis=2), *parts)
 
-    def attend(pattern: Pattern) -> Outputs:
-        return plan.placement.with_own_masks(
-            lambda own: autodiff.attend(shard.under(own), plan.options), pattern
-        )
 
-    whole, index = plan.pattern, jax.lax.axis_index(plan.axes)
-    length = plan.split.chunk_length(whole.q_len)
+def _attend(plan: Plan, local: Inputs, chunks: slice, k: jax.Array, v: jax.Array) -> Outputs:
+    """For some of the device's chunks of queries."""
+    whole, length = plan.pattern, plan.query_chunk
+    queries = slice(chunks.start * length, chunks.stop * length)
+
+    def attend(host: Pattern) -> Outputs:
+        inputs = cutting.cut(plan, local, cutting.Piece(queries, None, host), k, v)
+        if host.intervals is not None:
+            inputs = inputs._replace(
+                pattern=lowering.with_intervals(inputs.pattern, host.intervals, whole.keys_per_query())
+            )
+        return plan.placement.with_own_masks(functools.partial(autodiff.attend, options=plan.options), inputs)
+
     if whole.needs_stored_tiles or whole.varies_by_head:
         keys = [range(whole.kv_len)]
-        patterns = [blocks.cut(whole, blocks.spans(chunks, length), keys) for chunks in plan.split.chunks]
-        return switch_on(index, patterns, attend)
+        patterns = [blocks.cut(whole, blocks.spans(own[chunks], length), keys) for own in plan.split.chunks]
+        return switch_on(jax.lax.axis_index(plan.axes), patterns, attend)
     # Traced intervals let one kernel serve every shard.
-    chunks = jnp.asarray(plan.split.chunks, jnp.int32)[index]
-    positions = (chunks[:, None] * length + jnp.arange(length, dtype=jnp.int32)).ravel()
-    return attend(Pattern(len(positions), whole.kv_len, intervals=_intervals(whole, positions)))
-
-
-def _intervals(whole: Pattern, positions: jax.Array) -> KeyIntervals | None:
-    if whole.band.is_open and not whole.fixed:
-        return None
-    intervals = whole.band.key_intervals(positions[None, None], whole.kv_len)
-    if (fixed := whole.key_intervals()) is None:
-        return intervals
-    return intervals.intersect(KeyIntervals(*(jnp.asarray(bound)[..., positions] for bound in fixed)))
+    positions = (plan.chunks()[chunks, None] * length + jnp.arange(length, dtype=jnp.int32)).ravel()
+    intervals = None if whole.band.is_open and not whole.fixed else whole.visible_keys(positions)
+    return attend(Pattern(len(positions), whole.kv_len, intervals=intervals))
 
 
 def _gather(plan: Plan, array: jax.Array) -> jax.Array:
@@ -50,11 +59,15 @@ def _gather(plan: Plan, array: jax.Array) -> jax.Array:
     return restore_sequence(whole, plan.split.shards, axis=2) if plan.split.balanced else whole
 
 
+@library_modes()
 def _scatter(plan: Plan, _: None, gradient: jax.Array) -> tuple[jax.Array]:
     if plan.split.balanced:
         gradient = balance_sequence(gradient, plan.split.shards, axis=2)
-    wide = gradient.astype(jnp.promote_types(gradient.dtype, jnp.float32))
-    return (jax.lax.psum_scatter(wide, plan.axes, scatter_dimension=2, tiled=True).astype(gradient.dtype),)
+    return (
+        jax.lax.psum_scatter(widened(gradient), plan.axes, scatter_dimension=2, tiled=True).astype(
+            gradient.dtype
+        ),
+    )
 
 
 _gather_summing_in_float32 = jax.custom_vjp(_gather, nondiff_argnums=(0,))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
@@ -24,6 +25,8 @@ def read_annotations(module: Any) -> list[Annotation]:
     def visit(operation: Any) -> Any:
         if operation.name == "sdy.sharding_constraint":
             stated.append((operation.result.type, operation.attributes["sharding"]))
+        elif operation.name != "sdy.sharding_group":
+            _check_known(operation.name)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
@@ -40,6 +43,18 @@ def _signature(function: Any) -> Iterator[tuple[Any, Any]]:
             for kind, attributes in zip(kinds, function.attributes[name], strict=True):
                 if "sdy.sharding" in attributes:
                     yield kind, attributes["sdy.sharding"]
+                else:
+                    for number in range(len(attributes)):
+                        _check_known(attributes[number].name)
+
+
+def _check_known(name: str) -> None:
+    """Passing over a sharding in a new form would silently replicate the call."""
+    if "sharding" in name and jax.config.jax_use_shardy_partitioner:
+        raise RuntimeError(
+            f"This release of JAX states a sharding as {name!r}, which splash-attn cannot read. "
+            "Pass batch_axis_name and head_axis_name, or upgrade splash-attn."
+        )
 
 
 def _parse(kind: Any, attribute: Any, symbols: Any) -> Annotation:

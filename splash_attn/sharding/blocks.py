@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ def shard_blocks(pattern: Pattern, split: SequenceSplit) -> tuple[tuple[Block | 
     A shard's block with its own keys is always there, and whole.
     """
     lengths = split.chunk_length(pattern.q_len), split.chunk_length(pattern.kv_len)
-    is_live = (tiles.tile_kinds(pattern, *lengths) != TileKind.EMPTY.value).any(axis=(0, 1))
+    is_live = _live_chunks(pattern, *lengths)
     known: dict[object, Pattern] = {}
 
     def block(q_chunks: np.ndarray, kv_chunks: np.ndarray) -> Block | None:
@@ -50,6 +50,25 @@ def shard_blocks(pattern: Pattern, split: SequenceSplit) -> tuple[tuple[Block | 
 
     chunks = split.chunks
     return tuple(tuple(block(q_chunks, kv_chunks) for kv_chunks in chunks) for q_chunks in chunks)
+
+
+def chunk_by_chunk(block: Block, query_chunk: int, key_chunk: int) -> Iterator[Block]:
+    """The block's live pairs of chunks, row by row. Each row has at least one."""
+    for row in range(0, block.pattern.q_len, query_chunk):
+        parts = []
+        for column in range(0, block.pattern.kv_len, key_chunk):
+            pattern = cut(block.pattern, [range(row, row + query_chunk)], [range(column, column + key_chunk)])
+            first_query, first_key = block.queries.start + row, block.keys.start + column
+            parts.append(
+                Block(
+                    slice(first_query, first_query + query_chunk),
+                    slice(first_key, first_key + key_chunk),
+                    pattern,
+                )
+            )
+        yield from [
+            part for part in parts if _live_chunks(part.pattern, query_chunk, key_chunk).any()
+        ] or parts[:1]
 
 
 def spans(chunks: np.ndarray, length: int) -> tuple[range, ...]:
@@ -71,15 +90,19 @@ def cut(pattern: Pattern, rows: Spans, columns: Spans) -> Pattern:
     return pattern_of_heads([cuts[head] for head in pattern.fixed] or [band])
 
 
+def _live_chunks(pattern: Pattern, query_chunk: int, key_chunk: int) -> np.ndarray:
+    return np.asarray(tiles.tile_kinds(pattern, query_chunk, key_chunk) != TileKind.EMPTY.value).any(
+        axis=(0, 1)
+    )
+
+
 def _live_part(chunks: np.ndarray, is_live: np.ndarray, length: int) -> tuple[tuple[range, ...], slice]:
     first = int(is_live.argmax())  # Of at most two chunks, so the live ones are adjacent.
     return spans(chunks[is_live], length), slice(first * length, (first + int(is_live.sum())) * length)
 
 
 def _band_between(band: Band, rows: range, columns: range) -> Band:
-    shift = rows.start - columns.start
-    low, high = (None if bound is None else bound + shift for bound in (band.low, band.high))
-    return Band(low, high).within(len(rows), len(columns))
+    return band.shifted(rows.start - columns.start).within(len(rows), len(columns))
 
 
 def _cut_runs(start: np.ndarray, stop: np.ndarray, columns: Spans) -> frozen.Runs:

@@ -12,17 +12,43 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.core.backend import Inputs
-from splash_attn.masks.pattern import Pattern
+from splash_attn.support.axes import Axes, Axis, map_with_axes
 
-type Axes = tuple[Any, ...]
+type MeshAxes = tuple[Any, ...]
 
 
-def as_axes(entry: Any) -> Axes:
+def as_axes(entry: Any) -> MeshAxes:
     """For one entry of a `PartitionSpec`."""
     return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
-def dividing_prefix(axes: Sequence[Any], mesh: Any, size: int) -> Axes:
+def mesh_axes(name: str, value: Any, mesh: Any) -> MeshAxes:
+    """For an argument that names one or more of the mesh's axes."""
+    if mesh.empty:
+        raise ValueError(
+            f"{name}={value!r} needs a mesh. Call this under jax.set_mesh, or pass sharded arrays."
+        )
+    axes = as_axes(value)
+    if any(axis not in mesh.axis_names for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(f"{name} is {value!r}, but the mesh's axes are {mesh.axis_names}.")
+    return axes
+
+
+def stated_axes(q: Any, mesh: Any, batch: Any, heads: Any, taken: MeshAxes = ()) -> list[MeshAxes]:
+    """The axes that `batch_axis_name` and `head_axis_name` name or, for None, that `q`'s type shows."""
+    chosen = []
+    for name, value, entry in zip(
+        ("batch_axis_name", "head_axis_name"), (batch, heads), jax.typeof(q).sharding.spec, strict=False
+    ):
+        axes = as_axes(entry) if value is None else mesh_axes(name, value, mesh)
+        if shared := [axis for axis in axes if axis in taken]:
+            raise ValueError(f"{name}: mesh axis {shared[0]!r} cannot split two dimensions of query.")
+        taken += axes
+        chosen.append(tuple(axis for axis in axes if axis not in mesh.manual_axes))
+    return chosen
+
+
+def dividing_prefix(axes: Sequence[Any], mesh: Any, size: int) -> MeshAxes:
     """The leading mesh axes that split `size` evenly."""
     kept = tuple(axes)
     while size % math.prod(mesh.shape[axis] for axis in kept):
@@ -34,9 +60,9 @@ def dividing_prefix(axes: Sequence[Any], mesh: Any, size: int) -> Axes:
 class Placement:
     """The mesh axes that split each dimension, most significant first."""
 
-    batch: Axes
-    kv_heads: Axes
-    group: Axes
+    batch: MeshAxes
+    kv_heads: MeshAxes
+    group: MeshAxes
     """These split the query heads further, once the kv heads have run out."""
 
     @classmethod
@@ -46,28 +72,34 @@ class Placement:
         return cls(dividing_prefix(batch, mesh, q.shape[0]), kv_heads, heads[len(kv_heads) :])
 
     @property
-    def q_heads(self) -> Axes:
+    def q_heads(self) -> MeshAxes:
         return self.kv_heads + self.group
 
-    @property
-    def q_spec(self) -> jax.P:
-        return jax.P(self.batch or None, self.q_heads or None)
+    def specs[Tree](self, operands: Tree, sequence: MeshAxes = ()) -> Tree:
+        """The `PartitionSpec` of each array, from its declared axes. `sequence` splits queries, k and v."""
 
-    @property
-    def kv_spec(self) -> jax.P:
-        return jax.P(self.batch or None, self.kv_heads or None)
+        def spec(array: Any, axes: Axes) -> jax.P:
+            split = {Axis.BATCH: self.batch, Axis.HEAD: self.q_heads, Axis.KV_HEAD: self.kv_heads}
+            split |= {Axis.QUERY: sequence, Axis.KEY: sequence if Axis.KV_HEAD in axes.names else ()}
+            varies = (axes.position_of(name, array) is not None for name in axes.names)
+            return jax.P(
+                *(
+                    split.get(name) or None if on else None
+                    for name, on in zip(axes.names, varies, strict=True)
+                )
+            )
 
-    def specs(self, inputs: Inputs) -> Any:
-        specs = jax.tree.map(self.broadcast_spec, inputs)
-        return specs._replace(q=self.q_spec, k=self.kv_spec, v=self.kv_spec)
+        return map_with_axes(spec, operands)
 
-    def broadcast_spec(self, array: Any) -> jax.P:
-        """For an array that leads with `[batch or 1, q_heads or 1]`."""
-        return jax.P(
-            *(axes if size > 1 else None for axes, size in zip(self.q_spec, array.shape, strict=False))
-        )
+    def rows_spec(self, sequence: MeshAxes = ()) -> jax.P:
+        """That of every array in `Outputs`."""
+        return jax.P(self.batch or None, self.q_heads or None, sequence or None)
 
-    def own_kv(self, q_heads: int, keys: jax.Array) -> jax.Array:
+    def with_own_kv(self, inputs: Inputs) -> Inputs:
+        k, v = (self._own_kv(inputs.q.shape[1], array) for array in (inputs.k, inputs.v))
+        return inputs._replace(k=k, v=v)
+
+    def _own_kv(self, q_heads: int, keys: jax.Array) -> jax.Array:
         """Of the kv heads on this device, those that its `q_heads` query heads read."""
         if not self.group or keys.shape[1] == 1:
             return keys
@@ -75,14 +107,19 @@ class Placement:
         firsts = jax.lax.axis_index(self.group) * q_heads + jnp.arange(0, q_heads, math.gcd(q_heads, group))
         return jnp.take(keys, firsts // group, axis=1, mode="clip")
 
-    def with_own_masks[T](self, function: Callable[[Pattern], T], pattern: Pattern) -> T:
+    def with_own_masks[T](self, function: Callable[[Inputs], T], inputs: Inputs) -> T:
         """Calls `function` with this device's heads of the fixed masks. Each distinct set is a branch."""
+        pattern = inputs.pattern
         if len(pattern.fixed) <= 1 or not self.q_heads:
-            return function(pattern)
+            return function(inputs)
         count = len(pattern.fixed) // jax.lax.axis_size(self.q_heads)
         shards = [pattern.fixed[first : first + count] for first in range(0, len(pattern.fixed), count)]
         index = jax.lax.axis_index(self.q_heads)
-        return switch_on(index, shards, lambda own: function(dataclasses.replace(pattern, fixed=own)))
+        return switch_on(
+            index,
+            shards,
+            lambda own: function(inputs._replace(pattern=dataclasses.replace(pattern, fixed=own))),
+        )
 
 
 def switch_on[Case, T](index: jax.Array, cases: Sequence[Case], function: Callable[[Case], T]) -> T:

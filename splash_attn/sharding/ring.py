@@ -1,4 +1,4 @@
-"""Context parallelism in which keys and values pass from neighbour to neighbour.
+"""Ring attention: context parallelism in which keys and values pass from neighbour to neighbour.
 
 Each step sends on the keys that it is reading, so a transfer never waits for a kernel. In the backward
 pass their float32 gradients follow one step behind, and go home after the last. Keys and values travel as
@@ -7,20 +7,24 @@ one array, because the TPU compiler hides only two transfers behind each step.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from splash_attn.core.backend import Cotangents, Outputs
-from splash_attn.dispatch import autodiff, passes
+from splash_attn.core import softmax
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs
+from splash_attn.dispatch import residuals
 from splash_attn.masks.pattern import SegmentIds
 from splash_attn.sharding.blocks import Block, shard_blocks
 from splash_attn.sharding.placement import switch_on
-from splash_attn.sharding.plan import Plan, Shard
-from splash_attn.support.promotion import default_promotion
+from splash_attn.sharding.plan import Plan
+from splash_attn.sharding.ring_step import Step, Sums, merge, put, take
+from splash_attn.support.modes import library_modes
 
 
 class _Lap(NamedTuple):
@@ -30,61 +34,69 @@ class _Lap(NamedTuple):
     hops: int
 
 
-class _Sums(NamedTuple):
-    dq: jax.Array
-    dkv: jax.Array
+def ring_attention(plan: Plan, local: Inputs, segments: SegmentIds | None) -> Outputs:
+    if segments is not None:
+        whole_ids = segments._replace(kv=_visiting_ids(plan, segments.kv))
+        local = local._replace(pattern=dataclasses.replace(local.pattern, segments=whole_ids))
+    return _attend(plan, local)
 
 
-@default_promotion()
-def _forward(plan: Plan, shard: Shard) -> Outputs:
-    def run(block: Block, part: Shard) -> Outputs:
-        return _widen(_run_pass(passes.forward, plan, block, part))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@library_modes()
+def _attend(plan: Plan, local: Inputs) -> Outputs:
+    def visit(total: Outputs, step: Step) -> Outputs:
+        merged = merge(take(total, step.block.queries), step.forward())
+        return jax.tree.map(lambda whole, rows: put(whole, step.block.queries, rows), total, merged)
 
-    def visit(total: Outputs, block: Block, part: Shard) -> Outputs:
-        merged = _merge(_take(total, block.queries), run(block, part))
-        return jax.tree.map(lambda whole, rows: _put(whole, block.queries, rows), total, merged)
-
-    total = _on_own_block(plan, lambda block: run(block, shard))
+    total = _on_own_block(plan, local, Step.forward)
     for lap in _laps(plan):
-        total = _go_round(plan, lap, shard, total, lambda dispatch, total: dispatch(visit, total))
-    return total._replace(out=total.out.astype(shard.q.dtype))
+        total = _go_round(plan, lap, local, total, lambda dispatch, total: dispatch(visit, total))
+    return total._replace(out=total.out.astype(local.q.dtype))
 
 
-@default_promotion()
-def _backward(plan: Plan, residuals: tuple[Shard, Outputs], cotangents: Outputs) -> tuple[Shard]:
-    shard, outputs = residuals
+@library_modes()
+def _forward(plan: Plan, primals: Any) -> tuple[Outputs, tuple[Inputs, Outputs]]:
+    local = custom_vjp_primal_tree_values(primals)
+    saved = residuals.save(_attend(plan, local), plan.options)
+    moving = [number for number, term in enumerate(primals.scoring.terms) if term.values.perturbed]
+    return residuals.restore(saved, plan.options), (local.marked(moving), saved._replace(max_logit=None))
 
-    def run(block: Block, part: Shard) -> _Sums:
-        rows = _take((outputs, Cotangents(*cotangents)), block.queries)
-        dq, dk, dv = _run_pass(passes.backward, plan, block, part, *rows)
-        return _widen(_Sums(dq, jnp.concatenate([dk, dv], axis=-1)))
 
-    def visit(sums: _Sums, block: Block, part: Shard) -> _Sums:
-        dq, dkv = run(block, part)
-        return _Sums(
-            _put(sums.dq, block.queries, _take(sums.dq, block.queries) + dq),
-            _put(sums.dkv, block.keys, _take(sums.dkv, block.keys) + dkv),
+@library_modes()
+def _backward(plan: Plan, kept: tuple[Inputs, Outputs], given: Outputs) -> tuple[Inputs]:
+    local, outputs = kept[0], residuals.restore(kept[1], plan.options)
+    d_out, d_logsumexp = (
+        jnp.zeros_like(primal) if isinstance(x, SymbolicZero) else x
+        for x, primal in zip(given[:2], outputs[:2], strict=True)
+    )
+    cotangents = Cotangents(d_out, d_logsumexp)
+
+    def visit(sums: Sums | None, step: Step) -> Sums:
+        return step.add_gradients(sums, outputs, cotangents)
+
+    def hop(lap: _Lap, dispatch: Callable[..., Sums], sums: Sums) -> Sums:
+        found = dispatch(visit, sums._replace(dkv=jnp.zeros_like(sums.dkv)))
+        return found._replace(dkv=found.dkv + _send(plan, sums.dkv, lap.direction)) if lap.hops > 1 else found
+
+    sums = _on_own_block(plan, local, functools.partial(visit, None))
+    for lap in _laps(plan):
+        away = _go_round(
+            plan, lap, local, sums._replace(dkv=jnp.zeros_like(sums.dkv)), functools.partial(hop, lap)
         )
-
-    def step(lap: _Lap, dispatch: Callable[..., _Sums], sums: _Sums) -> _Sums:
-        dq, dkv = dispatch(visit, sums._replace(dkv=jnp.zeros_like(sums.dkv)))
-        return _Sums(dq, dkv + _send(plan, sums.dkv, lap.direction) if lap.hops > 1 else dkv)
-
-    dq, dkv = _on_own_block(plan, lambda block: run(block, shard))
-    for lap in _laps(plan):
-        dq, away = _go_round(plan, lap, shard, _Sums(dq, jnp.zeros_like(dkv)), functools.partial(step, lap))
-        dkv += _send(plan, away, -lap.direction * lap.hops)
-    dk, dv = jnp.split(dkv.astype(shard.k.dtype), [shard.k.shape[-1]], axis=-1)
-    return (Shard(dq.astype(shard.q.dtype), dk, dv, None, _sink_gradient(shard.sinks, outputs, cotangents)),)
-
-
-def _forward_with_residuals(plan: Plan, shard: Shard) -> tuple[Outputs, tuple[Shard, Outputs]]:
-    outputs = autodiff.name_residuals(_forward(plan, shard), plan.options)
-    return outputs, (shard, outputs)
+        sums = away._replace(dkv=sums.dkv + _send(plan, away.dkv, -lap.direction * lap.hops))
+    dk, dv = jnp.split(sums.dkv.astype(local.k.dtype), [local.k.shape[-1]], axis=-1)
+    found = jax.tree.map(
+        lambda x, like: x.astype(like.dtype), Gradients(sums.dq, dk, dv, sums.terms), local.differentiated
+    )
+    gradients = jax.tree.map(lambda _: None, local).with_differentiated(found).marked(())
+    return (
+        gradients._replace(
+            scoring=softmax.with_row_gradients(gradients.scoring, local.scoring, outputs, cotangents)
+        ),
+    )
 
 
-ring_attention = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-ring_attention.defvjp(_forward_with_residuals, _backward)
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _laps(plan: Plan) -> list[_Lap]:
@@ -97,81 +109,62 @@ def _laps(plan: Plan) -> list[_Lap]:
     return [lap for lap in (_Lap(1, ahead), _Lap(-1, behind)) if lap.hops]
 
 
-def _go_round[State](plan: Plan, lap: _Lap, shard: Shard, state: State, step: Callable[..., State]) -> State:
-    """Runs `state = step(dispatch, state)` after each hop. `dispatch(visit, state)` is `visit(state, block,
-    part)` for the block that the hop brought to this device, or `state` if the mask empties that block."""
-    blocks, shards = shard_blocks(plan.pattern, plan.split), plan.split.shards
-    ids = None if shard.segments is None else _visiting_ids(plan, lap, shard.segments.kv)
+def _on_own_block[T](plan: Plan, local: Inputs, function: Callable[[Step], T]) -> T:
+    own: list[Any] = [row[i] for i, row in enumerate(shard_blocks(plan.pattern, plan.split))]
+    chunks = plan.chunks()
+    return switch_on(
+        jax.lax.axis_index(plan.axes), own, lambda block: function(Step(plan, local, chunks, block))
+    )
 
-    def dispatch(hops: range, hop: Any, kv: jax.Array, visit: Callable[..., State], state: State) -> State:
+
+def _go_round[State](plan: Plan, lap: _Lap, local: Inputs, state: State, hop: Callable[..., State]) -> State:
+    """Runs `state = hop(dispatch, state)` after each hop. `dispatch(visit, state)` is `visit(state, step)`
+    for the block that the hop brought to this device, or `state` if the mask empties that block."""
+    blocks, shards = shard_blocks(plan.pattern, plan.split), plan.split.shards
+
+    def dispatch(hops: range, count: Any, kv: jax.Array, visit: Callable[..., State], state: State) -> State:
         def visit_block(block: Block | None) -> State:
             if block is None:
                 return state
-            return visit(state, block, _part(shard, block, kv, None if ids is None else ids[hop - 1]))
+            k, v = jnp.split(kv, [local.k.shape[-1]], axis=-1)
+            held = local._replace(k=k, v=v, scoring=local.scoring.for_further_keys())
+            return visit(state, Step(plan, held, plan.chunks(lap.direction * count), block))
 
         cases = [blocks[i][(i - lap.direction * h) % shards] for h in hops for i in range(shards)]
-        return switch_on((hop - hops.start) * shards + jax.lax.axis_index(plan.axes), cases, visit_block)
+        return switch_on((count - hops.start) * shards + jax.lax.axis_index(plan.axes), cases, visit_block)
 
-    def send_and_step(hop: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+    def send_and_visit(count: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         kv, state = carry
         sent = _send(plan, kv, lap.direction)
-        return sent, step(functools.partial(dispatch, range(1, lap.hops), hop, kv), state)
+        return sent, hop(functools.partial(dispatch, range(1, lap.hops), count, kv), state)
 
-    kv = _send(plan, jnp.concatenate([shard.k, shard.v], axis=-1), lap.direction)
+    kv = _send(plan, jnp.concatenate([local.k, local.v], axis=-1), lap.direction)
     if lap.hops > 1:
-        kv, state = jax.lax.fori_loop(1, lap.hops, send_and_step, (kv, state))
-    return step(functools.partial(dispatch, range(lap.hops, lap.hops + 1), lap.hops, kv), state)
+        kv, state = jax.lax.fori_loop(1, lap.hops, send_and_visit, (kv, state))
+    return hop(functools.partial(dispatch, range(lap.hops, lap.hops + 1), lap.hops, kv), state)
 
 
-def _visiting_ids(plan: Plan, lap: _Lap, ids: jax.Array) -> jax.Array:
-    """`[hops, ...]`. Segment ids are small, so they make the whole lap beforehand."""
-    return jax.lax.scan(lambda ids, _: (_send(plan, ids, lap.direction),) * 2, ids, length=lap.hops)[1]
+def _visiting_ids(plan: Plan, own: jax.Array) -> jax.Array:
+    """The whole sequence's, as far as they will visit. They are small, so they make each lap beforehand."""
+
+    def place(whole: jax.Array, ids: jax.Array, behind: Any) -> jax.Array:
+        chunks = plan.chunks(behind)
+        for chunk, part in zip(chunks, jnp.split(ids, len(chunks), axis=2), strict=True):
+            whole = jax.lax.dynamic_update_slice_in_dim(whole, part, chunk * plan.key_chunk, axis=2)
+        return whole
+
+    def receive(
+        direction: int, count: jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        ids = _send(plan, carry[1], direction)
+        return place(carry[0], ids, direction * count), ids
+
+    whole = place(jnp.zeros_like(own, shape=(*own.shape[:2], plan.pattern.kv_len)), own, 0)
+    for lap in _laps(plan):
+        whole, _ = jax.lax.fori_loop(1, lap.hops + 1, functools.partial(receive, lap.direction), (whole, own))
+    return whole
 
 
 def _send(plan: Plan, array: jax.Array, distance: int) -> jax.Array:
     shards = plan.split.shards
     return jax.lax.ppermute(array, plan.axes, [(i, (i + distance) % shards) for i in range(shards)])
-
-
-def _on_own_block[T](plan: Plan, function: Callable[[Any], T]) -> T:
-    own = [row[i] for i, row in enumerate(shard_blocks(plan.pattern, plan.split))]
-    return switch_on(jax.lax.axis_index(plan.axes), own, function)
-
-
-def _run_pass(run: Callable[..., Any], plan: Plan, block: Block, part: Shard, *rows: Any) -> Any:
-    return plan.placement.with_own_masks(lambda own: run(part.under(own), *rows, plan.options), block.pattern)
-
-
-def _part(shard: Shard, block: Block, kv: jax.Array, kv_ids: jax.Array | None) -> Shard:
-    """What meets in `block`. The sinks count once, with a shard's own keys."""
-    k, v = jnp.split(_take(kv, block.keys), [shard.k.shape[-1]], axis=-1)
-    segments = None
-    if shard.segments is not None:
-        segments = SegmentIds(_take(shard.segments.q, block.queries), _take(kv_ids, block.keys))
-    return Shard(_take(shard.q, block.queries), k, v, segments, None)
-
-
-def _take(arrays: Any, tokens: slice) -> Any:
-    return jax.tree.map(lambda array: array[:, :, tokens], arrays)
-
-
-def _put(whole: jax.Array, tokens: slice, part: jax.Array) -> jax.Array:
-    """Not `.at[].set`, whose empty index array can crash JAX 0.11.2's partitioner inside `shard_map`."""
-    return jax.lax.dynamic_update_slice_in_dim(whole, part, tokens.start or 0, axis=2)
-
-
-def _widen[Tree](arrays: Tree) -> Tree:
-    return jax.tree.map(lambda array: array.astype(jnp.promote_types(array.dtype, jnp.float32)), arrays)
-
-
-def _merge(first: Outputs, second: Outputs) -> Outputs:
-    """Attention over the keys of both."""
-    logsumexp = jnp.logaddexp(first.logsumexp, second.logsumexp)
-    parts = [autodiff.share(part.logsumexp, logsumexp)[..., None] * part.out for part in (first, second)]
-    return Outputs(parts[0] + parts[1], logsumexp)
-
-
-def _sink_gradient(sinks: jax.Array | None, outputs: Outputs, cotangents: Outputs) -> jax.Array | None:
-    if sinks is None:
-        return None
-    return jax.vjp(functools.partial(autodiff.sink_tangents, sinks, outputs), sinks)[1](cotangents)[0]

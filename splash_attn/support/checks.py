@@ -37,6 +37,13 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_dynamic(value: Any) -> bool:
+    """Whether `value` should be an operand: a tracer, or a JAX array in an eager call, where compiling it in
+    would mean compiling again for each new value."""
+    is_array = isinstance(value, jax.Array)
+    return isinstance(value, jax.core.Tracer) or (is_array and not isinstance(value + 0, jax.core.Tracer))
+
+
 def _require_static(name: str, value: Any) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} cannot be traced. Pass a Python value, or list it in jit's static_argnames.")

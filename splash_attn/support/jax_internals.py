@@ -1,12 +1,19 @@
-"""Everything that dispatch takes from JAX's private modules."""
+"""Everything that the library takes from JAX's private modules. A change there fails at import."""
 
 from __future__ import annotations
 
 import contextlib
 from typing import Any
 
-from jax._src import config, core
-from jax._src.interpreters.batching import BatchTracer
+try:
+    from jax._src.config import _check_vma
+    from jax._src.core import get_axis_env
+    from jax._src.interpreters.batching import BatchTracer
+except ImportError as error:
+    raise ImportError(
+        f"This release of JAX has moved something that splash-attn uses ({error}). "
+        "Upgrade splash-attn, or install an earlier JAX."
+    ) from error
 
 
 def is_vmapped(value: object) -> bool:
@@ -15,9 +22,14 @@ def is_vmapped(value: object) -> bool:
 
 def vmapped_mesh_axes() -> frozenset[Any]:
     """The explicit mesh axes that an enclosing `vmap` has mapped over, and so hidden."""
-    return core.get_axis_env().explicit_mesh_axis_names
+    return get_axis_env().explicit_mesh_axis_names
+
+
+def vmapped_spmd_axes() -> set[Any]:
+    """The mesh axes that an enclosing `vmap` has been given as its `spmd_axis_name`."""
+    return get_axis_env().spmd_axis_names
 
 
 def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
     """Kernels are traced on plain types: Pallas and its interpreters do not track varying axes."""
-    return config._check_vma(False)
+    return _check_vma(False)

@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 import splash_attn
-from splash_attn.backends import reference
-from splash_attn.core.backend import Inputs
-from splash_attn.masks.pattern import Pattern
 from tests import helpers
+from tests.plain import plain_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +73,7 @@ def qkv(q_len, kv_len=None, *, batch=1, heads=2, kv_heads=None, dim=64, dim_v=No
 
 def plain(q, k, v, allowed=True, sinks=None, *, cap=None, bias=None):
     """As `Route.__call__`, under booleans that broadcast to `[batch, heads, q_len, kv_len]`."""
-    pattern = Pattern(q.shape[1], k.shape[1], dense=allowed)
-    inputs = Inputs(*(x.swapaxes(1, 2) for x in (q, k, v)), pattern, None if sinks is None else sinks[None])
-    return tuple(x.swapaxes(1, 2) for x in reference.attention(inputs, 1.0, cap, bias))
+    return plain_attention(q, k, v, allowed, sinks, scale=1.0, cap=cap, bias=bias)[:2]
 
 
 def assert_accurate(attend, arrays, allowed=True):

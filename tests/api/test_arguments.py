@@ -52,7 +52,7 @@ def test_dot_product_mistakes_are_named(arguments, message):
         )
 
 
-@pytest.mark.parametrize("name", ["is_causal", "local_window_size", "logits_soft_cap"])
+@pytest.mark.parametrize("name", ["is_causal", "logits_soft_cap"])
 def test_static_arguments_say_so_when_traced(name):
     with pytest.raises(TypeError, match=f"{name} cannot be traced"):
         jax.eval_shape(lambda value: dot_product_attention(X, X, X, **{name: value}), 1)

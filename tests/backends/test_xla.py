@@ -1,6 +1,5 @@
 """The blockwise XLA path, against plain attention."""
 
-import dataclasses
 import functools
 
 import jax
@@ -8,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import splash_attn
 from splash_attn import masks
-from splash_attn.backends import reference, xla
+from splash_attn.core.backend import Inputs
+from splash_attn.dispatch import autodiff, passes
+from splash_attn.dispatch.options import Options
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from tests import helpers
 from tests.api import support
@@ -28,43 +30,28 @@ def every_part(q_len, kv_len):
     )
 
 
+def attend(inputs):
+    return autodiff.attend(inputs, Options(implementation="xla"))
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, slow(jnp.bfloat16)])
 def test_every_part_of_a_pattern_at_once(dtype):
-    shape = {"batch": 2, "q_heads": 4, "kv_heads": 2, "head_dim": 24, "head_dim_v": 8}
-    inputs = helpers.random_inputs(every_part(270, 300), **shape, dtype=dtype, sinks=dtype == jnp.float32)
-    helpers.assert_accurate(lambda inputs: xla.attention(inputs, 0.2, 3.0), inputs, 0.2, 3.0)
+    shape = {"batch": 2, "q_heads": 4, "kv_heads": 2, "head_dim": 24, "head_dim_v": 8, "dtype": dtype}
+    inputs = helpers.random_inputs(every_part(270, 300), **shape, sinks=True, soft_cap=3.0)
+    cotangents = helpers.random_cotangents(inputs, logsumexp=True)
 
+    def both(inputs):
+        outputs = attend(inputs)
+        return outputs, passes.backward(inputs, outputs, cotangents, Options(implementation="xla"))
 
-@pytest.mark.parametrize("shape", [(2, 1, 1, 140), slow((1, 1, 1, 1)), slow((1, 2, 150, 1))])
-def test_bias_broadcasts(shape):
-    inputs = helpers.random_inputs(Pattern(150, 140, Band(high=0)), batch=2, head_dim=8, dtype=jnp.float32)
-    helpers.assert_matches(
-        lambda bias: xla.attention(inputs, 0.3, None, bias),
-        lambda bias: reference.attention(inputs._replace(q=inputs.q.astype(bias.dtype)), 0.3, None, bias),
-        helpers.normal(1, shape),
-    )
-
-
-def test_backward_over_parts_of_the_keys_adds_up():
-    inputs = helpers.random_inputs(
-        Pattern(200, 200, Band(high=-20)), kv_heads=1, head_dim=16, dtype=jnp.float32
-    )
-    outputs, cotangents = xla.attention(inputs, 0.25), helpers.random_cotangents(inputs, logsumexp=True)
-
-    def backward(first):
-        pattern = dataclasses.replace(inputs.pattern, kv_len=100, band=Band(high=-20 - first))
-        k, v = (x[:, :, first : first + 100] for x in inputs[1:3])
-        return xla.backward(inputs._replace(k=k, v=v, pattern=pattern), outputs, cotangents, 0.25)
-
-    (dq, *left), (more_dq, *right) = backward(0), backward(100)
-    gradients = (dq + more_dq, *(jnp.concatenate(halves, 2) for halves in zip(left, right, strict=True)))
-    helpers.assert_passes_accurate(inputs, 0.25, None, outputs, cotangents, gradients)
+    outputs, gradients = helpers.quick_jit(both, inputs)
+    helpers.assert_passes_accurate(inputs, outputs, cotangents, gradients)
 
 
 def test_memory_is_linear_in_both_passes():
     def temporary_bytes(length):
         def loss(q, k, v):
-            return xla.attention(xla.Inputs(q, k, v, Pattern(length, length)), 1.0).out.sum()
+            return attend(Inputs(q, k, v, Pattern(length, length))).out.sum()
 
         array = jax.ShapeDtypeStruct((1, 1, length, 16), jnp.float32)
         step = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(array, array, array).compile()
@@ -80,20 +67,19 @@ def test_empty_tiles_are_never_read():
     inputs = helpers.random_inputs(pattern, head_dim=8, dtype=jnp.float32)
     inputs = inputs._replace(v=inputs.v.at[:, :, 128:].set(jnp.nan))
     value, dq = helpers.quick_jit(
-        jax.value_and_grad(lambda q: xla.attention(inputs._replace(q=q), 1.0).out.sum()), inputs.q
+        jax.value_and_grad(lambda q: attend(inputs._replace(q=q)).out.sum()), inputs.q
     )
     assert np.isfinite(value) and np.isfinite(dq).all()
 
 
 def test_named_residuals_spare_the_second_forward_pass():
-    inputs = helpers.random_inputs(Pattern(8, 8), head_dim=8)
-
     def products(policy):
         def loss(bias):
-            return (xla.attention(inputs, 1.0, None, bias, "kept").out ** 2).sum()
+            return (splash_attn.dot_product_attention(*support.qkv(8), bias, implementation="xla") ** 2).sum()
 
         step = jax.value_and_grad(jax.checkpoint(loss, policy=policy))
         equations = support.equations(jax.make_jaxpr(step)(jnp.zeros((1, 1, 8, 8))).jaxpr)
         return sum(equation.primitive.name == "dot_general" for equation in equations)
 
-    assert products(jax.checkpoint_policies.save_only_these_names("kept")) == products(None) - 2
+    policy = jax.checkpoint_policies.save_only_these_names(splash_attn.RESIDUAL_CHECKPOINT_NAME)
+    assert products(policy) == products(None) - 2

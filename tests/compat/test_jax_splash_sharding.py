@@ -10,8 +10,8 @@ from jax.sharding import Mesh, NamedSharding
 
 import splash_attn
 from splash_attn import CausalMask, ChunkedCausalMask, LocalMask, MultiHeadMask, SegmentIds
-from splash_attn.dispatch import autodiff
 from splash_attn.masks.pattern import Band
+from splash_attn.sharding import batch_and_heads
 from tests import helpers
 from tests.api import support
 
@@ -73,9 +73,11 @@ def test_heads_and_queries_are_sharded(name, backend):
 
 
 def test_a_band_stays_static_through_jit_and_head_shards(monkeypatch):
-    patterns, attend = [], autodiff.attend
+    patterns, attend = [], batch_and_heads.attend
     monkeypatch.setattr(
-        autodiff, "attend", lambda inputs, *rest: patterns.append(inputs.pattern) or attend(inputs, *rest)
+        batch_and_heads,
+        "attend",
+        lambda inputs, *rest: patterns.append(inputs.pattern) or attend(inputs, *rest),
     )
     kernel = splash_attn.make_splash_mha(MASKS["band"](), head_shards=2, q_seq_shards=1)
     by_head, q = sharding("heads"), jax.ShapeDtypeStruct((4, 256, 16), jnp.float32)

@@ -9,8 +9,11 @@ import pytest
 
 import splash_attn
 from splash_attn.backends import reference
+from splash_attn.core.backend import Inputs
 from splash_attn.dispatch import autodiff
+from splash_attn.dispatch.options import Options
 from splash_attn.masks.pattern import Band, Pattern, SegmentIds
+from splash_attn.scoring.scoring import Scoring
 from tests import helpers
 from tests.sharding.meshes import INTERPRETED, kernels_in, operands, plain_attention, slow
 
@@ -18,7 +21,7 @@ LENGTH = 24
 CAUSAL = Pattern(LENGTH, LENGTH, Band(high=0))
 BACK_ENDS = [
     pytest.param(INTERPRETED, id="tpu"),
-    slow({}, id="cpu"),
+    pytest.param({}, id="cpu"),
     pytest.param({"implementation": "gpu"}, id="gpu", marks=pytest.mark.gpu),
 ]
 
@@ -55,13 +58,13 @@ def test_grad_of_checkpoint_of_nested_vmap_with_some_operands_unbatched(how):
     def mapped(attend):
         def one(q, v, sinks, ids):
             pattern = Pattern(LENGTH, LENGTH, CAUSAL.band, segments=SegmentIds(ids, ids))
-            return attend(inputs._replace(q=q, k=inputs.k.astype(q.dtype), v=v, pattern=pattern, sinks=sinks))
+            return attend(Inputs(q, inputs.k.astype(q.dtype), v, pattern, Scoring(0.125, sinks=sinks)))[:2]
 
         inner = jax.vmap(one, in_axes=(2, None, None, 0))
         return jax.checkpoint(lambda *x: jax.vmap(inner, in_axes=(None, 0, 0, None))(*x, ids))
 
-    ours = mapped(lambda inputs: autodiff.attend(inputs, autodiff.Options(0.125, **how)))
-    plain = mapped(lambda inputs: reference.attention(inputs, 0.125))
+    ours = mapped(lambda inputs: autodiff.attend(inputs, Options(**how)))
+    plain = mapped(reference.attention)
     q, v = helpers.normal(1, (2, 2, 3, LENGTH, 64), jnp.bfloat16), jnp.stack([inputs.v, -inputs.v])
     helpers.assert_matches(ours, plain, q, v, helpers.normal(2, (2, 1, 2)))
 

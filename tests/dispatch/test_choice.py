@@ -5,12 +5,12 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import splash_attn
 from splash_attn.backends import hopper, tpu
-from splash_attn.dispatch import choice
+from splash_attn.core.backend import Outputs
+from splash_attn.support.warn import warn_once
 from tests.sharding.meshes import kernels_in, operands, tpu_devices
 
 ARRAYS = operands(128, dim=128, dtype=jnp.bfloat16)
@@ -23,13 +23,13 @@ def traced(monkeypatch):
 
     def record(name, inputs, *rest):
         calls.append((name, rest[-1].chip))
-        return inputs[:3] if rest[:-1] else (inputs.q, inputs.q[..., 0].astype(jnp.float32))
+        return inputs.differentiated if rest[:-1] else Outputs(inputs.q, inputs.q[..., 0].astype(jnp.float32))
 
     for package in (tpu, hopper):
         for name in ("forward", "backward"):
             monkeypatch.setattr(package, name, functools.partial(record, name))
     jax.clear_caches()
-    choice.warn_once.cache_clear()
+    warn_once.cache_clear()
     yield calls
     jax.clear_caches()
 
@@ -42,8 +42,8 @@ def lower(function, platform, *arrays):
     return jax.jit(function).trace(*(arrays or ARRAYS)).lower(lowering_platforms=(platform,))
 
 
-def on_device(kind, platform):
-    device = jax.sharding.AbstractDevice(kind, 1, platform)
+def on_device(kind, platform, cores=None):
+    device = jax.sharding.AbstractDevice(kind, cores, platform)
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device))
 
 
@@ -60,7 +60,9 @@ def test_only_the_platform_being_compiled_for_is_traced(traced, platform, chips)
         ("TPU v5", "tpu", "v5p"),
         ("TPU v6 lite", "tpu", "v6e"),
         ("TPU7x", "tpu", "7x"),
-        ("TPU v9", "tpu", "v4"),
+        ("TPU7", "tpu", "7x"),
+        ("TPU8i", "tpu", "7x"),
+        ("TPU v3", "tpu", "v4"),
         ("NVIDIA H200", "gpu", "h100"),
     ],
 )
@@ -70,6 +72,7 @@ def test_a_mesh_names_the_chip_at_trace_time(traced, kind, platform, chip):
     assert traced == [("forward", chip), ("backward", chip)]
 
 
+@pytest.mark.libtpu
 def test_a_described_device_names_the_chip_at_lowering(traced):
     sharding = jax.sharding.make_single_device_sharding(tpu_devices("v5e:2x2")[0])
     jax.jit(step()).lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in ARRAYS))
@@ -100,33 +103,59 @@ def test_the_jaxpr_shows_the_kernels_that_are_compiled():
     assert len(kernels_in(traced.jaxpr)) == text.count("@tpu_custom_call") >= 2
 
 
+def looks_up_the_score(score, batch, head, q, kv):
+    return jnp.arange(4.0)[score.astype(jnp.int32)]
+
+
 @pytest.mark.parametrize(
-    ("kind", "dtype", "bias", "cause"),
+    ("kind", "how", "cause"),
     [
-        ("NVIDIA A100-SXM4-40GB", jnp.bfloat16, None, "Hopper GPU, not NVIDIA A100"),
-        ("NVIDIA H100 80GB HBM3", jnp.float32, None, "float32"),
-        ("NVIDIA H100 80GB HBM3", jnp.bfloat16, np.zeros((1, 1), np.float32), "bias"),
+        ("NVIDIA A100-SXM4-40GB", {}, "Hopper GPU, not NVIDIA A100"),
+        ("NVIDIA H100 80GB HBM3", {"score_mod": looks_up_the_score}, "score_mod"),
     ],
 )
-def test_falling_back_warns_once_and_a_named_back_end_refuses(traced, kind, dtype, bias, cause):
+def test_falling_back_warns_once_and_a_named_back_end_refuses(traced, kind, how, cause):
+    def shapes(length):
+        return [jax.ShapeDtypeStruct((1, length, 1, 64), jnp.bfloat16)] * 3
+
     with on_device(kind, "gpu"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (8, 16):
-            jax.make_jaxpr(step(bias=bias))(*[jax.ShapeDtypeStruct((1, length, 1, 64), dtype)] * 3)
+            jax.make_jaxpr(step(**how))(*shapes(length))
         with pytest.raises(ValueError, match=f'{cause}.*implementation="xla"'):
-            jax.make_jaxpr(step(bias=bias, implementation="gpu"))(
-                *[jax.ShapeDtypeStruct((1, 8, 1, 64), dtype)] * 3
-            )
+            jax.make_jaxpr(step(**how, implementation="gpu"))(*shapes(8))
     assert len(caught) == 1 and cause in str(caught[0].message)
     assert not traced
 
 
-def test_a_bias_warns_when_lowered_for_an_accelerator_only(traced):
-    attend = functools.partial(splash_attn.dot_product_attention, bias=np.zeros((1, 1), np.float32))
+def test_the_xla_path_warns_when_lowered_for_an_accelerator_only(traced):
+    attend = functools.partial(splash_attn.dot_product_attention, score_mod=looks_up_the_score)
     with warnings.catch_warnings(action="error"):
         lower(attend, "cpu")
-    with pytest.warns(UserWarning, match="bias"):
+    with pytest.warns(UserWarning, match="score_mod"):
         lower(attend, "tpu")
+
+
+@pytest.mark.parametrize("how", [{}, {"implementation": "tpu"}])
+def test_an_assumed_chip_is_said_and_can_be_named(traced, monkeypatch, how):
+    with pytest.warns(UserWarning, match="names no chip.*v4.*SPLASH_ATTN_CHIP"):
+        lower(step(**how), "tpu")
+    with on_device("TPU8i", "tpu"), pytest.warns(UserWarning, match="no tuned sizes for a TPU8i"):
+        lower(step(**how), "tpu")
+    monkeypatch.setenv("SPLASH_ATTN_CHIP", "trillium")
+    jax.clear_caches()
+    warn_once.cache_clear()
+    with warnings.catch_warnings(action="error"):
+        lower(step(**how), "tpu")
+    assert traced[-1] == ("backward", "v6e")
+
+
+def test_a_hopper_card_gives_its_own_count_of_multiprocessors(traced, monkeypatch):
+    seen, forward = [], hopper.forward
+    monkeypatch.setattr(hopper, "forward", lambda *x: seen.append(x[1].multiprocessors) or forward(*x))
+    with on_device("NVIDIA H100 PCIe", "gpu", cores=114):
+        jax.make_jaxpr(step())(*ARRAYS)
+    assert seen == [114]
 
 
 def test_a_named_back_end_on_another_platform_says_how_to_run_it(traced):

@@ -12,10 +12,7 @@ from jax.experimental import topologies
 from jax.extend.core import jaxprs_in_params
 
 from splash_attn import BlockSizes
-from splash_attn.backends import reference
-from splash_attn.core.backend import Inputs
-from splash_attn.masks.pattern import Pattern
-from tests import helpers
+from tests import helpers, plain
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 # The interpreted kernels that compile soonest.
@@ -60,9 +57,7 @@ def plain_attention(
         allowed = allowed & mask[(slice(None),) * len(mask.shape)]
     if segment_ids is not None:
         allowed = allowed & (segment_ids[:, None, :, None] == segment_ids[:, None, None, :])
-    pattern = Pattern(*ahead.shape, dense=allowed)
-    inputs = Inputs(*(x.swapaxes(1, 2) for x in (q, k, v)), pattern, None if sinks is None else sinks[None])
-    return tuple(x.swapaxes(1, 2) for x in reference.attention(inputs, q.shape[-1] ** -0.5, logits_soft_cap))
+    return plain.plain_attention(q, k, v, allowed, sinks, cap=logits_soft_cap)[:2]
 
 
 def collectives(compiled):
@@ -83,7 +78,6 @@ def kernels_in(jaxpr):
 
 def tpu_devices(topology):
     """Devices that can be compiled for, with no chip attached."""
-    pytest.importorskip("libtpu")
     return topologies.get_topology_desc(topology, "tpu").devices
 
 

@@ -141,6 +141,7 @@ def test_a_sharded_sequence_is_refused_on_an_explicit_mesh():
         splash_attn.dot_product_attention(*jax.device_put(operands(LENGTH), sharding))
 
 
+@pytest.mark.libtpu
 @MESH_KINDS
 def test_compiles_offline_for_a_tpu_mesh(kind):
     mesh = make_mesh(kind, tpu_devices("v5e:2x2"), data=2, model=2)

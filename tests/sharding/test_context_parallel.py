@@ -127,7 +127,6 @@ def test_balancing_pairs_each_chunk_with_its_mirror_image():
         (64, {"axis_name": "sequence"}, r"axis_name is 'sequence', but the mesh's axes are \('seq',\)"),
         (64, {"strategy": "rings"}, "strategy must be"),
         (60, {"balanced": True}, "query's sequence has length 60.*Pad it to 64"),
-        (64, {"mask": np.ones(SHAPE, bool)}, "mask must be a Mask"),
         (64, {"mask": masks.CausalMask((16, 16))}, r"\(16, 16\).*\(64, 64\)"),
         (64, {"head_axis_name": "seq"}, "head_axis_name: mesh axis 'seq'"),
     ],

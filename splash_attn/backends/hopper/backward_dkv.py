@@ -10,13 +10,13 @@ import jax
 from splash_attn.backends.hopper.key_rows import Scratch, order_of, sum_over_queries
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands
-from splash_attn.backends.hopper.softmax import Logits
 from splash_attn.backends.hopper.work import run_kernel
+from splash_attn.scoring.scoring import Scoring
 
 
-def dkv(operands: BackwardOperands, logits: Logits, plan: Plan) -> Sequence[jax.Array]:
+def dkv(operands: BackwardOperands, scoring: Scoring, plan: Plan) -> Sequence[jax.Array]:
     results = [jax.ShapeDtypeStruct(array.shape, plan.dtype) for array in (operands.k, operands.v)]
-    body = functools.partial(sum_over_queries, logits)
+    body = functools.partial(sum_over_queries, scoring)
     order = order_of(plan, operands)
     timetable = order.timetable(operands.tables.step_counts)
     return run_kernel(

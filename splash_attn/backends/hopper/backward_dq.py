@@ -16,19 +16,20 @@ from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, accumulator
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.query_rows import Queries, Scratch, key_tile, order_of, resident_tiles
 from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, weight_gain
-from splash_attn.backends.hopper.softmax import PER_ROW, Logits, across_columns
+from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
+from splash_attn.scoring.scoring import Scoring
 
 
-def dq(operands: BackwardOperands, logits: Logits, plan: Plan) -> jax.Array:
+def dq(operands: BackwardOperands, scoring: Scoring, plan: Plan) -> jax.Array:
     order = order_of(plan, operands.q, operands.k)
     results = [jax.ShapeDtypeStruct(operands.q.shape, plan.dtype)]
-    body = functools.partial(_kernel, logits)
+    body = functools.partial(_kernel, scoring)
     return run_kernel(body, plan, order, operands, results=results, scratch=Scratch.of(plan))[0]
 
 
 def _kernel(
-    logits: Logits, launch: Launch, operands: BackwardOperands, results: Sequence[Ref], scratch: Scratch
+    scoring: Scoring, launch: Launch, operands: BackwardOperands, results: Sequence[Ref], scratch: Scratch
 ) -> None:
     plan, tables = launch.plan, operands.tables
 
@@ -46,7 +47,7 @@ def _kernel(
     def compute(warpgroup: jax.Array) -> None:
         scratch.keys.open()
         scratch.values.open()
-        worker = _Worker(plan, logits, operands, results[0], scratch, warpgroup)
+        worker = _Worker(plan, scoring, operands, results[0], scratch, warpgroup)
         scratch.queue.consume(launch.order, worker.run, FIRST_SLOT)
 
     pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, FIRST_SLOT), compute)
@@ -55,7 +56,7 @@ def _kernel(
 @dataclasses.dataclass(frozen=True)
 class _Worker:
     plan: Plan
-    logits: Logits
+    scoring: Scoring
     operands: BackwardOperands
     result: Ref
     scratch: Scratch
@@ -72,9 +73,9 @@ class _Worker:
             q, d_out = (tiles.at[warpgroup] for tiles in self.scratch.queue.ring.afresh(resident))
             plgpu.wgmma(products, q, keys.at(slot)[0].T)
             plgpu.wgmma(d_weights, d_out, values.at(slot)[0].T)
-            scores = self.logits.scores(plgpu.wgmma_accumulator_load(products, wait_n=1))
+            scores = self.scoring.scores(plgpu.wgmma_accumulator_load(products, wait_n=1))
             scores = tables.apply(scores, steps, step, queries.offset)
-            weights = self.logits.through_cap(self.logits.weights(scores, shift), scores)
+            weights = times_slope(self.scoring, weights_of(self.scoring, scores, shift), scores)
             centred = d_weights[...] + minus_delta
             values.release(slot)
             return (weights * centred).astype(plan.dtype)
@@ -94,7 +95,7 @@ class _Worker:
 
         total, next_slot = pl.run_scoped(visit_keys, accumulator(plan.head_dim))
         self.scratch.queue.ring.release(resident)
-        result = total * (self.logits.scale / weight_gain(plan.dtype)), queries.tile(self.result)
+        result = total * (self.scoring.scale / weight_gain(plan.dtype)), queries.tile(self.result)
         pipeline.store(plan, self.scratch.staging.at[warpgroup], result)
         return next_slot
 

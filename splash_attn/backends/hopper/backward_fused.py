@@ -22,12 +22,12 @@ from splash_attn.backends.hopper.operands import tile_of
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, accumulator
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands, weight_gain
-from splash_attn.backends.hopper.softmax import Logits
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 from splash_attn.masks.tiles import round_up
+from splash_attn.scoring.scoring import Scoring
 
 
-def gradients(operands: BackwardOperands, logits: Logits, plan: Plan) -> Sequence[jax.Array]:
+def gradients(operands: BackwardOperands, scoring: Scoring, plan: Plan) -> Sequence[jax.Array]:
     """dq, dk and dv."""
     q, k, v = operands[:3]
 
@@ -45,22 +45,22 @@ def gradients(operands: BackwardOperands, logits: Logits, plan: Plan) -> Sequenc
         )
     order = order_of(plan, operands, dq_bytes=4 * q.shape[1] * plan.head_dim)
     scratch = Scratch.of(plan), plan.buffers()["dq_staging"]
-    body, timetable = functools.partial(_kernel, logits), order.timetable(operands.tables.step_counts)
+    body, timetable = functools.partial(_kernel, scoring), order.timetable(operands.tables.step_counts)
     dq, dk, dv = run_kernel(
         body, plan, order, operands, results=results, scratch=scratch, timetable=timetable
     )
-    return [array.astype(plan.dtype) for array in (dq * (logits.scale / weight_gain(plan.dtype)), dk, dv)]
+    return [array.astype(plan.dtype) for array in (dq * (scoring.scale / weight_gain(plan.dtype)), dk, dv)]
 
 
 def _kernel(
-    logits: Logits,
+    scoring: Scoring,
     launch: Launch,
     operands: BackwardOperands,
     results: Sequence[Ref],
     scratch: tuple[Scratch, Ref],
 ) -> None:
     assist = functools.partial(_sum_dq, launch, operands, results[0], *scratch)
-    sum_over_queries(logits, launch, operands, results[1:], scratch[0], assist)
+    sum_over_queries(scoring, launch, operands, results[1:], scratch[0], assist)
 
 
 def _sum_dq(launch: Launch, operands: BackwardOperands, dq: Ref, scratch: Scratch, staging: Ref) -> None:

@@ -19,9 +19,10 @@ from splash_attn.backends.hopper.operands import from_kernel, to_kernel
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, Turns, accumulator
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.query_rows import Queries, Scratch, key_tile, order_of, resident_tiles
-from splash_attn.backends.hopper.softmax import Logits, RunningSoftmax, across_columns
+from splash_attn.backends.hopper.softmax import RunningSoftmax, across_columns
 from splash_attn.backends.hopper.work import Item, Launch, divide, run_kernel
 from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.scoring.scoring import Scoring
 
 
 class _Operands(NamedTuple):
@@ -32,7 +33,7 @@ class _Operands(NamedTuple):
     tables: Tables
 
 
-def attend(inputs: Inputs, logits: Logits, plan: Plan, parts: int = 1) -> Outputs:
+def attend(inputs: Inputs, plan: Plan, parts: int = 1) -> Outputs:
     """With several `parts`, each takes a share of the keys, and the batch axis is `parts` times as long."""
     q, k, v = map(to_kernel, inputs[:3])
     batch, q_heads, q_len, _ = inputs.q.shape
@@ -41,14 +42,14 @@ def attend(inputs: Inputs, logits: Logits, plan: Plan, parts: int = 1) -> Output
         jax.ShapeDtypeStruct((parts * batch, q.shape[1], q_heads, plan.head_dim_v), plan.result_dtype),
         jax.ShapeDtypeStruct((parts * batch, q_heads, order.rows * plan.block_q), jnp.float32),
     ]
-    operands = _Operands(q, k, v, inputs.sinks, Tables.of(inputs.pattern, plan))
-    body = functools.partial(_kernel, logits)
+    operands = _Operands(q, k, v, inputs.scoring.sinks, Tables.of(inputs.pattern, plan))
+    body = functools.partial(_kernel, inputs.scoring)
     out, logsumexp = run_kernel(body, plan, order, operands, results=results, scratch=Scratch.of(plan))
     return Outputs(from_kernel(out, q_len, inputs.v.shape[-1]), logsumexp[..., :q_len])
 
 
 def _kernel(
-    logits: Logits, launch: Launch, operands: _Operands, results: Sequence[Ref], scratch: Scratch
+    scoring: Scoring, launch: Launch, operands: _Operands, results: Sequence[Ref], scratch: Scratch
 ) -> None:
     def copy() -> None:
         scratch.queue.produce(launch, functools.partial(_load, launch, operands, scratch), FIRST_SLOT)
@@ -56,7 +57,7 @@ def _kernel(
     def compute(warpgroup: jax.Array) -> None:
         scratch.keys.open()
         scratch.values.open()
-        worker = _Worker(launch, logits, operands, results, scratch, Turns.start(launch.plan, warpgroup))
+        worker = _Worker(launch, scoring, operands, results, scratch, Turns.start(launch.plan, warpgroup))
         scratch.queue.consume(launch.order, worker.run, FIRST_SLOT)
 
     pipeline.specialise(launch.plan, copy, compute)
@@ -112,7 +113,7 @@ class _Progress(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Worker:
     launch: Launch
-    logits: Logits
+    scoring: Scoring
     operands: _Operands
     results: Sequence[Ref]
     scratch: Scratch
@@ -125,8 +126,8 @@ class _Worker:
         q = queue.ring.buffers[0].at[resident, self.turns.warpgroup]
 
         def softmax_of(products: jax.Array, step: jax.Array, softmax: RunningSoftmax, slot: jax.Array) -> Any:
-            scores = self.operands.tables.apply(self.logits.scores(products), steps, step, queries.offset)
-            updated = lax.optimization_barrier(softmax.update(scores, self.logits))
+            scores = self.operands.tables.apply(self.scoring.scores(products), steps, step, queries.offset)
+            updated = lax.optimization_barrier(softmax.update(scores, self.scoring))
             # Awaited here, since the branch keeps the assembler from moving the softmax later.
             pl.when(step + 1 < steps.stop)(lambda: plgpu.barrier_wait(keys.full.at[keys.after(slot)]))
             return updated

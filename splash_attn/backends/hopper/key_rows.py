@@ -22,9 +22,10 @@ from splash_attn.backends.hopper.operands import bytes_per_head, tile_of
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, Ring, Turns, accumulator
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, weight_gain
-from splash_attn.backends.hopper.softmax import PER_COLUMN, Logits, across_rows
+from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
+from splash_attn.scoring.scoring import Scoring
 
 _WIDEST_FUSED_PRODUCT = 192  # One instruction must fit the 128 registers that four warpgroups start with.
 
@@ -66,7 +67,7 @@ def for_each_step[C](
 
 
 def sum_over_queries(
-    logits: Logits,
+    scoring: Scoring,
     launch: Launch,
     operands: BackwardOperands,
     results: Sequence[Ref],
@@ -90,7 +91,7 @@ def sum_over_queries(
         turns = Turns.start(plan, warpgroup)
 
         def work(offset: Any, **wanted: Ref) -> None:
-            worker = _Worker(plan, logits, operands, scratch, turns, offset, wanted)
+            worker = _Worker(plan, scoring, operands, scratch, turns, offset, wanted)
             scratch.queue.consume(launch.order, worker.run, _Slots(FIRST_SLOT, FIRST_SLOT))
 
         dk, dv = results
@@ -126,7 +127,7 @@ class _Tiles(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Worker:
     plan: Plan
-    logits: Logits
+    scoring: Scoring
     operands: BackwardOperands
     scratch: Scratch
     turns: Turns
@@ -148,7 +149,7 @@ class _Worker:
         totals, after = pl.run_scoped(visit_queries, **accumulators)
         ring.release(resident)
         for name in totals:
-            totals[name] *= (self.logits.scale if name == "dk" else 1.0) / weight_gain(plan.dtype)
+            totals[name] *= (self.scoring.scale if name == "dk" else 1.0) / weight_gain(plan.dtype)
         pairs = [
             (totals[name], _key_tile(self.operands, item, ref, self.offset, ROWS))
             for name, ref in self.results.items()
@@ -166,7 +167,7 @@ class _Worker:
             functools.partial(self._weights, tiles, steps, step), accumulator(self.plan.block_q)
         )
         # With a cap there are two sets of weights, and no room for their cotangents until one is spent.
-        if "dv" in totals and (self.logits.soft_cap or "dk" not in totals):
+        if "dv" in totals and (not self.scoring.is_linear or "dk" not in totals):
             self._add_product(totals["dv"], weights, tiles.d_out)
             plgpu.wgmma_wait(0)
             totals = {name: total for name, total in totals.items() if name != "dv"}
@@ -205,9 +206,9 @@ class _Worker:
         plgpu.wgmma(products, tiles.k, tiles.q.T)
         self.turns.give()
         shift = tiles.statistic(SHIFT)
-        scores = self.operands.tables.apply(self.logits.scores(products[...]), steps, step, self.offset)
-        weights = self.logits.weights(scores, shift)
-        sloped = self.logits.through_cap(weights, scores).astype(jnp.float16)
+        scores = self.operands.tables.apply(self.scoring.scores(products[...]), steps, step, self.offset)
+        weights = weights_of(self.scoring, scores, shift)
+        sloped = times_slope(self.scoring, weights, scores).astype(jnp.float16)
         return weights.astype(self.plan.dtype), lax.optimization_barrier(sloped)
 
     def _centred(self, tiles: _Tiles, d_weights: Ref) -> jax.Array:

@@ -19,7 +19,8 @@ from splash_attn.backends.hopper.pipeline import Ref
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.softmax import PER_COLUMN, PER_ROW, STRIP, across_columns, across_rows
 from splash_attn.masks import schedule as schedules
-from splash_attn.masks.pattern import Band, Pattern, SegmentIds, array_module
+from splash_attn.masks.pattern import Band, Pattern, SegmentIds
+from splash_attn.support.axes import array_module
 
 
 class Steps(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from splash_attn.backends.hopper.plan import ROWS, Plan
-from splash_attn.masks.pattern import array_module
+from splash_attn.support.axes import array_module
 
 _SWIZZLED_ROWS = 8
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.core.backend import Kernel, Problem
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.masks.tiles import round_up
 
 ROWS = 64
@@ -21,10 +21,13 @@ _ALIGNMENT = 1024
 _BARRIER_BYTES = 512
 
 FIELDS = {
-    Kernel.FORWARD: ("block_q", "block_kv", "heads_per_step", "pipeline_stages"),
-    Kernel.FUSED: ("block_q_dkv", "block_kv_dkv", "heads_per_step_bwd", "pipeline_stages_bwd"),
-    Kernel.DKV: ("block_q_dkv", "block_kv_dkv", None, "pipeline_stages_bwd"),
-    Kernel.DQ: ("block_q_dq", "block_kv_dq", None, None),
+    kernel: (
+        fields.block_q,
+        fields.block_kv,
+        fields.heads if kernel in (Kernel.FORWARD, Kernel.FUSED) else None,
+        None if kernel == Kernel.DQ else fields.stages,
+    )
+    for kernel, fields in KERNEL_FIELDS.items()
 }
 """The `BlockSizes` fields that give each kernel's `block_q`, `block_kv`, `heads` and `stages`."""
 

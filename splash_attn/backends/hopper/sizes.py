@@ -29,10 +29,13 @@ def unsupported(problem: Problem) -> str | None:
         return f"they take bfloat16 and float16, not {problem.dtype}"
     if (dim := max(problem.head_dim, problem.head_dim_v)) > _MAX_HEAD_DIM:
         return f"they take head dims up to {_MAX_HEAD_DIM}, not {dim}"
+    functions = problem.score_function, problem.mask_function, problem.mask_block_shape
+    if any(functions) or problem.has_dropout or problem.returns_max_logit:
+        return "they take no bias, function, block mask, dropout or max logits"
     return None
 
 
-def misfit(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
+def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
     q_field, kv_field, heads_field, stages_field = FIELDS[kernel]
     for field in (q_field, kv_field):
         if (size := getattr(sizes, field)) % ROWS or size > _MAX_BLOCK:
@@ -98,17 +101,17 @@ def _with_requested(
         blocks = {name: default[name] for name in FIELDS[kernel][:2]}
         # A default's heads and stages suit its own blocks, so they are not mixed with the caller's.
         chosen[kernel] = _clamped(kernel, blocks | given, problem) if given else default
-        if (reason := _misfit(kernel, chosen[kernel], problem)) is None:
+        if (reason := _why_invalid(kernel, chosen[kernel], problem)) is None:
             continue
         if (
             kernel == Kernel.FUSED
-            and _misfit(Kernel.DKV, chosen[kernel], problem) is None
+            and _why_invalid(Kernel.DKV, chosen[kernel], problem) is None
             and not given.get("heads_per_step_bwd")
         ):
             chosen[kernel] = default  # Sizes for the split form, of which only the flag was flipped.
             continue
         given_blocks = [given[name] for name in blocks if name in given]
-        too_large = _misfit(kernel, {name: chosen[kernel][name] for name in blocks}, problem)
+        too_large = _why_invalid(kernel, {name: chosen[kernel][name] for name in blocks}, problem)
         if too_large and not any(size % _TPU_MULTIPLE for size in given_blocks):
             _warn_replaced(reason, problem)
             return defaults
@@ -137,7 +140,7 @@ def _default(kernel: Kernel, tuned: BlockSizes | None, problem: Problem) -> Fiel
             candidates[0]["block_q_dq"] = ROWS
     blocks = set(FIELDS[kernel][:2])
     complete = (_clamped(kernel, fields, problem) for fields in candidates if blocks <= set(fields))
-    return next(fields for fields in complete if _misfit(kernel, fields, problem) is None)
+    return next(fields for fields in complete if _why_invalid(kernel, fields, problem) is None)
 
 
 def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
@@ -175,6 +178,6 @@ def _clamped(kernel: Kernel, fields: Fields, problem: Problem) -> Fields:
     return fields | {name: min(fields[name], round_up(length, ROWS)) for name, length in lengths}
 
 
-def _misfit(kernel: Kernel, fields: Fields, problem: Problem) -> str | None:
+def _why_invalid(kernel: Kernel, fields: Fields, problem: Problem) -> str | None:
     sizes = dataclasses.replace(BlockSizes(ROWS, ROWS), block_kv_compute=None, **fields)
-    return misfit(kernel, sizes, problem, "h100")
+    return why_invalid(kernel, sizes, problem, "h100")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper.plan import ROWS
+from splash_attn.scoring.scoring import Scoring
 
 LOG2_E = math.log2(math.e)
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)
@@ -36,28 +36,18 @@ def across_rows(per_column: jax.Array) -> jax.Array:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Logits:
-    """A logit, in base 2, is `factor * scores(q . k)`. The factor is positive, and is applied late."""
+def exponent_factor(scoring: Scoring) -> float:
+    """A logit, in base 2, is this times a score. It is positive, and is applied late."""
+    return LOG2_E * scoring.unit
 
-    scale: float
-    soft_cap: float | None
 
-    @property
-    def factor(self) -> float:
-        return LOG2_E * (self.soft_cap or (self.scale if self.scale > 0 else 1.0))
+def weights_of(scoring: Scoring, scores: jax.Array, shift: jax.Array) -> jax.Array:
+    return jnp.exp2(scores * exponent_factor(scoring) - shift)
 
-    def scores(self, products: jax.Array) -> jax.Array:
-        if self.soft_cap:
-            return jnp.tanh(products * (self.scale / self.soft_cap))
-        return products if self.scale > 0 else products * self.scale
 
-    def weights(self, scores: jax.Array, shift: jax.Array) -> jax.Array:
-        return jnp.exp2(scores * self.factor - shift)
-
-    def through_cap(self, weights: jax.Array, scores: jax.Array) -> jax.Array:
-        """Times the cap's slope, which is taken as 0 at a masked score of -inf."""
-        return weights * jnp.maximum(1.0 - scores * scores, 0.0) if self.soft_cap else weights
+def times_slope(scoring: Scoring, weights: jax.Array, scores: jax.Array) -> jax.Array:
+    """The slope is taken as 0 at a masked score of -inf."""
+    return weights if scoring.is_linear else weights * jnp.maximum(scoring.slope(scores), 0.0)
 
 
 class RunningSoftmax(NamedTuple):
@@ -71,12 +61,12 @@ class RunningSoftmax(NamedTuple):
         peak = plgpu.layout_cast(jnp.full(ROWS, -HUGE, jnp.float32), PER_ROW)
         return cls(peak, plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.float32), plgpu.Layout.WGMMA))
 
-    def update(self, scores: jax.Array, logits: Logits) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+    def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
-        peak = _fold(lax.max, scores).max(axis=1) * logits.factor
+        peak = _fold(lax.max, scores).max(axis=1) * exponent_factor(scoring)
         peak = jnp.where(peak > self.peak + _HEADROOM, peak, self.peak)
         shrink = jnp.exp2(self.peak - peak)
-        weights = logits.weights(scores, across_columns(peak, scores.shape[1]))
+        weights = weights_of(scoring, scores, across_columns(peak, scores.shape[1]))
         sums = self.sums * across_columns(shrink, STRIP) + _fold(lax.add, weights)
         return RunningSoftmax(peak, sums), weights, shrink
 

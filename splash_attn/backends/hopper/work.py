@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from splash_attn.backends.hopper import ptx
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, Ring
 from splash_attn.backends.hopper.plan import Plan
-from splash_attn.masks.pattern import Array, array_module
+from splash_attn.support.axes import Array, array_module
 
 MULTIPROCESSORS = 132
 _COMPILER_PARAMS = plgpu.CompilerParams(

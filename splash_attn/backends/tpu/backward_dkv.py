@@ -68,9 +68,7 @@ def summing_dkv(step: BackwardStep, results: KeyPair, totals: KeyPair) -> Iterat
     def write(column: jax.Array) -> None:
         keys = tile_slice(column, tiling.tile_kv)
         for head in range(tiling.kv_heads):
-            Block(results.dk, sizes.k_layout).write(
-                head, keys, totals.dk[head, :, keys] * step.settings.scale
-            )
+            Block(results.dk, sizes.k_layout).write(head, keys, totals.dk[head, :, keys] * step.scoring.scale)
             Block(results.dv, sizes.v_layout).write(head, keys, totals.dv[head, :, keys])
 
     pl.when(entry.opens_row)(lambda: pl.loop(0, tiling.kv_tiles_per_block)(clear))

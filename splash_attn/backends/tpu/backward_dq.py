@@ -42,10 +42,10 @@ def clear_dq(total: Any, queries: pl.Slice) -> None:
     total[:, :, queries] = jnp.zeros((*total.shape[:2], queries.size), jnp.float32)
 
 
-def write_dq(dq: Any, total: Any, queries: pl.Slice, settings: Settings) -> None:
-    block = Block(dq, settings.block_sizes.q_layout)
+def write_dq(dq: Any, total: Any, queries: pl.Slice, step: BackwardStep) -> None:
+    block = Block(dq, step.settings.block_sizes.q_layout)
     for head in range(total.shape[0]):
-        block.write(head, queries, total[head, :, queries] * settings.scale)
+        block.write(head, queries, total[head, :, queries] * step.scoring.scale)
 
 
 def _kernel(step: BackwardStep, dq: Any, total: Any) -> None:
@@ -56,4 +56,4 @@ def _kernel(step: BackwardStep, dq: Any, total: Any) -> None:
         queries = tile_slice(row, step.walk.tiling.tile_q)
         pl.when(entry.opens_row)(lambda: clear_dq(total, queries))
         step.add_query_tile(row, Sums(dq=total))
-        pl.when(entry.closes_row)(lambda: write_dq(dq, total, queries, step.settings))
+        pl.when(entry.closes_row)(lambda: write_dq(dq, total, queries, step))

@@ -71,7 +71,7 @@ def _kernel(step: BackwardStep, results: _Results, scratch: _Scratch) -> None:
         queries = tile_slice(row, step.walk.tiling.tile_q)
         pl.when(entry.opens_column)(lambda: clear_dq(scratch.dq, queries))
         step.add_query_tile(row, Sums(scratch.dq, *scratch.dkv))
-        pl.when(entry.closes_column)(lambda: write_dq(results.dq, scratch.dq, queries, step.settings))
+        pl.when(entry.closes_column)(lambda: write_dq(results.dq, scratch.dq, queries, step))
 
     with summing_dkv(step, results.dkv, scratch.dkv):
         pl.when(~entry.opens_column)(lambda: carry(load=True))

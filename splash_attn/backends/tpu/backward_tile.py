@@ -16,11 +16,12 @@ from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.backends.tpu.tile_math import LOG2_E, Piece, PieceShape, Scoring, for_each_piece, multiplier
+from splash_attn.backends.tpu.tile_math import LOG2_E, Piece, PieceShape, for_each_piece, multiplier
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.core.block_sizes import QKVLayout
+from splash_attn.scoring.scoring import Scoring
 
 _PIECE = PieceShape(queries=512, keys=256, lead=1 << 17)
 _V5E_PIECE = PieceShape(queries=256, keys=512, lead=1 << 17)
@@ -107,7 +108,9 @@ class BackwardPass:
 
         def kernel(step: Step, refs: _Operands, results: Any, scratch: tuple[_QueryTile, Any]) -> None:
             walk = TileWalk(mask, tiling, step, refs.mask, scratch[0].stored_tiles)
-            body(BackwardStep(walk, self.settings, refs, scratch[0]), results, scratch[1])
+            body(
+                BackwardStep(walk, self.settings, self.inputs.scoring, refs, scratch[0]), results, scratch[1]
+            )
 
         buffers["scratch"] = (query_tile, buffers["scratch"])
         return grid.call(kernel, operands, self.settings, in_specs=specs, **buffers)
@@ -117,6 +120,7 @@ class BackwardPass:
 class BackwardStep:
     walk: TileWalk
     settings: Settings
+    scoring: Scoring
     operands: _Operands
     tile: _QueryTile
 
@@ -148,7 +152,7 @@ class BackwardStep:
             tile.delta[head] = jnp.where(logsumexp == -jnp.inf, 0.0, delta)
 
     def _add_tile(self, sums: Sums, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
-        tiling, sizes, scoring = self.walk.tiling, self.settings.block_sizes, Scoring.of(self.settings)
+        tiling, sizes, scoring = self.walk.tiling, self.settings.block_sizes, self.scoring
         product = multiplier(self.settings)
         k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
 
@@ -169,8 +173,8 @@ class BackwardStep:
             logits = piece.mask(scores, allowed) * scoring.unit
             weights = jnp.exp2((logits - self.tile.logsumexp[in_tile]) * LOG2_E)
             d_scores = weights * (d_weights - self.tile.delta[in_tile])
-            if scoring.soft_cap:
-                d_scores *= 1 - scores * scores
+            if not scoring.is_linear:
+                d_scores *= scoring.slope(scores)
             d_scores = d_scores.astype(tiling.problem.dtype)
             if sums.dk is not None:
                 q, d_out = self._query_operands(row, piece)

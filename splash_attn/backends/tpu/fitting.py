@@ -9,12 +9,11 @@ from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import FIELDS, LANES, Tiling
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.chips import tpu_info
 from splash_attn.masks.tiles import round_up, tile_count
 
 MOST_SCORES = 1 << 21
 """In a tile of head dim 128, over all its heads. A tile is unrolled, so this bounds the compile time."""
-
-_TWO_CORE_CHIPS = ("v4", "v5p")
 
 
 def is_unmasked(problem: Problem) -> bool:
@@ -84,7 +83,7 @@ class Fitter:
         most = sizes["heads"]
         if "heads" not in self.fixed and self.kernel != Kernel.DQ:
             most = min(most, max(1, self._most_scores(tile_kv) // (tile_q * tile_kv)))
-            if self.chip in _TWO_CORE_CHIPS and problem.batch == 1 and problem.kv_heads > 1:
+            if tpu_info(self.chip).num_cores > 1 and problem.batch == 1 and problem.kv_heads > 1:
                 most = min(most, problem.q_heads // 2)  # Leaves some heads for the second core.
         return Tiling(problem, block_q, block_kv, tile_q, tile_kv, head_counts(problem, most)[-1])
 

@@ -15,11 +15,19 @@ from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
-from splash_attn.backends.tpu.tile_math import Piece, PieceShape, Scoring, for_each_piece, multiplier, parts
+from splash_attn.backends.tpu.tile_math import (
+    Piece,
+    PieceShape,
+    exp_of_scores,
+    for_each_piece,
+    multiplier,
+    parts,
+)
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import LANES, Tiling
 from splash_attn.core.backend import Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.core.block_sizes import QKVLayout
+from splash_attn.scoring.scoring import Scoring
 
 _SUBLANES = 8
 _PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
@@ -57,16 +65,18 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
     grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern)
     mask = prepare_mask(inputs.pattern, grid)
     sinks = sinks_spec = None
-    if inputs.sinks is not None:
+    if inputs.scoring.sinks is not None:
         shape = (problem.batch, problem.q_heads, 1, tiling.tile_q)
-        sinks = jnp.broadcast_to(inputs.sinks[:, :, None, None], shape)
+        sinks = jnp.broadcast_to(inputs.scoring.sinks[:, :, None, None], shape)
         sinks_spec = grid.spec(
             (None, tiling.heads, *shape[2:]), lambda step: (step.batch, step.q_heads, 0, 0)
         )
 
     def body(step: Step, operands: _Operands, results: _Results, running: _Running) -> None:
         walk = TileWalk(mask, tiling, step, operands.mask, running.stored_tiles)
-        walk.for_each_query_tile(_Forward(walk, settings, operands, results, running).query_tile)
+        walk.for_each_query_tile(
+            _Forward(walk, settings, inputs.scoring, operands, results, running).query_tile
+        )
 
     def per_query(rows: int) -> Any:
         return pltpu.VMEM((tiling.heads, rows, tiling.block_q), jnp.float32)
@@ -104,13 +114,10 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
 class _Forward:
     walk: TileWalk
     settings: Settings
+    scoring: Scoring
     operands: _Operands
     results: _Results
     running: _Running
-
-    @property
-    def scoring(self) -> Scoring:
-        return Scoring.of(self.settings)
 
     def query_tile(self, row: jax.Array) -> None:
         queries, entry = tile_slice(row, self.walk.tiling.tile_q), self.walk.step.entry
@@ -151,7 +158,7 @@ class _Forward:
             scores = piece.mask(scoring.scores(products), allowed)
             previous = running.maximum[head, :, queries]
             maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
-            return scores, maximum, scoring.exp(previous - maximum)
+            return scores, maximum, exp_of_scores(scoring, previous - maximum)
 
         pacer = _Pacer()
 
@@ -202,7 +209,7 @@ class _Pacer:
         slabs = []
         for keys in parts(len(scores), _PACED_KEYS):
             shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
-            slab = scoring.exp(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift)
+            slab = exp_of_scores(scoring, scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift)
             total, self._latest = total + slab.sum(0), slab[-1]
             slabs.append(slab.reshape(len(keys), -1))
         return jnp.concatenate(slabs), total

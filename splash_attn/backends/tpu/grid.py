@@ -18,8 +18,9 @@ from splash_attn.backends.tpu.step_table import Entry, StepTable
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Kernel, Settings
 from splash_attn.core.block_sizes import QKVLayout
-from splash_attn.masks.pattern import Array, Pattern, TileKind, array_module
+from splash_attn.masks.pattern import Pattern, TileKind
 from splash_attn.masks.tiles import tile_kinds
+from splash_attn.support.axes import Array, array_module
 
 _AXES: Final = ("parallel", "parallel", "arbitrary", "arbitrary")
 """Batch, heads, table entry, and the step within an entry's run."""

@@ -13,8 +13,9 @@ from jax.experimental.pallas import tpu as pltpu
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.masks import schedule
-from splash_attn.masks.pattern import Array, Pattern, TileKind, array_module
+from splash_attn.masks.pattern import Pattern, TileKind
 from splash_attn.masks.tiles import tile_kinds
+from splash_attn.support.axes import Array, array_module
 
 KIND_BITS = 2
 """A tile's code is its `TileKind`, with the index of its stored tile above these bits."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from splash_attn.backends import padding
 from splash_attn.backends.tpu import forward_kernel
 from splash_attn.backends.tpu.backward_dkv import backward_dkv
 from splash_attn.backends.tpu.backward_dq import backward_dq
@@ -22,16 +23,20 @@ _DIM_MULTIPLE = 8
 def unsupported(problem: Problem) -> str | None:
     if problem.dtype not in ("bfloat16", "float16", "float32"):
         return f"the TPU kernels take bfloat16, float16 or float32, not {problem.dtype}"
+    functions = problem.score_function, problem.mask_function, problem.mask_block_shape
+    if any(functions) or problem.has_dropout or problem.returns_max_logit:
+        return "they take no bias, function, block mask, dropout or max logits"
     return None
 
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
     with _kernel_numerics():
-        out, logsumexp = forward_kernel.forward(_widened_inputs(inputs), settings)
-    return Outputs(_narrowed(out, inputs.v), logsumexp)
+        outputs = forward_kernel.forward(_widened_inputs(inputs), settings)
+    return padding.blank_outputs(inputs, outputs._replace(out=_narrowed(outputs.out, inputs.v)))
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
+    cotangents = padding.blank_cotangents(inputs, cotangents)
     with _kernel_numerics():
         widened = BackwardPass(
             _widened_inputs(inputs),
@@ -43,7 +48,7 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
             gradients = backward_fused(widened)
         else:
             gradients = Gradients(backward_dq(widened), *backward_dkv(widened))
-    return Gradients(*map(_narrowed, gradients, (inputs.q, inputs.k, inputs.v)))
+    return Gradients._make((*map(_narrowed, gradients[:3], inputs[:3]), gradients.terms))
 
 
 def _kernel_numerics() -> Any:
@@ -52,6 +57,7 @@ def _kernel_numerics() -> Any:
 
 
 def _widened_inputs(inputs: Inputs) -> Inputs:
+    inputs = padding.blank_inputs(inputs)
     return inputs._replace(q=_widened(inputs.q), k=_widened(inputs.k), v=_widened(inputs.v))
 
 

@@ -10,14 +10,13 @@ from typing import Any
 from splash_attn.backends.tpu.fitting import Fitter, head_counts, is_unmasked, settable_parts
 from splash_attn.backends.tpu.tiling import FIELDS, LANES
 from splash_attn.core.backend import Kernel, Problem
-from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
 from splash_attn.masks.tiles import round_up
 
 _MOST_HEADS = 32
 _MOST_HEADS_SEARCHED = 16
 """A search also tries the count that it starts from, which small tiles take beyond this."""
-_LAYOUTS = ("q_layout", "k_layout", "v_layout")
-_CHOICES = ("use_fused_bwd_kernel", *_LAYOUTS)
+_CHOICES = ("use_fused_bwd_kernel", *LAYOUT_FIELDS)
 _CANDIDATES = {
     "block_q": (256, 512, 1024, 2048, 4096),
     "block_kv": (512, 1024, 2048, 4096, 8192, 16384),
@@ -38,7 +37,7 @@ def resolve_block_sizes(
     return _fitted(Kernel.DQ, sizes, requested, problem, chip)
 
 
-def misfit(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
+def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
     wanted = _wanted(sizes, None, problem)
     try:
         for needed in (Kernel.DKV, kernel) if kernel == Kernel.DQ else (kernel,):
@@ -76,7 +75,7 @@ def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Pro
     """
     values = vars(_rule_of_thumb(problem))
     if tuned is not None:
-        found = {name: value for name, value in vars(tuned).items() if name not in _LAYOUTS}
+        found = {name: value for name, value in vars(tuned).items() if name not in LAYOUT_FIELDS}
         values = values | {name: value for name, value in found.items() if value is not None}
         for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
             values[names["tile_q"]] = math.gcd(values[names["tile_q"]], values[names["block_q"]])

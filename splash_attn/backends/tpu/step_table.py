@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from splash_attn.masks.pattern import Array, array_module
 from splash_attn.masks.tiles import split_into_tiles, tile_count
+from splash_attn.support.axes import Array, array_module
 
 MAX_ENTRIES = 1 << 16
 """Two words each: half of every chip's SMEM."""

@@ -9,7 +9,6 @@ where streaming the scores would cost the unit's full width.
 from __future__ import annotations
 
 import collections
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from jax import lax
 
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Settings
+from splash_attn.scoring.scoring import Scoring
 
 LOG2_E = math.log2(math.e)
 
@@ -41,28 +41,9 @@ def multiplier(settings: Settings) -> Callable[..., jax.Array]:
     return product
 
 
-@dataclasses.dataclass(frozen=True)
-class Scoring:
-    """A logit is `unit * score`, with `unit > 0`, so that the scale can ride on the exponent's multiply."""
-
-    scale: float
-    soft_cap: float | None
-
-    @classmethod
-    def of(cls, settings: Settings) -> Scoring:
-        return cls(settings.scale, settings.soft_cap)
-
-    @property
-    def unit(self) -> float:
-        return self.soft_cap or (self.scale if self.scale > 0 else 1.0)
-
-    def scores(self, products: jax.Array) -> jax.Array:
-        if self.soft_cap:
-            return jnp.tanh(products * (self.scale / self.soft_cap))
-        return products if self.scale > 0 else products * self.scale
-
-    def exp(self, scores: jax.Array) -> jax.Array:
-        return jnp.exp2(scores * (self.unit * LOG2_E))
+def exp_of_scores(scoring: Scoring, scores: jax.Array) -> jax.Array:
+    """The scale rides on the exponent's multiply."""
+    return jnp.exp2(scores * (scoring.unit * LOG2_E))
 
 
 class Piece(NamedTuple):

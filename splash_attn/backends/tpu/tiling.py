@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from splash_attn.core.backend import Kernel, Problem
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.masks.tiles import round_up, tile_count
 
 LANES = 128
@@ -67,24 +67,8 @@ class Tiling:
         return round_up(self.problem.kv_len, self.tile_kv)
 
 
-_DKV_FIELDS = {
-    "block_q": "block_q_dkv",
-    "block_kv": "block_kv_dkv",
-    "tile_q": "block_q_dkv_compute",
-    "tile_kv": "block_kv_dkv_compute",
-    "heads": "heads_per_step_bwd",
-}
-
 FIELDS = {
-    Kernel.FORWARD: {
-        "block_q": "block_q",
-        "block_kv": "block_kv",
-        "tile_q": "block_q_compute",
-        "tile_kv": "block_kv_compute",
-        "heads": "heads_per_step",
-    },
-    Kernel.FUSED: _DKV_FIELDS,
-    Kernel.DKV: _DKV_FIELDS,
-    Kernel.DQ: _DKV_FIELDS | {"block_q": "block_q_dq", "block_kv": "block_kv_dq"},
+    kernel: {part: name for part, name in fields._asdict().items() if part != "stages"}
+    for kernel, fields in KERNEL_FIELDS.items()
 }
 """The `BlockSizes` field behind each attribute of a kernel's `Tiling`."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 from splash_attn.backends.tpu.tiling import LANES, Tiling
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from splash_attn.core.chips import tpu_info
 from splash_attn.masks.tiles import round_up
 
 MIB = 1 << 20
-_CAPACITY_MIB = {"v4": 16, "v5e": 128, "v5p": 64, "v6e": 128, "7x": 64}
 
 
 def capacity_bytes(chip: str) -> int:
     """What one kernel may take, less a sixteenth that the compiler keeps."""
-    return _CAPACITY_MIB[chip] * MIB * 15 // 16
+    return tpu_info(chip).vmem_capacity_bytes * 15 // 16
 
 
 def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:

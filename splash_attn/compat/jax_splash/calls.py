@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from splash_attn.api import arguments
 from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.masks.pattern import Pattern
+from splash_attn.scoring.scoring import Scoring
 from splash_attn.support import checks
 
 DEFAULT_MASK_VALUE = -0.7 * float(np.finfo(np.float32).max)
@@ -18,7 +20,9 @@ _UNDERFLOW = -100.0  # exp of anything lower is below float32's normal range.
 type SplashCustomReturnType = jax.Array | tuple[jax.Array, tuple[jax.Array]]
 
 
-def splash_inputs(q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any, *, is_mqa: bool) -> Inputs:
+def splash_inputs(
+    q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any, scoring: Scoring, *, is_mqa: bool
+) -> Inputs:
     """A batch of one, masked by the segment ids alone."""
     q, k, v = arguments.operands(q=q, k=k, v=v)
     kv_rank, kv_layout = (2, "[seq, dim]") if is_mqa else (3, "[heads, seq, dim]")
@@ -33,7 +37,8 @@ def splash_inputs(q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any, *, is_mq
         k, v = k[None], v[None]
     lengths = q.shape[1], k.shape[1]
     pattern = Pattern(*lengths, segments=arguments.segments(segment_ids, 1, *lengths))
-    return Inputs(q[None], k[None], v[None], pattern, arguments.sinks(sinks, q.shape[0], q.dtype))
+    scoring = dataclasses.replace(scoring, sinks=arguments.sinks(sinks, q.shape[0], q.dtype))
+    return Inputs(q[None], k[None], v[None], pattern, scoring)
 
 
 def splash_result(outputs: Outputs, save_residuals: bool) -> SplashCustomReturnType:

@@ -21,12 +21,14 @@ from splash_attn.compat.jax_splash.calls import (
 )
 from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.dispatch import autodiff
+from splash_attn.dispatch.options import Options
 from splash_attn.masks import lowering, shards
 from splash_attn.masks.base import Mask, is_mask
 from splash_attn.masks.pattern import Pattern, SegmentIds
+from splash_attn.scoring.scoring import Scoring
+from splash_attn.sharding import batch_and_heads
 from splash_attn.support import checks
-from splash_attn.support.promotion import default_promotion
+from splash_attn.support.modes import entry_point
 from splash_attn.support.varying import vary_together
 
 
@@ -36,7 +38,9 @@ class _Static:
     """The whole mask as far as it is known on the host. It holds no arrays."""
     mask_heads: int
     head_shards: int
-    options: autodiff.Options
+    scoring: Scoring
+    """It holds no arrays either."""
+    options: Options
     is_mqa: bool
     save_residuals: bool
 
@@ -56,7 +60,7 @@ class SplashAttentionKernel:
     """A mask given as a JAX array, or None."""
     _static: _Static = dataclasses.field(metadata={"static": True})
 
-    @default_promotion()
+    @entry_point
     def __call__(
         self, q: Any, k: Any, v: Any, segment_ids: SegmentIds | None = None, sinks: Any = None
     ) -> SplashCustomReturnType:
@@ -71,7 +75,7 @@ class SplashAttentionKernel:
         Returns:
           `[q_heads, q_len, dim_v]`, or with `save_residuals`, `(that, (logsumexp,))`.
         """
-        inputs = splash_inputs(q, k, v, segment_ids, sinks, is_mqa=self._static.is_mqa)
+        inputs = splash_inputs(q, k, v, segment_ids, sinks, self._static.scoring, is_mqa=self._static.is_mqa)
         self._check_fits(inputs)
         return splash_result(self._attend(inputs), self._static.save_residuals)
 
@@ -114,7 +118,7 @@ class SplashAttentionKernel:
     def _attend(self, inputs: Inputs) -> Outputs:
         def attend(pattern: Pattern, inputs: Inputs) -> Outputs:
             pattern = dataclasses.replace(pattern, segments=inputs.pattern.segments)
-            return autodiff.attend(inputs._replace(pattern=pattern), self._static.options)
+            return batch_and_heads.attend(inputs._replace(pattern=pattern), self._static.options)
 
         if self._dense is not None:
             dense = Pattern(inputs.pattern.q_len, inputs.pattern.kv_len, dense=self._dense[None])
@@ -163,21 +167,16 @@ def _make_splash_attention(
         raise TypeError(
             f"residual_checkpoint_name must be a string or None, not {residual_checkpoint_name!r}."
         )
-    options = autodiff.Options(
-        scale=1.0,
-        soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap),
-        block_sizes=arguments.block_sizes(block_sizes),
-        implementation=arguments.implementation(implementation),
-        interpret=arguments.interpret(interpret),
-        residual_checkpoint_name=residual_checkpoint_name,
-    )
+    scoring = Scoring(soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap))
+    options = arguments.options(block_sizes, implementation, interpret)
+    options = dataclasses.replace(options, residual_checkpoint_name=residual_checkpoint_name)
     heads, pattern, dense = _lower(mask)
     head_shards = checks.integer("head_shards", head_shards, 1)
     if heads > 1:
         _check_divides("head_shards", head_shards, heads, "heads")
     _check_divides("q_seq_shards", q_seq_shards, pattern.q_len, "queries")
     static = _Static(
-        pattern, heads, head_shards, options, is_mqa, checks.flag("save_residuals", save_residuals)
+        pattern, heads, head_shards, scoring, options, is_mqa, checks.flag("save_residuals", save_residuals)
     )
     # NumPy leaves belong to no trace, so a kernel made under one `jit` can be kept for another.
     head_numbers, rows = (np.arange(count, dtype=np.int32) for count in (heads, pattern.q_len))
@@ -189,7 +188,10 @@ def _lower(mask: Any) -> tuple[int, Pattern, jax.Array | None]:
     if not is_mask(mask):
         mask = arguments.mask_array(mask)
         if mask.dtype != bool:
-            raise TypeError(f"mask must be bool[heads, q_len, kv_len], but it is {arguments.describe(mask)}.")
+            raise TypeError(
+                f"mask must be bool[heads, q_len, kv_len], but it is {arguments.describe(mask)}. "
+                + arguments.NUMERIC_MASK_ADVICE
+            )
     if len(mask.shape) != 3 or 0 in mask.shape:
         raise ValueError(
             f"mask must be [heads, q_len, kv_len], but its shape is {mask.shape}. "

@@ -20,6 +20,7 @@ from splash_attn.compat.jax_splash.calls import (
     splash_result,
 )
 from splash_attn.masks.pattern import SegmentIds
+from splash_attn.scoring.scoring import Scoring
 
 
 def make_attention_reference(
@@ -80,10 +81,10 @@ def _attend(
 ) -> SplashCustomReturnType:
     check_mask_value(mask_value)
     q, k, v = (jnp.asarray(x, jnp.float32) for x in (q, k, v))
-    inputs = splash_inputs(q, k, v, segment_ids, sinks, is_mqa=is_mqa)
+    scoring = Scoring(soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap))
+    inputs = splash_inputs(q, k, v, segment_ids, sinks, scoring, is_mqa=is_mqa)
     needed = (*q.shape[:2], k.shape[-2])
     if mask.shape not in (needed, (1, *needed[1:])):
         raise ValueError(f"mask has shape {mask.shape}, but q and k need [heads, q_len, kv_len] = {needed}.")
     inputs = inputs._replace(pattern=dataclasses.replace(inputs.pattern, dense=jnp.asarray(mask, bool)[None]))
-    soft_cap = arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap)
-    return splash_result(reference.attention(inputs, 1.0, soft_cap), save_residuals)
+    return splash_result(reference.attention(inputs), save_residuals)

@@ -26,7 +26,7 @@ class Case:
     scale: float | None = None
 
     def inputs(self):
-        return helpers.random_inputs(self.pattern(), **self.shape)
+        return helpers.random_inputs(self.pattern(), **self.shape, scale=self.scale, soft_cap=self.soft_cap)
 
     def settings(self, inputs, fused, interpret=False):
         problem = Problem.of(inputs)
@@ -35,16 +35,15 @@ class Case:
             default = hopper.resolve_block_sizes(None, None, problem, "h100")
             sizes = BlockSizes(default.block_q, default.block_kv, heads_per_step=default.heads_per_step)
         sizes = dataclasses.replace(sizes, use_fused_bwd_kernel=fused)
-        scale = problem.head_dim**-0.5 if self.scale is None else self.scale
         sizes = hopper.resolve_block_sizes(sizes, None, problem, "h100")
-        return Settings(scale, self.soft_cap, sizes, "h100", interpret)
+        return Settings(sizes, "h100", interpret)
 
     def check(self, fused, interpret=False):
         inputs = self.inputs()
         settings = self.settings(inputs, fused, interpret)
         cotangents = helpers.random_cotangents(inputs, logsumexp=True)
         outputs, gradients = jax.jit(both_passes, static_argnums=2)(inputs, cotangents, settings)
-        helpers.assert_passes_accurate(inputs, settings.scale, self.soft_cap, outputs, cotangents, gradients)
+        helpers.assert_passes_accurate(inputs, outputs, cotangents, gradients)
 
 
 def both_passes(inputs, cotangents, settings):

@@ -20,10 +20,12 @@ def resolve(requested, problem=LLAMA):
     return hopper.resolve_block_sizes(requested, defaults.nearest("h100", problem), problem, "h100")
 
 
-def misfits(sizes, problem):
+def faults(sizes, problem):
     backward = [Kernel.FUSED] if sizes.use_fused_bwd_kernel else [Kernel.DKV, Kernel.DQ]
     return [
-        x for kernel in [Kernel.FORWARD, *backward] if (x := hopper.misfit(kernel, sizes, problem, "h100"))
+        x
+        for kernel in [Kernel.FORWARD, *backward]
+        if (x := hopper.why_invalid(kernel, sizes, problem, "h100"))
     ]
 
 
@@ -36,8 +38,8 @@ def test_defaults_fit_with_either_backward(dims):
         )
         sizes = resolve(None, problem)
         flipped = dataclasses.replace(sizes, use_fused_bwd_kernel=not sizes.use_fused_bwd_kernel)
-        assert not misfits(sizes, problem)
-        assert not misfits(resolve(flipped, problem), problem)
+        assert not faults(sizes, problem)
+        assert not faults(resolve(flipped, problem), problem)
         assert resolve(flipped, problem).use_fused_bwd_kernel == flipped.use_fused_bwd_kernel
 
 
@@ -52,7 +54,7 @@ def test_sizes_for_a_tpu_are_replaced_with_one_warning():
     with pytest.warns(UserWarning, match="meant for a TPU") as warned:
         sizes = resolve(BlockSizes(*[1024] * 8))
     assert len(warned) == 1
-    assert not misfits(sizes, LLAMA)
+    assert not faults(sizes, LLAMA)
     assert not sizes.use_fused_bwd_kernel
 
 

@@ -1,5 +1,7 @@
 """The TPU kernels, interpreted, against the accuracy bar."""
 
+import dataclasses
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -21,9 +23,9 @@ SCALE = 0.2
 PARTS = ("intervals", "segments", "dense", "dense by head", "chunks", "fixed array")
 
 
-def run(inputs, sizes, *, scale=SCALE, soft_cap=None, interpret=True, logsumexp=True):
+def run(inputs, sizes, *, interpret=True, logsumexp=True):
     resolved = tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), "v6e")
-    settings = Settings(scale, soft_cap, resolved, "v6e", interpret)
+    settings = Settings(resolved, "v6e", interpret)
     cotangents = helpers.random_cotangents(inputs, logsumexp=logsumexp)
 
     @jax.jit
@@ -36,8 +38,8 @@ def run(inputs, sizes, *, scale=SCALE, soft_cap=None, interpret=True, logsumexp=
 
 
 def check(inputs, sizes, *, scale=SCALE, soft_cap=None, **options):
-    results = run(inputs, sizes, scale=scale, soft_cap=soft_cap, **options)
-    helpers.assert_passes_accurate(inputs, scale, soft_cap, *results)
+    inputs = inputs._replace(scoring=dataclasses.replace(inputs.scoring, scale=scale, soft_cap=soft_cap))
+    helpers.assert_passes_accurate(inputs, *run(inputs, sizes, **options))
 
 
 def random_pattern(parts, band, batch, heads, q_len, kv_len, seed=0):

@@ -28,7 +28,9 @@ def test_resolved_sizes_fit_and_stay_as_they_are(chip, requested):
     for problem in problems():
         sizes = tpu.resolve_block_sizes(requested, defaults.nearest(chip, problem), problem, chip)
         backward = [Kernel.FUSED] if sizes.use_fused_bwd_kernel else [Kernel.DKV, Kernel.DQ]
-        assert not any(tpu.misfit(kernel, sizes, problem, chip) for kernel in [Kernel.FORWARD, *backward])
+        assert not any(
+            tpu.why_invalid(kernel, sizes, problem, chip) for kernel in [Kernel.FORWARD, *backward]
+        )
         assert tpu.resolve_block_sizes(sizes, None, problem, chip) == sizes
 
 
@@ -40,8 +42,8 @@ def test_sizes_longer_than_the_sequence_are_clamped():
 
 def test_a_tuned_entry_too_large_for_the_chip_is_shrunk():
     tuned = tpu.resolve_block_sizes(None, None, LLAMA, "v6e")
-    assert tpu.misfit(Kernel.FUSED, tuned, LLAMA, "v4")
-    assert not tpu.misfit(Kernel.FUSED, tpu.resolve_block_sizes(None, tuned, LLAMA, "v4"), LLAMA, "v4")
+    assert tpu.why_invalid(Kernel.FUSED, tuned, LLAMA, "v4")
+    assert not tpu.why_invalid(Kernel.FUSED, tpu.resolve_block_sizes(None, tuned, LLAMA, "v4"), LLAMA, "v4")
 
 
 def test_an_entry_is_adjusted_to_other_head_dims_and_to_short_rows():
@@ -74,4 +76,6 @@ def test_a_size_too_large_is_refused_with_one_that_fits():
     advice = {
         name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", str(refusal.value).split("try")[1])
     }
-    assert not tpu.misfit(Kernel.FORWARD, dataclasses.replace(BlockSizes(8192, 8192), **advice), LLAMA, "v4")
+    assert not tpu.why_invalid(
+        Kernel.FORWARD, dataclasses.replace(BlockSizes(8192, 8192), **advice), LLAMA, "v4"
+    )

@@ -29,7 +29,7 @@ def shapes(pattern, batch=1):
 
 def step_jaxpr(pattern, sizes=SIZES):
     inputs = shapes(pattern)
-    settings = Settings(0.1, None, tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), "v6e"), "v6e")
+    settings = Settings(tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), "v6e"), "v6e")
 
     def step(inputs):
         outputs = tpu.forward(inputs, settings)

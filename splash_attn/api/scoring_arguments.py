@@ -1,0 +1,111 @@
+"""Turns the arguments that say what a logit is into one `Scoring`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.api import arguments, shapes
+from splash_attn.masks.base import is_mask
+from splash_attn.pair_functions.tracing import Coordinates
+from splash_attn.scoring.dropout import Dropout
+from splash_attn.scoring.score_mod import score_function
+from splash_attn.scoring.scoring import Scoring
+from splash_attn.support import checks
+from splash_attn.support.dtypes import sum_dtype
+
+
+class BroadcastKey(NamedTuple):
+    """A `dropout_rng` whose one draw serves every batch row and head, as Flax's `broadcast_dropout` asks."""
+
+    rng: Any
+
+
+def scoring_of(
+    q: jax.Array,
+    where: Coordinates,
+    *,
+    scale: Any,
+    logits_soft_cap: Any,
+    bias: Any,
+    score_mod: Any,
+    sinks: Any,
+    dropout_rate: Any,
+    dropout_rng: Any,
+    precision: Any,
+    return_max_logits: Any,
+) -> tuple[jax.Array, Scoring]:
+    """Also returns the queries, which a traced scale goes into."""
+    q, static_scale = _apply_scale(q, scale)
+    return q, Scoring(
+        scale=static_scale,
+        soft_cap=arguments.soft_cap("logits_soft_cap", logits_soft_cap),
+        function=score_function(_bias(bias, where), score_mod, where, sum_dtype(q.dtype)),
+        sinks=arguments.sinks(sinks, where.heads, q.dtype),
+        dropout=dropout(dropout_rate, dropout_rng, where),
+        precision=_precision(precision),
+        returns_max_logit=checks.flag("return_max_logits", return_max_logits),
+    )
+
+
+def dropout(rate: Any, rng: Any, where: Coordinates) -> Dropout | None:
+    rate = checks.finite_number("dropout_rate", rate)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and less than 1, but it is {rate}.")
+    if not rate:
+        return None
+    if isinstance(rng, BroadcastKey):
+        rng, where = rng.rng, where._replace(batch=1, heads=1)
+    if rng is None:
+        raise ValueError(f"dropout_rate={rate} needs a dropout_rng. Pass a key, or a rate of 0 to evaluate.")
+    try:
+        is_one_key = jax.random.key_data(rng).ndim == 1
+    except (TypeError, ValueError):
+        is_one_key = False
+    if not is_one_key:
+        given = arguments.describe(rng) if hasattr(rng, "shape") else repr(rng)
+        raise TypeError(f"dropout_rng must be one key, as jax.random.key(seed) gives, but it is {given}.")
+    return Dropout.of(rate, rng, where.batch_rows(), where.head_numbers(), where.queries(), where.keys())
+
+
+def _apply_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
+    """Kernels compile their scale in, so a traced one goes into the queries, for one more rounding."""
+    if scale is None:
+        return q, q.shape[-1] ** -0.5
+    if not isinstance(scale, jax.core.Tracer):
+        number = checks.finite_number("scale", scale)
+        if not checks.is_dynamic(scale):
+            return q, number
+    if scale.size != 1:
+        raise ValueError(
+            f"scale must be one number, but its shape is {scale.shape}. Multiply query by it instead."
+        )
+    wide = sum_dtype(q.dtype)
+    return (q.astype(wide) * scale.reshape(()).astype(wide)).astype(q.dtype), 1.0
+
+
+def _bias(bias: Any, where: Coordinates) -> jax.Array | None:
+    if bias is None:
+        return None
+    if is_mask(bias) or type(bias).__name__ in ("KeyIntervals", "BlockMask", "SegmentIds"):
+        raise TypeError(f"bias, the fourth argument, is a {type(bias).__name__}. Pass it as mask=.")
+    array = arguments.as_array("bias", bias)
+    if array.dtype == bool or jnp.iscomplexobj(array):
+        raise TypeError(f"bias must hold real numbers, but it is {array.dtype}. Pass booleans as `mask`.")
+    shapes.check_broadcasts("bias", array.shape, where[:4])
+    return shapes.with_axes(jnp.asarray(array), 4)
+
+
+def _precision(value: Any) -> jax.lax.Precision:
+    """Of a pair, one for each operand, the higher."""
+    if value is None:
+        return jax.lax.Precision.HIGHEST
+    try:
+        sides = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
+        return max(map(jax.lax.Precision, sides), key=lambda precision: precision.value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'precision must be None, "default", "high", "highest" or a jax.lax.Precision, not {value!r}.'
+        ) from None

@@ -1,0 +1,70 @@
+"""The shape of a call's score matrix, and the arrays that broadcast to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from splash_attn.api import arguments
+from splash_attn.pair_functions.tracing import Coordinates
+from splash_attn.support import checks
+from splash_attn.support.axes import Array
+
+_LAYOUT = "[batch, seq, heads, dim]"
+
+
+class Scores(NamedTuple):
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+
+
+def heads_first(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[list[jax.Array], int]:
+    """Each as `[batch, heads, seq, dim]`, and how many leading axes the query lacked."""
+    named = dict(
+        zip(("query", "key", "value"), arguments.operands(query=query, key=key, value=value), strict=True)
+    )
+    for name, array in named.items():
+        if array.ndim not in (3, 4):
+            raise ValueError(
+                f"{name} must be {_LAYOUT} or [seq, heads, dim], but its shape is {array.shape}."
+            )
+    arguments.check_shapes(named, heads_axis=-2, layout=_LAYOUT)
+    return [with_axes(array, 4).swapaxes(1, 2) for array in named.values()], 4 - named["query"].ndim
+
+
+def with_axes[AnyArray: Array](array: AnyArray, count: int) -> AnyArray:
+    return array[(None,) * (count - array.ndim)] if array.ndim < count else array  # type: ignore[return-value]
+
+
+def check_broadcasts(
+    name: str, shape: Sequence[int], full: Sequence[int], axes: str = "q_len, kv_len"
+) -> None:
+    if len(shape) > len(full) or any(
+        size not in (1, whole) for size, whole in zip(shape[::-1], full[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, which does not broadcast to {tuple(full)}: "
+            f"the [batch, q_heads, {axes}] of query and key."
+        )
+
+
+def per_row(name: str, value: Any, batch: int) -> int | jax.Array:
+    """An int, which is compiled in, or else int32 `[batch or 1, 1, 1]`."""
+    if not checks.is_dynamic(value) and not isinstance(value, Sequence) and not getattr(value, "ndim", 0):
+        return checks.integer(name, value)
+    array = arguments.as_array(name, value)
+    if array.shape not in ((), (1,), (batch,)) or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(
+            f"{name} must be an int, or int[{batch}] for the batch rows, not {arguments.describe(array)}."
+        )
+    return arguments.positions(array).reshape(-1, 1, 1)
+
+
+def coordinates(scores: Scores, query_offset: Any) -> Coordinates:
+    return Coordinates(*scores, per_row("query_offset", query_offset, scores.batch))

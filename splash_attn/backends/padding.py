@@ -1,0 +1,38 @@
+"""Keeps what lies past `Pattern.lengths` out of a pass, for a back end that cannot do so as it reads.
+
+A weight of 0 does not cancel a NaN, so these copy each operand with zeros in its padding.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.core.backend import Cotangents, Inputs, Outputs
+from splash_attn.masks.pattern import Lengths
+
+
+def blank_inputs(inputs: Inputs) -> Inputs:
+    q_lengths, kv_lengths = inputs.pattern.lengths or Lengths()
+    k, v = (_fill_past(array, kv_lengths, 0) for array in (inputs.k, inputs.v))
+    return inputs._replace(q=_fill_past(inputs.q, q_lengths, 0), k=k, v=v)
+
+
+def blank_outputs(inputs: Inputs, outputs: Outputs) -> Outputs:
+    """A padded query already sees no key. This takes its sink away too."""
+    q_lengths, _ = inputs.pattern.lengths or Lengths()
+    return outputs._replace(logsumexp=_fill_past(outputs.logsumexp, q_lengths, -jnp.inf))
+
+
+def blank_cotangents(inputs: Inputs, cotangents: Cotangents) -> Cotangents:
+    q_lengths, _ = inputs.pattern.lengths or Lengths()
+    return jax.tree.map(lambda array: _fill_past(array, q_lengths, 0), cotangents)
+
+
+def _fill_past(array: jax.Array, lengths: Any, padding: float) -> jax.Array:
+    if lengths is None:
+        return array
+    is_valid = jnp.arange(array.shape[2], dtype=jnp.int32) < lengths[..., None]
+    return jnp.where(jnp.expand_dims(is_valid, range(3, array.ndim)), array, padding)

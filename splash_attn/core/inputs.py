@@ -1,0 +1,83 @@
+"""The arrays of the two passes. Each declares its axes, as `support/axes.py` describes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.masks.pattern import Pattern
+from splash_attn.scoring.scoring import Scoring
+from splash_attn.support.axes import KV_ROWS, QUERY_ROWS
+
+
+class Gradients(NamedTuple):
+    """Something for each array that a backward pass differentiates, in that array's shape and dtype."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    terms: tuple[jax.Array, ...] = ()
+    """For those of `Scoring.terms` that are marked `needs_gradient`, in order.
+
+    A back end may give any float dtype, and leave the sum over a broadcast batch or head axis undone.
+    """
+
+
+class Inputs(NamedTuple):
+    """Arrays are `[batch, heads, seq, dim]`. A back end that transposes them undoes the entry point's
+    own transposition, and the compiler drops the pair."""
+
+    q: Annotated[jax.Array, QUERY_ROWS]
+    k: Annotated[jax.Array, KV_ROWS]
+    v: Annotated[jax.Array, KV_ROWS]
+    pattern: Pattern
+    scoring: Scoring = Scoring()
+
+    @property
+    def needs_remainder(self) -> bool:
+        """Rounding the logsumexp matters where a bias can make it huge, or where the inputs are as exact."""
+        return self.scoring.function is not None or jnp.dtype(self.q.dtype).itemsize > 2
+
+    def marked(self, terms: Container[int]) -> Inputs:
+        """With `needs_gradient` on the terms that have these numbers, and on no others."""
+        marked = (dataclasses.replace(t, needs_gradient=i in terms) for i, t in enumerate(self.scoring.terms))
+        return self._replace(scoring=self.scoring.with_terms(tuple(marked)))
+
+    @property
+    def differentiated(self) -> Gradients:
+        """The leaves that have a gradient, be they arrays, types or shardings."""
+        terms = tuple(term.values for term in self.scoring.terms if term.needs_gradient)
+        return Gradients(self.q, self.k, self.v, terms)
+
+    def with_differentiated(self, leaves: Gradients) -> Inputs:
+        values = iter(leaves.terms)
+        terms = (
+            dataclasses.replace(t, values=next(values)) if t.needs_gradient else t for t in self.scoring.terms
+        )
+        return Inputs(leaves.q, leaves.k, leaves.v, self.pattern, self.scoring.with_terms(tuple(terms)))
+
+
+class Outputs(NamedTuple):
+    """The row statistics are `[batch, q_heads, q_len]`: float32, unless the queries are wider."""
+
+    out: Annotated[jax.Array, QUERY_ROWS]
+    logsumexp: Annotated[jax.Array, QUERY_ROWS]
+    """Natural log, before dropout, the sink included. -inf for a row with no key and no sink."""
+    remainder: Annotated[Any, QUERY_ROWS] = None
+    """With `Inputs.needs_remainder`, what rounding `logsumexp` lost: `(peak - logsumexp) + log(total)`.
+
+    A weight is `exp((logit - logsumexp) - remainder)`. Under a bias of -1e9 this holds all of `log(total)`.
+    It is 0 for an empty row, and a back end that returns None says that it is 0 for all.
+    """
+    max_logit: Annotated[Any, QUERY_ROWS] = None
+    """With `Scoring.returns_max_logit`: exact, over the pairs that attend, and without the sink."""
+
+
+class Cotangents(NamedTuple):
+    out: Annotated[jax.Array, QUERY_ROWS]
+    logsumexp: Annotated[jax.Array | None, QUERY_ROWS] = None
+    """None when the loss does not use it."""

@@ -1,0 +1,86 @@
+"""What is known of a call before it runs, as far as it bears on the choice of back end and block sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from splash_attn.core.inputs import Inputs
+from splash_attn.pair_functions.program import GeneralProgram, Program
+from splash_attn.pair_functions.terms import PairFunction, TermType
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionType:
+    """A `PairFunction` without its arrays."""
+
+    program: Program | GeneralProgram
+    terms: tuple[TermType, ...]
+
+    @classmethod
+    def of(cls, function: PairFunction | None) -> FunctionType | None:
+        return (
+            None if function is None else cls(function.program, tuple(term.type for term in function.terms))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    q_len: int
+    kv_len: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    dtype: str
+    keys_per_query: int
+    """The mean, as far as it is known before the call runs."""
+    has_segments: bool = False
+    has_intervals: bool = False
+    has_stored_tiles: bool = False
+    mask_varies_by_head: bool = False
+    has_lengths: bool = False
+    """These count among the intervals too."""
+    mask_block_shape: tuple[int, int] | None = None
+    mask_function: FunctionType | None = None
+    score_function: FunctionType | None = None
+    has_dropout: bool = False
+    returns_max_logit: bool = False
+    precision: str = "HIGHEST"
+    """A name in `jax.lax.Precision`."""
+
+    @property
+    def group(self) -> int:
+        """The query heads that share each kv head, as in grouped-query attention (GQA)."""
+        return self.q_heads // self.kv_heads
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Problem:
+        """Reads only shapes, so the arrays may be `jax.ShapeDtypeStruct`s."""
+        batch, q_heads, q_len, head_dim = inputs.q.shape
+        _, kv_heads, kv_len, head_dim_v = inputs.v.shape
+        pattern, scoring = inputs.pattern, inputs.scoring
+        return cls(
+            batch=batch,
+            q_len=q_len,
+            kv_len=kv_len,
+            q_heads=q_heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            head_dim_v=head_dim_v,
+            dtype=np.dtype(inputs.q.dtype).name,
+            keys_per_query=pattern.keys_per_query(),
+            has_segments=pattern.segments is not None,
+            has_intervals=pattern.has_intervals,
+            has_stored_tiles=pattern.needs_stored_tiles,
+            mask_varies_by_head=pattern.varies_by_head,
+            has_lengths=pattern.lengths is not None,
+            mask_block_shape=None if pattern.blocks is None else pattern.blocks.shape,
+            mask_function=FunctionType.of(pattern.function),
+            score_function=FunctionType.of(scoring.function),
+            has_dropout=scoring.dropout is not None,
+            returns_max_logit=scoring.returns_max_logit,
+            precision=scoring.precision.name,
+        )

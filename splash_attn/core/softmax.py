@@ -1,0 +1,85 @@
+"""The softmax's arithmetic on whole rows, outside any kernel: merging parts of it, and the sinks' share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.core.inputs import Cotangents, Outputs
+from splash_attn.scoring.scoring import Scoring
+
+
+def finite(peak: jax.Array) -> jax.Array:
+    """What to subtract from a row's logits: a row that sees no key has a peak of -inf."""
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def logsumexp_and_remainder(peak: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """From each row's sum of `exp(logit - peak)`."""
+    is_empty = (peak == -jnp.inf) | (total == 0)
+    log_total = jnp.log(jnp.where(is_empty, 1, total))
+    # The barrier keeps the compiler from simplifying the rounding error to 0.
+    logsumexp = jax.lax.optimization_barrier(peak + log_total)
+    return jnp.where(is_empty, -jnp.inf, logsumexp), jnp.where(is_empty, 0, (peak - logsumexp) + log_total)
+
+
+def merge(parts: Outputs, scoring: Scoring | None = None) -> Outputs:
+    """Attention over the keys of all the parts, and over `scoring`'s sinks.
+
+    The parts are stacked on a leading axis. `parts.out` may be a list instead, which saves copying it.
+    """
+    sinks = None if scoring is None else scoring.sinks
+    peak = parts.logsumexp.max(0) if sinks is None else jnp.maximum(parts.logsumexp.max(0), sinks[..., None])
+    weights = jnp.exp((parts.logsumexp - finite(peak)) + (0 if parts.remainder is None else parts.remainder))
+    total = weights.sum(0) + (0 if sinks is None else jnp.exp(sinks[..., None] - finite(peak)))
+    shares = (weights / jnp.where(total == 0, 1, total))[..., None]
+    if isinstance(parts.out, list):
+        out = functools.reduce(jnp.add, (share * part for share, part in zip(shares, parts.out, strict=True)))
+    else:
+        out = (shares * parts.out).sum(0)
+    logsumexp, remainder = logsumexp_and_remainder(peak, total)
+    max_logit = None if parts.max_logit is None else parts.max_logit.max(0)
+    return Outputs(out, logsumexp, None if parts.remainder is None else remainder, max_logit)
+
+
+def with_sinks(outputs: Outputs, scoring: Scoring) -> Outputs:
+    """For outputs that were computed without them."""
+    return outputs if scoring.sinks is None else merge(jax.tree.map(lambda x: x[None], outputs), scoring)
+
+
+def row_tangents(scoring: Scoring, outputs: Outputs, moved: Scoring) -> Cotangents | None:
+    """How the outputs move with those of `scoring`'s arrays that need no kernel for it.
+
+    `moved` holds the tangents, and None for those that are zero.
+    """
+    if scoring.sinks is None or moved.sinks is None:
+        return None
+    return _sink_tangents(scoring.sinks, outputs)(moved.sinks)
+
+
+def with_row_gradients(gradients: Scoring, scoring: Scoring, outputs: Outputs, given: Cotangents) -> Scoring:
+    """Fills in the transpose of `row_tangents`."""
+    if scoring.sinks is None:
+        return gradients
+    (found,) = jax.vjp(_sink_tangents(scoring.sinks, outputs), scoring.sinks)[1](given)
+    return dataclasses.replace(gradients, sinks=found)
+
+
+def _sink_tangents(sinks: jax.Array, outputs: Outputs) -> Callable[[Any], Cotangents]:
+    """Its transpose sums the sinks' gradient in float32, and ignores a padded row's cotangents."""
+    is_live = outputs.logsumexp != -jnp.inf
+    excess = sinks[..., None] - finite(outputs.logsumexp)
+    share = jnp.exp(jnp.where(is_live, excess - (0 if outputs.remainder is None else outputs.remainder), 0))
+
+    def tangents(d_sinks: jax.Array) -> Cotangents:
+        shift = jnp.where(is_live, share * d_sinks[..., None], 0)
+        return Cotangents(
+            (-shift[..., None] * outputs.out.astype(shift.dtype)).astype(outputs.out.dtype), shift
+        )
+
+    return tangents

@@ -1,0 +1,70 @@
+"""Folds `vmap`'s axis into the batch axis, as each operand's declared axes allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import batching
+
+from splash_attn.dispatch.options import Options
+from splash_attn.support.axes import QUERY_ROWS, Axes, axes_of
+from splash_attn.support.modes import library_modes
+
+type Bind = Callable[[Any, Options], Sequence[jax.Array]]
+
+
+def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
+    """For a primitive over a flattened tuple that starts with `Inputs`, and then has only whole batches."""
+
+    @library_modes()
+    def rule(leaves: Any, dims: Any, *, tree: Any, options: Options, **params: Any) -> tuple[Any, list[int]]:
+        mapped, dim = next((leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
+        size, mesh_axis = mapped.shape[dim], jax.typeof(mapped).sharding.spec[dim]
+        types: list[Any] = [
+            core.mapped_aval(size, dim, jax.typeof(leaf)) for leaf, dim in zip(leaves, dims, strict=True)
+        ]
+        declared = axes_of(tree.unflatten(types)[0])
+        declared += [QUERY_ROWS] * (len(leaves) - len(declared))
+        batch = types[0].shape[0]
+        stays = [
+            dim is None and axes.broadcasts and kind.shape[0] == 1
+            for dim, axes, kind in zip(dims, declared, types, strict=True)
+        ]
+        copies_a_bias = batch != 1 and any(
+            _is_bias(kind, axes) and not kept and (dim is None or kind.shape[0] == 1)
+            for kind, axes, kept, dim in zip(types, declared, stays, dims, strict=True)
+        )
+        if copies_a_bias and mesh_axis is None:
+            results = _one_by_one(lambda arrays: bind(tree.unflatten(arrays), options), leaves, dims)
+            return results, [0] * len(results)
+
+        def fold(leaf: jax.Array, dim: int | None, kept: bool) -> jax.Array:
+            if kept:
+                return leaf
+            leaf = batching.bdim_at_front(leaf, dim, size, mesh_axis)
+            return jnp.broadcast_to(leaf, (size, batch, *leaf.shape[2:])).reshape(
+                size * batch, *leaf.shape[2:]
+            )
+
+        def unfold(result: jax.Array, like: Any) -> jax.Array:
+            result = result.reshape(size, batch, *result.shape[1:])
+            return result if like.shape[0] == batch else result.sum(1, keepdims=True)  # A gradient.
+
+        folded = bind(tree.unflatten(map(fold, leaves, dims, stays)), options)
+        likes, _ = primitive.abstract_eval(*types, tree=tree, options=options, **params)
+        return list(map(unfold, folded, likes)), [0] * len(folded)
+
+    batching.primitive_batchers[primitive] = rule
+
+
+def _is_bias(kind: Any, axes: Axes) -> bool:
+    return axes.holds_pairs and kind.dtype != bool
+
+
+def _one_by_one(run: Callable[[list[Any]], Sequence[jax.Array]], leaves: Any, dims: Any) -> list[jax.Array]:
+    mapped = {i: jnp.moveaxis(leaves[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+    return jax.lax.map(lambda own: list(run([own.get(i, leaf) for i, leaf in enumerate(leaves)])), mapped)

@@ -1,0 +1,71 @@
+"""What a program is compiled for, and when that becomes known."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+
+from splash_attn.core import chips
+from splash_attn.dispatch.options import Options
+
+CHIP_VARIABLE = "SPLASH_ATTN_CHIP"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    platform: str
+    device_kind: str | None = None
+    multiprocessors: int | None = None
+    """A GPU's SMs."""
+
+    @classmethod
+    def of(cls, device: Any) -> Target:
+        """For a real, a described or an abstract device."""
+        if device.platform not in ("gpu", "cuda", "rocm"):
+            return cls(device.platform, device.device_kind)
+        is_abstract = isinstance(device, jax.sharding.AbstractDevice)
+        return cls(
+            "gpu",
+            device.device_kind,
+            device.num_cores if is_abstract else getattr(device, "core_count", None),
+        )
+
+
+def mesh_of(tree: Any) -> jax.sharding.AbstractMesh:
+    """The mesh in force, or else that of the first array or type with one. It may be empty."""
+    types = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves(tree))
+    meshes = (kind.sharding.mesh for kind in types)
+    current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in meshes if not mesh.empty), current) if current.empty else current
+
+
+def expected_target(options: Options, mesh: jax.sharding.AbstractMesh) -> Target | None:
+    """The target, if tracing can tell it. A CPU mesh tells nothing: it may be lowered for any platform."""
+    if mesh.abstract_device is not None and mesh.abstract_device.platform != "cpu":
+        return Target.of(mesh.abstract_device)
+    if options.requested is None:
+        return None
+    attached = Target.of(jax.devices()[0])
+    return (
+        attached if options.interpret or attached.platform == options.requested else Target(options.requested)
+    )
+
+
+def lowering_target(ctx: Any, platform: str, expected: Target | None) -> Target:
+    if expected is not None and expected.platform == platform and expected.device_kind is not None:
+        return expected
+    backend = ctx.module_context.backend
+    found = None if backend is None else Target.of(backend.devices()[0])
+    return found if found is not None and found.platform == platform else Target(platform)
+
+
+def named_chip(platform: str) -> str | None:
+    """The chip that the user names for a device that JAX cannot see, if it is of this platform."""
+    if not (name := os.environ.get(CHIP_VARIABLE)):
+        return None
+    if (chip := chips.find_chip(name)) is None:
+        raise ValueError(f"{CHIP_VARIABLE}={name!r} is no known chip; choose from {', '.join(chips.CHIPS)}.")
+    return chip if (chip in chips.TPU_CHIPS) == (platform == "tpu") else None

@@ -1,0 +1,65 @@
+"""A block mask as tiles of another size see it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn.masks.pattern import Pattern
+
+_WORD_BITS = 32
+
+
+class BlockBits(NamedTuple):
+    """In key tile `j`, a pair attends if `query_words[..., j, w, query] & key_bits[w, key]` for some `w`.
+
+    Both are int32, and cover whole tiles. One word holds 32 blocks, so there is nearly always only one.
+    """
+
+    query_words: jax.Array
+    """`[batch or 1, heads or 1, key tiles, words, queries]`: which of the tile's blocks each query sees."""
+    key_bits: np.ndarray
+    """`[words, keys]`: the bit of each key's own block."""
+
+
+def live_and_full(pattern: Pattern, block_q: int, block_kv: int) -> tuple[jax.Array, jax.Array]:
+    """Whether any, and whether all, of the blocks that each tile touches are allowed."""
+    assert pattern.blocks is not None
+    live = full = pattern.blocks.allowed
+    sides = zip(
+        (2, 3), (pattern.q_len, pattern.kv_len), pattern.blocks.shape, (block_q, block_kv), strict=True
+    )
+    for axis, length, block, tile in sides:
+        touched = _touched_blocks(length, block, tile)
+        live = jnp.take(live, touched, axis, mode="clip").any(axis + 1)
+        full = jnp.take(full, touched, axis, mode="clip").all(axis + 1)
+    return live, full
+
+
+def block_bits(pattern: Pattern, block_q: int, block_kv: int) -> BlockBits | None:
+    """What a partial tile needs of `pattern.blocks`. None if every tile lies within one block."""
+    if pattern.blocks is None:
+        return None
+    queries, keys = pattern.blocks.shape
+    touched = _touched_blocks(pattern.kv_len, keys, block_kv)
+    if touched.shape[1] == 1 and _touched_blocks(pattern.q_len, queries, block_q).shape[1] == 1:
+        return None
+    place = np.arange(touched.shape[1])
+    words = np.arange(place[-1] // _WORD_BITS + 1)[:, None]
+    bits = np.where(place // _WORD_BITS == words, 1 << place % _WORD_BITS, 0).astype(np.uint32).view(np.int32)
+    seen = jnp.take(pattern.blocks.allowed, touched, axis=3, mode="clip")
+    by_block = jnp.moveaxis(jnp.where(seen[..., None, :], bits, 0).sum(-1, dtype=jnp.int32), 2, -1)
+    rows = np.arange(-(-pattern.q_len // block_q) * block_q, dtype=np.int32)
+    key = np.arange(len(touched) * block_kv)
+    own_place = np.minimum(key // keys - touched[key // block_kv, 0], place[-1])
+    return BlockBits(jnp.take(by_block, rows // queries, axis=-1, mode="clip"), bits[:, own_place])
+
+
+def _touched_blocks(length: int, block: int, tile: int) -> np.ndarray:
+    """int32 `[tiles, most]`. A tile that touches fewer than the most repeats its last."""
+    first = np.arange(0, length, tile)
+    first, last = first // block, (np.minimum(first + tile, length) - 1) // block
+    return np.minimum(first[:, None] + np.arange((last - first).max() + 1), last[:, None]).astype(np.int32)

@@ -1,0 +1,167 @@
+"""Interval arithmetic over a mask function: whether it can be true, or false, anywhere in each tile.
+
+Each term is reduced to its least and greatest value in a tile, so no pair is visited. A bound may be loose,
+which makes an empty or full tile count as partial, but it is never wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn.pair_functions.program import OPERATIONS, Program, Step
+from splash_attn.pair_functions.terms import PairFunction, Term, TermKind, on_pairs
+
+_INT32 = np.iinfo(np.int32)
+_WIDEST = {"float": (-np.inf, np.inf), "int": (_INT32.min, _INT32.max), "bool": (False, True)}
+_DTYPES = {"float": np.float32, "int": np.int32, "bool": np.bool_}
+_ROUNDING = 1e-5
+"""Floats are widened by this much, since a kernel may fuse or approximate their arithmetic."""
+
+
+class _Range(NamedTuple):
+    """A float that may be NaN has NaN bounds, of which no comparison is sure."""
+
+    low: Any
+    high: Any
+
+
+def live_and_full(
+    function: PairFunction, lengths: tuple[int, int], tile: tuple[int, int]
+) -> tuple[jax.Array, jax.Array]:
+    """Whether the function may be true in each tile, and whether it must be."""
+    program = function.program
+    assert isinstance(program, Program)
+    ranges: list[_Range] = []
+    for step in program.steps:
+        if step.operation == "term":
+            found = _term_range(function.terms[step.value], lengths, tile)  # type: ignore[index]
+        elif step.operation == "constant":
+            found = _Range(step.value, step.value)
+        else:
+            found = _step_range(step, *(ranges[number] for number in step.arguments))
+        ranges.append(_Range(*(jnp.asarray(bound, _DTYPES[step.kind]) for bound in found)))
+    full, live = ranges[program.result]
+    return live, full
+
+
+def _term_range(term: Term, lengths: tuple[int, int], tile: tuple[int, int]) -> _Range:
+    def extreme(reduce: Callable[..., jax.Array]) -> jax.Array:
+        if term.kind == TermKind.DISTANCE:
+            return _by_distance(reduce, term.values, lengths, tile)
+        if term.kind == TermKind.SCALAR:
+            return on_pairs(term.kind, term.values, 0)
+        return on_pairs(term.kind, _in_runs(reduce, term.values, tile[term.kind == TermKind.KEY]), 0)
+
+    return _Range(extreme(jnp.min), extreme(jnp.max))
+
+
+def _in_runs(reduce: Callable[..., jax.Array], values: jax.Array, size: int, before: int = 0) -> jax.Array:
+    padded = jnp.pad(values, [(0, 0), (0, 0), (before, -(before + values.shape[2]) % size)], mode="edge")
+    return reduce(padded.reshape(*values.shape[:2], -1, size), axis=-1)
+
+
+def _by_distance(
+    reduce: Callable[..., jax.Array], table: jax.Array, lengths: tuple[int, int], tile: tuple[int, int]
+) -> jax.Array:
+    """Tile `(i, j)` reads a stretch of the table that starts at a multiple of the tile sizes' gcd."""
+    unit, rows = int(np.gcd(*tile)), -(-lengths[0] // tile[0])
+    first_query, first_key = (
+        np.arange(0, length, size, dtype=np.int32) for length, size in zip(lengths, tile, strict=True)
+    )
+    before = rows * tile[0] - lengths[0]
+    start = (jnp.asarray(first_key) + jnp.asarray(first_query[::-1, None])) // unit
+    # The stretch is one short of whole runs, so its last run is reduced without its last value.
+    runs = _in_runs(reduce, table, unit, before)
+    padded = jnp.pad(
+        table, [(0, 0), (0, 0), (before, runs.shape[2] * unit - before - table.shape[2])], mode="edge"
+    )
+    count = sum(tile) // unit
+    windows = np.arange(runs.shape[2])[:, None] + np.arange(count)
+    parts = [jnp.take(runs, windows[:, :-1], axis=2, mode="clip")]
+    if unit > 1:
+        shortened = reduce(padded.reshape(*runs.shape, unit)[..., :-1], axis=-1)
+        parts.append(jnp.take(shortened, windows[:, -1:], axis=2, mode="clip"))
+    return jnp.take(reduce(jnp.concatenate(parts, axis=-1), axis=-1), start, axis=2, mode="clip")
+
+
+def _step_range(step: Step, *arguments: _Range) -> _Range:
+    first, last = arguments[0], arguments[-1]
+    is_logic = step.kind == "bool"
+    match step.operation:
+        case "lt":
+            return _Range(first.high < last.low, ~(first.low >= last.high))
+        case "le":
+            return _Range(first.high <= last.low, ~(first.low > last.high))
+        case "eq":
+            return _equality(first, last)
+        case "ne":
+            return _Range(*(~bound for bound in reversed(_equality(first, last))))
+        case "not":
+            return _Range(~first.high, ~first.low)
+        case "and" | "or" if is_logic:
+            return _Range(*map(OPERATIONS[step.operation], first, last))
+        case "max" | "min":
+            return _Range(*map(OPERATIONS[step.operation], first, last))
+        case "where":
+            either = _Range(
+                jnp.minimum(arguments[1].low, last.low), jnp.maximum(arguments[1].high, last.high)
+            )
+            return _choose(first.low, arguments[1], _choose(first.high, either, last))
+        case "to_float":
+            return first
+        case "abs":
+            negated = _arithmetic(step._replace(operation="neg"), first)
+            low = jnp.maximum(jnp.maximum(first.low, negated.low), 0)
+            return _choose(
+                _is_whole(step, negated), negated, _Range(low, jnp.maximum(first.high, negated.high))
+            )
+        case "add" | "sub" | "mul" | "neg" | "exp" | "log" | "log1p" | "tanh" | "sqrt":
+            return _arithmetic(step, *arguments)
+        case "div" | "int_div":
+            return _choose((last.low > 0) | (last.high < 0), _arithmetic(step, *arguments), _unknown(step))
+    # Nothing is known of the rest, unless their arguments are the same throughout the tile.
+    is_fixed = functools.reduce(jnp.logical_and, (x.low == x.high for x in arguments))
+    value = OPERATIONS[step.operation](*(x.low for x in arguments))
+    return _choose(is_fixed & (step.kind != "float"), _Range(value, value), _unknown(step))
+
+
+def _arithmetic(step: Step, *arguments: _Range) -> _Range:
+    """For an operation that is monotonic in each argument, and so has its extremes at the corners."""
+    operation, corners = OPERATIONS[step.operation], list(itertools.product(*arguments))
+    values = [operation(*corner) for corner in corners]
+    low, high = functools.reduce(jnp.minimum, values), functools.reduce(jnp.maximum, values)
+    if step.kind == "float":
+        slack = _ROUNDING * functools.reduce(
+            jnp.maximum, map(jnp.abs, (low, high, *corners[0], *corners[-1]))
+        )
+        return _Range(low - slack, high + slack)
+    if step.operation == "int_div":
+        return _Range(low, high)
+    sizes = [jnp.abs(operation(*(x.astype(jnp.float32) for x in corner))) for corner in corners]
+    may_wrap = functools.reduce(jnp.maximum, sizes) > _INT32.max * (1 - _ROUNDING)
+    return _choose(may_wrap, _unknown(step), _Range(low, high))
+
+
+def _equality(first: _Range, second: _Range) -> _Range:
+    always = (first.low == second.high) & (first.high == second.low)
+    return _Range(always, ~((first.low > second.high) | (second.low > first.high)))
+
+
+def _unknown(step: Step) -> _Range:
+    return _Range(np.nan, np.nan) if step.kind == "float" else _Range(*_WIDEST[step.kind])
+
+
+def _is_whole(step: Step, found: _Range) -> Any:
+    """Whether an integer's negation may have wrapped."""
+    return step.kind == "int" and found.low == _INT32.min
+
+
+def _choose(condition: Any, first: _Range, second: _Range) -> _Range:
+    return _Range(*(jnp.where(condition, a, b) for a, b in zip(first, second, strict=True)))

@@ -1,0 +1,175 @@
+"""A traced function as a graph of its values, each marked with what it depends on."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+_PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+COPIES = ("copy", "copy_p", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
+"""Operations whose value is their argument's."""
+
+
+class Source(enum.Flag):
+    SCORE = enum.auto()
+    BATCH = enum.auto()
+    HEAD = enum.auto()
+    QUERY = enum.auto()
+    KEY = enum.auto()
+    ARRAY = enum.auto()
+    """Something that the function closes over, other than a Python number."""
+
+
+PAIR = Source.QUERY | Source.KEY
+type Slopes = tuple[float | None, float | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """An argument, a known `value`, or result number `output` of an `equation` on other nodes."""
+
+    aval: Any
+    sources: Source
+    equation: Any = None
+    inputs: tuple[Node, ...] = ()
+    output: int = 0
+    value: Any = None
+    given_slopes: Slopes | None = None
+
+    @property
+    def operation(self) -> str | None:
+        return self.equation and self.equation.primitive.name
+
+    @functools.cached_property
+    def constant(self) -> Any:
+        """The value of a scalar that depends on nothing, or None."""
+        if self.sources or self.aval.shape:
+            return None
+        if self.equation is None:
+            return np.asarray(self.value).item()
+        with jax.ensure_compile_time_eval():
+            value = evaluate([self], {})[0]
+        return None if isinstance(value, jax.core.Tracer) else np.asarray(value).item()
+
+    @functools.cached_property
+    def slopes(self) -> Slopes:
+        """How much the value grows with `q`, and with `kv`. None where that is not a known constant."""
+        if self.given_slopes is not None:
+            return self.given_slopes
+        return self._slope(0, Source.QUERY), self._slope(1, Source.KEY)
+
+    def _slope(self, which: int, source: Source) -> float | None:
+        if source not in self.sources:
+            return 0
+        found: list[Any] = [node.slopes[which] for node in self.inputs]
+        if self.aval.shape or None in found or not _counts_exactly(self.aval.dtype):
+            return None
+        match self.operation:
+            case "add":
+                return found[0] + found[1]
+            case "sub":
+                return found[0] - found[1]
+            case "neg":
+                return -found[0]
+            case "mul":
+                factors = (other.constant for other in reversed(self.inputs))
+                return next(
+                    (slope * x for slope, x in zip(found, factors, strict=True) if x is not None), None
+                )
+            case "convert_element_type" if jnp.issubdtype(self.inputs[0].aval.dtype, jnp.integer):
+                return found[0]
+        return found[0] if self.operation in COPIES and len(found) == 1 else None
+
+    @functools.cached_property
+    def is_by_distance(self) -> bool:
+        """Whether `q` and `kv` bear on the value only through `kv - q`."""
+        by_query, by_key = self.slopes
+        if by_query is not None and by_key is not None:
+            return by_query == -by_key
+        return self.equation is not None and all(node.is_by_distance for node in self.inputs)
+
+
+def _counts_exactly(dtype: Any) -> bool:
+    """Narrower and unsigned types would round or wrap a position."""
+    return dtype in (jnp.int32, jnp.int64, jnp.float32, jnp.float64)
+
+
+def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = True) -> list[Node]:
+    """The nodes of `jaxpr`'s results, with its calls inlined. One with its own derivative may stay whole."""
+    known: dict[Any, Node] = dict(zip(jaxpr.invars, arguments, strict=True))
+    for variable, value in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        known[variable] = Node(variable.aval, Source.ARRAY, value=value)
+
+    def read(atom: Any) -> Node:
+        if not isinstance(atom, core.Literal):
+            return known[atom]
+        is_array = isinstance(atom.val, jax.Array) or np.ndim(atom.val)
+        return Node(atom.aval, Source.ARRAY if is_array else Source(0), value=atom.val)
+
+    for equation in jaxpr.eqns:
+        inputs, name = tuple(map(read, equation.invars)), equation.primitive.name
+        if name in _PLAIN_CALLS or (name in _CUSTOM_CALLS and not keep_custom_rules):
+            results = build(_body(equation), inputs, keep_custom_rules=keep_custom_rules)
+        else:
+            sources = functools.reduce(Source.__or__, (node.sources for node in inputs), Source(0))
+            results = [Node(out.aval, sources, equation, inputs, n) for n, out in enumerate(equation.outvars)]
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def body_of(node: Node) -> Node | None:
+    """For a call with its own derivative: the same value, by plain operations on the same inputs."""
+    if node.operation not in _CUSTOM_CALLS:
+        return None
+    return build(_body(node.equation), node.inputs, keep_custom_rules=False)[node.output]
+
+
+def _body(equation: Any) -> Any:
+    return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+
+
+def trace(function: Callable[..., Any], arguments: Sequence[Node], **options: bool) -> Any:
+    """The function's result, with a node for each array in it."""
+    types = [jax.ShapeDtypeStruct(node.aval.shape, node.aval.dtype) for node in arguments]
+    # A new function each time, since JAX would reuse a trace even when what the user's reads has changed.
+    jaxpr, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*types)
+    return jax.tree.unflatten(jax.tree.structure(shape), build(jaxpr, arguments, **options))
+
+
+def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+    """A copy of the graph that starts at `inputs`, and so holds nothing of what lies behind them."""
+    copies = {node: Node(node.aval, node.sources | Source.ARRAY) for node in inputs}
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = dataclasses.replace(node, inputs=tuple(map(copy, node.inputs)))
+        return copies[node]
+
+    return [copy(node) for node in nodes]
+
+
+def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
+    """Runs what lies between the `given` nodes and these, and nothing else."""
+    results: dict[tuple[int, tuple[Node, ...]], Sequence[Any]] = {}
+
+    def value_of(node: Node) -> Any:
+        if node in given:
+            return given[node]
+        if (equation := node.equation) is None:
+            return node.value
+        if (call := (id(equation), node.inputs)) not in results:
+            primitive, values = equation.primitive, [value_of(x) for x in node.inputs]
+            found = primitive.bind(*values, **primitive.get_bind_params(equation.params))
+            results[call] = found if primitive.multiple_results else [found]
+        return results[call][node.output]
+
+    return [value_of(node) for node in nodes]

@@ -1,0 +1,232 @@
+"""Splits a user's function of scalars into terms, which XLA computes, and what is left for a kernel.
+
+Whatever depends on neither the score nor on both `q` and `kv` becomes a vector, and whatever depends on the
+two only through `kv - q` a table. So lookups and their gradients take linear memory, and no gather is left.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from splash_attn.pair_functions import graph
+from splash_attn.pair_functions.graph import PAIR, Node, Source
+from splash_attn.pair_functions.terms import Term, TermKind
+from splash_attn.pair_functions.translation import NotElementwise, check_elementwise
+from splash_attn.support.warn import warn_once
+
+_CHEAP = {
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "convert_element_type",
+    "select_n",
+    "and",
+    "or",
+    "not",
+}
+_CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", *graph.COPIES}
+_MOST_CHEAP_STEPS = 6
+"""Up to this many, a kernel works a function of the distance out faster than it reads a table."""
+
+
+class Coordinates(NamedTuple):
+    """The indices of the user's call. Each method gives int32 that broadcasts to `[batch, heads, length]`."""
+
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+    query_offset: Any = 0
+    """An int, or int32 `[batch or 1, 1, 1]`."""
+
+    def batch_rows(self) -> jax.Array:
+        return jnp.arange(self.batch, dtype=jnp.int32)[:, None, None]
+
+    def head_numbers(self) -> jax.Array:
+        return jnp.arange(self.heads, dtype=jnp.int32)[None, :, None]
+
+    def queries(self) -> jax.Array:
+        return jnp.arange(self.q_len, dtype=jnp.int32)[None, None] + self.query_offset
+
+    def keys(self) -> jax.Array:
+        return jnp.arange(self.kv_len, dtype=jnp.int32)[None, None]
+
+
+class Tracing:
+    """The index arguments of one call's functions, and the arrays that nodes over them come to."""
+
+    def __init__(self, where: Coordinates) -> None:
+        self.where = where
+        index = jax.core.ShapedArray((), jnp.int32)
+        by_row = Source.BATCH if np.shape(where.query_offset)[:1] not in ((), (1,)) else Source(0)
+        self.batch = Node(index, Source.BATCH)
+        self.head = Node(index, Source.HEAD)
+        self.query = Node(index, Source.QUERY | by_row, given_slopes=(1, 0))
+        self.key = Node(index, Source.KEY, given_slopes=(0, 1))
+
+    def trace(self, name: str, function: Any, *leading: Node) -> Node:
+        """`function(*leading, batch, head, q, kv)`, which must give one scalar."""
+        signature = f"({'score, ' * len(leading)}batch, head, q, kv)"
+        arguments = (*leading, self.batch, self.head, self.query, self.key)
+        if not callable(function) or not _accepts(function, len(arguments)):
+            raise TypeError(f"{name} must be a function of {signature}, but it is {function!r}.")
+        try:
+            result = graph.trace(function, arguments)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                f"{name} uses NumPy on its arguments. Use jax.numpy, and jnp.asarray on what it indexes."
+            ) from error
+        except jax.errors.ConcretizationTypeError as error:
+            raise TypeError(
+                f"{name} branches on its arguments. Use jnp.where, & and | for `if`, `and` and `or`."
+            ) from error
+        if not isinstance(result, Node) or result.aval.shape:
+            found = result.aval.str_short() if isinstance(result, Node) else type(result).__name__
+            raise TypeError(f"{name} must return one scalar for each {signature}, but it returns {found}.")
+        return result
+
+    def tabulate(
+        self, nodes: Sequence[Node], kind: TermKind, combine: Callable[..., Any] = lambda x: x
+    ) -> jax.Array:
+        """`combine` of the nodes' values, in the shape of a term of that kind. An index it lacks is 0."""
+        where, sources = self.where, functools.reduce(Source.__or__, (node.sources for node in nodes))
+
+        def value_at(batch: Any, head: Any, row: Any, key: Any, offset: Any) -> Any:
+            given = {self.batch: batch, self.head: head, self.query: row + offset, self.key: key}
+            return jnp.asarray(combine(*graph.evaluate(nodes, given)))
+
+        zero = np.int32(0)
+        rows = jnp.arange(where.q_len, dtype=jnp.int32) if kind in (TermKind.QUERY, TermKind.PAIR) else zero
+        keys = jnp.arange(where.kv_len, dtype=jnp.int32) if kind in (TermKind.KEY, TermKind.PAIR) else zero
+        if kind == TermKind.DISTANCE:
+            rows, keys = (
+                np.int32(where.q_len - 1),
+                jnp.arange(where.q_len + where.kv_len - 1, dtype=jnp.int32),
+            )
+        mapped: Any = value_at
+        for position, indices in ((3, keys), (2, rows)):
+            if indices.ndim:
+                mapped = jax.vmap(mapped, [0 if number == position else None for number in range(5)])
+        batch = jnp.arange(where.batch if Source.BATCH in sources else 1, dtype=jnp.int32)
+        heads = jnp.arange(where.heads if Source.HEAD in sources else 1, dtype=jnp.int32)
+        offsets = jnp.ravel(jnp.asarray(where.query_offset, jnp.int32))
+        offsets = offsets if offsets.shape == batch.shape else jnp.broadcast_to(offsets[0], batch.shape)
+        mapped = jax.vmap(jax.vmap(mapped, (None, 0, None, None, None)), (0, None, None, None, 0))
+        return mapped(batch, heads, rows, keys, offsets)
+
+    def term(self, node: Node, float_dtype: Any) -> Term:
+        kind = term_kind(node)
+        if kind == TermKind.WHOLE:
+            return Term(self.tabulate([node], TermKind.SCALAR), kind)
+        is_position = node.aval.dtype == jnp.int32 and node.slopes[kind == TermKind.KEY] == 1
+        values = stored(self.tabulate([node], kind), kind, float_dtype)
+        return Term(values, kind, is_position and kind in (TermKind.QUERY, TermKind.KEY))
+
+
+def stored(values: jax.Array, kind: TermKind, float_dtype: Any) -> jax.Array:
+    """In the dtype that `Term` asks for."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values.astype(jnp.int32)
+    is_narrow_bias = kind == TermKind.PAIR and values.dtype in (jnp.bfloat16, jnp.float16)
+    return values if is_narrow_bias else values.astype(float_dtype)
+
+
+def warn_of_pairs(name: str, terms: Sequence[Term]) -> None:
+    for values in (term.values for term in terms if term.kind == TermKind.PAIR):
+        size = values.size * values.dtype.itemsize
+        warn_once(
+            f"{name} has a term that is neither a vector nor a table by distance, so it is "
+            f"stored for every pair: {values.dtype}{list(values.shape)}"
+            + (f", {size / 2**20:.3g} MiB" if isinstance(size, int) else "")
+            + f". To accept that, pass the array as {'bias' if name == 'score_mod' else 'mask'}."
+        )
+
+
+def term_kind(node: Node) -> TermKind:
+    if node.aval.shape:
+        return TermKind.WHOLE
+    if PAIR in node.sources:
+        return TermKind.DISTANCE if node.is_by_distance else TermKind.PAIR
+    if node.sources & PAIR:
+        return TermKind.QUERY if Source.QUERY in node.sources else TermKind.KEY
+    return TermKind.SCALAR
+
+
+def find_terms(results: Sequence[Node]) -> list[Node]:
+    """The nodes to compute outside the kernel. Arguments that depend on the score are not among them."""
+    found: dict[Node, None] = {}
+
+    @functools.cache
+    def visit(node: Node) -> None:
+        if node.constant is not None:
+            return
+        if Source.SCORE not in node.sources and _is_term(node):
+            found[node] = None
+        else:
+            for argument in node.inputs:
+                visit(argument)
+
+    for result in results:
+        visit(result)
+    return list(found)
+
+
+def _is_term(node: Node) -> bool:
+    if not node.sources & PAIR:
+        return True
+    if node.aval.shape:
+        return False
+    if PAIR not in node.sources:
+        return True
+    inner = list(_pairwise(node))
+    if node.is_by_distance:
+        return len(inner) > _MOST_CHEAP_STEPS or any(x.operation not in _CHEAP for x in inner)
+    # A bias takes in as much as it can without gaining an axis, so that there are few of them.
+    awkward = [x for x in inner if not x.is_by_distance and not is_elementwise(x)]
+    return not is_elementwise(node) or any(not (node.sources & ~x.sources & ~Source.ARRAY) for x in awkward)
+
+
+def _pairwise(node: Node, seen: set[Node] | None = None) -> Iterator[Node]:
+    """`node` and those behind it that also depend on both `q` and `kv`."""
+    seen = set() if seen is None else seen
+    if PAIR in node.sources and node not in seen:
+        seen.add(node)
+        yield node
+        for argument in node.inputs:
+            yield from _pairwise(argument, seen)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether a kernel can compute `node` from its inputs."""
+
+    @functools.cache
+    def check(inner: Node) -> None:
+        if inner not in node.inputs and inner.constant is None:
+            check_elementwise(inner)
+            for argument in inner.inputs:
+                check(argument)
+
+    try:
+        check(graph.body_of(node) or node)
+    except NotElementwise:
+        return False
+    return True
+
+
+def _accepts(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,87 @@
+"""Turns a bias and a user's `score_mod` into the one function of pairs that a back end applies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.pair_functions import graph, tracing
+from splash_attn.pair_functions.graph import Node, Source
+from splash_attn.pair_functions.program import GeneralProgram, Program, Step
+from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
+from splash_attn.pair_functions.tracing import Coordinates, Tracing
+from splash_attn.pair_functions.translation import NotElementwise, Translator, kind_of
+
+_BIAS_KINDS = {
+    (False, False): TermKind.SCALAR,
+    (True, False): TermKind.QUERY,
+    (False, True): TermKind.KEY,
+    (True, True): TermKind.PAIR,
+}
+
+
+def score_function(
+    bias: jax.Array | None, score_mod: Any, where: Coordinates, dtype: Any
+) -> PairFunction | None:
+    """`bias` has four axes, and scores are of `dtype`."""
+    if bias is None and score_mod is None:
+        return None
+    score = Node(jax.core.ShapedArray((), dtype), Source.SCORE)
+    result, nodes, terms = score, [], []
+    if score_mod is not None:
+        traced = Tracing(where)
+        result = traced.trace("score_mod", score_mod, score)
+        if not jnp.issubdtype(result.aval.dtype, jnp.floating):
+            raise TypeError(
+                f"score_mod must return a float, not {result.aval.dtype}. For booleans, use mask_mod."
+            )
+        nodes = tracing.find_terms([result])
+        terms = [traced.term(node, dtype) for node in nodes]
+        tracing.warn_of_pairs("score_mod", terms)
+    # The function outlives this call, so it must not hold on to what `score_mod` closed over.
+    result, score, *inputs = graph.detached([result, score, *nodes], [score, *nodes])
+    types, biased = [node.aval for node in nodes], bias is not None
+
+    def on_scalars(value: jax.Array, *values: jax.Array) -> jax.Array:
+        given = {node: x.astype(node.aval.dtype) for node, x in zip(inputs, values, strict=False)}
+        given[score] = value + values[-1].astype(dtype) if biased else value
+        return jnp.asarray(graph.evaluate([result], given)[0], dtype)
+
+    if bias is not None:
+        terms.append(_bias_term(bias, dtype))
+        types.append(score.aval)
+    try:
+        return PairFunction(_program(on_scalars, score.aval, types), tuple(terms))
+    except NotElementwise as error:
+        obstacle = f"score_mod applies {error} to the score, or to something derived from it"
+        return PairFunction(GeneralProgram(on_scalars, obstacle), tuple(terms))
+
+
+def _bias_term(bias: jax.Array, dtype: Any) -> Term:
+    kind = _BIAS_KINDS[bias.shape[2] != 1, bias.shape[3] != 1]
+    values = bias.squeeze([axis for axis in (2, 3) if bias.shape[axis] == 1])
+    return Term(
+        tracing.stored(
+            values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(dtype), kind, dtype
+        ),
+        kind,
+    )
+
+
+def _program(function: Callable[..., jax.Array], score_type: Any, term_types: Sequence[Any]) -> Program:
+    """JAX differentiates the function, so that the slopes follow `stop_gradient` and any custom rule."""
+    if any(kind.shape for kind in term_types):
+        raise NotElementwise("a lookup or a reduction")
+    arguments = [Node(kind, Source.SCORE) for kind in (score_type, *term_types)]
+    floats = [number for number, node in enumerate(arguments) if kind_of(node.aval.dtype) == "float"]
+    value, slopes = graph.trace(jax.value_and_grad(function, floats), arguments, keep_custom_rules=False)
+    translator = Translator()
+    known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(arguments[1:])}
+    known[arguments[0]] = translator.add(Step("score", "float"))
+    result = translator.translate(value, known)
+    by_argument = {n: translator.translate(slope, known) for n, slope in zip(floats, slopes, strict=True)}
+    term_slopes = tuple(map(by_argument.get, range(1, len(arguments))))
+    return Program(tuple(translator.steps), result, by_argument[0], term_slopes)

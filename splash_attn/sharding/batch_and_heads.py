@@ -1,0 +1,55 @@
+"""Splits a call by batch and heads: at once over a mesh's explicit axes, and over the rest when lowered."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.dispatch import autodiff
+from splash_attn.dispatch.options import Options
+from splash_attn.dispatch.target import mesh_of
+from splash_attn.sharding.automatic import AutomaticSplit
+from splash_attn.sharding.devices import map_over_devices
+from splash_attn.sharding.placement import MeshAxes, Placement, as_axes, stated_axes
+from splash_attn.support.modes import user_watches_infinities
+from splash_attn.support.varying import vary_together
+
+
+def attend(
+    inputs: Inputs, options: Options, batch_axis_name: Any = None, head_axis_name: Any = None
+) -> Outputs:
+    """Differentiable attention on whatever mesh is in force. Every entry point but the ring's calls this."""
+    mesh = mesh_of(inputs)
+    batch, heads = stated_axes(inputs.q, mesh, batch_axis_name, head_axis_name)
+
+    def among(kind: MeshAxes) -> tuple[MeshAxes, MeshAxes]:
+        return tuple(axis for axis in batch if axis in kind), tuple(axis for axis in heads if axis in kind)
+
+    is_stated = batch_axis_name is not None or head_axis_name is not None
+    split = AutomaticSplit(among(mesh.auto_axes) if is_stated else None)
+    options = dataclasses.replace(options, partitioner=split, hides_infinities=user_watches_infinities())
+    on_shard = functools.partial(autodiff.attend, options=options)
+    if not mesh.explicit_axes:
+        return on_shard(vary_together(inputs))
+    _check_sequence_is_whole(inputs, mesh)
+    placement = Placement.of(inputs.q, inputs.k, mesh, *among(mesh.explicit_axes))
+
+    def on_device(inputs: Inputs) -> Outputs:
+        return placement.with_own_masks(on_shard, vary_together(placement.with_own_kv(inputs)))
+
+    specs = (placement.specs(inputs),)
+    return map_over_devices(on_device, mesh, specs, placement.rows_spec(), mesh.explicit_axes)(inputs)
+
+
+def _check_sequence_is_whole(inputs: Inputs, mesh: Any) -> None:
+    for name, array in (("query", inputs.q), ("key", inputs.k), ("value", inputs.v)):
+        inner = [axis for entry in jax.typeof(array).sharding.spec[2:] for axis in as_axes(entry)]
+        if split := [axis for axis in inner if mesh.shape[axis] > 1]:
+            raise ValueError(
+                f"{name} is sharded along its sequence or head dim, over {split[0]!r}. Shard only the batch "
+                "and heads, or use splash_attn.context_parallel_attention to split the sequence."
+            )

@@ -1,0 +1,79 @@
+"""Deals a call's arrays out along the sequence, and runs the ring or the all-gather on each device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.dispatch.primitives import CACHED_CALLS
+from splash_attn.masks.pattern import Blocks, Pattern, SegmentIds
+from splash_attn.sharding.all_gather import all_gather_attention
+from splash_attn.sharding.balance import balance_sequence
+from splash_attn.sharding.cutting import take_chunks
+from splash_attn.sharding.devices import map_over_devices
+from splash_attn.sharding.plan import Plan
+from splash_attn.sharding.ring import ring_attention
+from splash_attn.support import jax_internals
+from splash_attn.support.axes import Axes, Axis, map_with_axes
+from splash_attn.support.modes import library_modes
+from splash_attn.support.varying import vary_together
+
+STRATEGIES: dict[str, Callable[[Plan, Inputs, SegmentIds | None], Outputs]] = {
+    "ring": ring_attention,
+    "all_gather": all_gather_attention,
+}
+
+
+def attend(plan: Plan, strategy: str, mesh: Any, inputs: Inputs, segments: SegmentIds | None) -> Outputs:
+    """q, k, v and `segments` are in the shards' order, and inside a `shard_map` are this device's own.
+
+    The arrays of `inputs.pattern` and `inputs.scoring` cover the whole sequence, in its original order.
+    """
+    return _compiled(plan, strategy, mesh, frozenset(jax_internals.vmapped_spmd_axes()))(inputs, segments)
+
+
+@functools.lru_cache(CACHED_CALLS)
+def _compiled(plan: Plan, strategy: str, mesh: Any, vmapped: frozenset[Any]) -> Callable[..., Outputs]:
+    is_manual = plan.axes[0] in mesh.manual_axes
+
+    def in_shards_order(array: jax.Array, axes: Axes) -> jax.Array:
+        at = axes.position_of(Axis.QUERY, array)
+        if is_manual:
+            return take_chunks(plan, array, at, plan.chunks())
+        return (
+            balance_sequence(array, plan.split.shards, at)
+            if at is not None and plan.split.balanced
+            else array
+        )
+
+    def on_device(inputs: Inputs, segments: SegmentIds | None) -> Outputs:
+        return STRATEGIES[strategy](plan, *vary_together((plan.placement.with_own_kv(inputs), segments)))
+
+    @library_modes()
+    def context_parallel_attention(inputs: Inputs, segments: SegmentIds | None) -> Outputs:
+        whole = (_with_blocks_in_chunks(plan, inputs.pattern), inputs.scoring)
+        inputs = Inputs(*inputs[:3], *map_with_axes(in_shards_order, whole))
+        placement, sequence = plan.placement, () if is_manual else plan.axes
+        ids_specs = jax.tree.map(lambda spec: jax.P(*spec[:2], sequence or None), placement.specs(segments))
+        specs = (placement.specs(inputs, sequence), ids_specs)
+        return map_over_devices(on_device, mesh, specs, placement.rows_spec(sequence))(inputs, segments)
+
+    return jax.jit(context_parallel_attention)
+
+
+def _with_blocks_in_chunks(plan: Plan, pattern: Pattern) -> Pattern:
+    """Divides a block mask's blocks until each chunk holds whole ones."""
+    if pattern.blocks is None:
+        return pattern
+    queries, keys = map(math.gcd, pattern.blocks.shape, (plan.query_chunk, plan.key_chunk))
+    allowed = pattern.blocks.at(
+        jnp.arange(0, pattern.q_len, queries)[:, None], jnp.arange(0, pattern.kv_len, keys)
+    )
+    return dataclasses.replace(pattern, blocks=Blocks(allowed, (queries, keys)))
