@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,14 +10,18 @@ from splash_attn.backends.hopper.key_rows import Scratch, order_of, sum_over_que
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands
 from splash_attn.backends.hopper.work import run_kernel
-from splash_attn.scoring.scoring import Scoring
 
 
-def dkv(operands: BackwardOperands, scoring: Scoring, plan: Plan) -> Sequence[jax.Array]:
-    results = [jax.ShapeDtypeStruct(array.shape, plan.dtype) for array in (operands.k, operands.v)]
-    body = functools.partial(sum_over_queries, scoring)
-    order = order_of(plan, operands)
-    timetable = order.timetable(operands.tables.step_counts)
+def dkv(operands: BackwardOperands, plan: Plan) -> Sequence[jax.Array]:
+    results = [jax.ShapeDtypeStruct(operand.shape, plan.result_dtype) for operand in (operands.k, operands.v)]
+    order = order_of(plan, operands.q.shape[:3], operands.k.shape[1])
+    timetable = order.timetable(operands.tables.step_counts, plan.multiprocessors)
     return run_kernel(
-        body, plan, order, operands, results=results, scratch=Scratch.of(plan), timetable=timetable
+        sum_over_queries,
+        plan,
+        order,
+        operands,
+        results=results,
+        scratch=Scratch.of(plan),
+        timetable=timetable,
     )

@@ -5,49 +5,63 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper import pipeline
-from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, accumulator
+from splash_attn.backends.hopper import pipeline, wgmma
+from splash_attn.backends.hopper.operands import Operand
+from splash_attn.backends.hopper.pipeline import FIRST_SLOT
 from splash_attn.backends.hopper.plan import ROWS, Plan
-from splash_attn.backends.hopper.query_rows import Queries, Scratch, key_tile, order_of, resident_tiles
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, weight_gain
-from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, times_slope, weights_of
+from splash_attn.backends.hopper.query_rows import (
+    Queries,
+    Scratch,
+    Share,
+    key_corner,
+    order_of,
+    resident_corners,
+)
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts, weight_gain
+from splash_attn.backends.hopper.smem import Matrix, Ref
+from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, diagonal, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
-from splash_attn.scoring.scoring import Scoring
 
 
-def dq(operands: BackwardOperands, scoring: Scoring, plan: Plan) -> jax.Array:
+def dq(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequence[jax.Array]:
+    """Also returns the row statistics, which now include `delta`."""
+    results = [jax.ShapeDtypeStruct(operands.q.shape, plan.result_dtype), operands.statistics]
+    inputs = operands._replace(statistics=None), Operand.of(out, plan) if plan.sums_delta else None
     order = order_of(plan, operands.q, operands.k)
-    results = [jax.ShapeDtypeStruct(operands.q.shape, plan.dtype)]
-    body = functools.partial(_kernel, scoring)
-    return run_kernel(body, plan, order, operands, results=results, scratch=Scratch.of(plan))[0]
+    return run_kernel(_kernel, plan, order, inputs, results=results, scratch=Scratch.of(plan))
 
 
 def _kernel(
-    scoring: Scoring, launch: Launch, operands: BackwardOperands, results: Sequence[Ref], scratch: Scratch
+    launch: Launch, inputs: tuple[BackwardOperands, Any], results: Sequence[Ref], scratch: Scratch
 ) -> None:
+    operands, out = inputs[0]._replace(statistics=results[1]), inputs[1]
     plan, tables = launch.plan, operands.tables
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
-        begin(resident_tiles(plan, item, operands.q), resident_tiles(plan, item, operands.d_out))
+        begin(resident_corners(plan, item, operands.q), resident_corners(plan, item, operands.d_out))
+        if scratch.outs is not None:
+            scratch.outs.load(FIRST_SLOT, resident_corners(plan, item, out))
         steps = tables.steps(item.batch, item.head, item.row)
 
         def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
             column, q_heads = tables.column(steps, step), operands.q.shape[2]
-            scratch.values.load(slot, key_tile(plan, item, operands.v, column, q_heads))
-            return scratch.keys.load(slot, key_tile(plan, item, operands.k, column, q_heads))
+            scratch.values.load(slot, key_corner(plan, item, operands.v, column, q_heads))
+            return scratch.keys.load(slot, key_corner(plan, item, operands.k, column, q_heads))
 
         return lax.fori_loop(steps.start, steps.stop, load_step, slot)
 
     def compute(warpgroup: jax.Array) -> None:
-        scratch.keys.open()
-        scratch.values.open()
-        worker = _Worker(plan, scoring, operands, results[0], scratch, warpgroup)
+        scratch.open()
+        worker = _Worker(
+            plan, operands, Operand((results[0],)), scratch, warpgroup, Share.of(plan, warpgroup)
+        )
         scratch.queue.consume(launch.order, worker.run, FIRST_SLOT)
 
     pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, FIRST_SLOT), compute)
@@ -56,49 +70,66 @@ def _kernel(
 @dataclasses.dataclass(frozen=True)
 class _Worker:
     plan: Plan
-    scoring: Scoring
     operands: BackwardOperands
-    result: Ref
+    result: Operand
     scratch: Scratch
     warpgroup: jax.Array
+    share: Share
 
     def run(self, item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
-        plan, tables, warpgroup = self.plan, self.operands.tables, self.warpgroup
+        plan, tables, scoring = self.plan, self.operands.tables, self.operands.scoring
         keys, values = self.scratch.keys, self.scratch.values
-        queries = Queries.of(plan, item, warpgroup)
+        queries = Queries.of(plan, item, self.share.block)
         steps = tables.steps(item.batch, item.head, item.row)
-        shift, minus_delta = self._statistic(queries, SHIFT), self._statistic(queries, MINUS_DELTA)
+        q, d_out = (tiles[self.share.block] for tiles in self.scratch.queue.ring.at(resident))
+        tables.blank_resident(steps, queries.first, q, d_out)
+        shift = [
+            across_columns(x, plan.block_kv)
+            for x in shifts(plan, functools.partial(self._statistic, queries))
+        ]
+        minus_delta = across_columns(self._minus_delta(queries, d_out), plan.block_kv)
 
-        def d_scores(step: jax.Array, slot: jax.Array, products: Ref, d_weights: Ref) -> jax.Array:
-            q, d_out = (tiles.at[warpgroup] for tiles in self.scratch.queue.ring.afresh(resident))
-            plgpu.wgmma(products, q, keys.at(slot)[0].T)
-            plgpu.wgmma(d_weights, d_out, values.at(slot)[0].T)
-            scores = self.scoring.scores(plgpu.wgmma_accumulator_load(products, wait_n=1))
-            scores = tables.apply(scores, steps, step, queries.offset)
-            weights = times_slope(self.scoring, weights_of(self.scoring, scores, shift), scores)
-            centred = d_weights[...] + minus_delta
+        def visit(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            total, slot = state
+            (v,) = values.wait(slot)
+            if plan.stages == 1 and steps.lengths.kv is None:  # The keys' slot freed last, so they come late.
+                d_weights = wgmma.multiply(d_out, v.T)
+                (k,) = keys.wait(slot)
+                products = wgmma.multiply(q, k.T).wait()
+            else:
+                (k,) = keys.wait(slot)
+                tables.blank_streamed(steps, step, k, v)
+                issued, d_weights = wgmma.multiply(q, k.T), wgmma.multiply(d_out, v.T)
+                products = issued.wait(in_flight=1)
+            scores = tables.apply(scoring.scores(products), steps, step, queries.offset)
+            weights = times_slope(scoring, weights_of(scoring, scores, *shift), scores)
+            centred = d_weights.wait() + minus_delta
             values.release(slot)
-            return (weights * centred).astype(plan.dtype)
+            ds = wgmma.split(weights * centred, plan.dtype, plan.terms)
+            total = wgmma.multiply(ds, self.share.columns(k), total).wait()
+            keys.release(slot)
+            return total, keys.after(slot)
 
-        def visit_keys(total: Ref) -> tuple[jax.Array, jax.Array]:
-            def visit(step: jax.Array, slot: jax.Array) -> jax.Array:
-                values.wait(slot)
-                keys.wait(slot)
-                ds = pl.run_scoped(functools.partial(d_scores, step, slot), *[accumulator(plan.block_kv)] * 2)
-                plgpu.wgmma(total, ds, *keys.at(slot))
-                plgpu.wgmma_wait(0)
-                keys.release(slot)
-                return keys.after(slot)
-
-            next_slot = lax.fori_loop(steps.start, steps.stop, visit, slot)
-            return total[...], next_slot
-
-        total, next_slot = pl.run_scoped(visit_keys, accumulator(plan.head_dim))
+        total, slot = lax.fori_loop(steps.start, steps.stop, visit, (wgmma.zeros(self.share.width), slot))
         self.scratch.queue.ring.release(resident)
-        result = total * (self.scoring.scale / weight_gain(plan.dtype)), queries.tile(self.result)
-        pipeline.store(plan, self.scratch.staging.at[warpgroup], result)
-        return next_slot
+        result = (
+            total * (scoring.scale / weight_gain(plan)),
+            queries.corner(self.result, self.share.first_panel),
+        )
+        pipeline.store(self.scratch.staging[self.warpgroup], result)
+        return slot
+
+    def _minus_delta(self, queries: Queries, d_out: Matrix) -> jax.Array:
+        minus_delta = self._statistic(queries, MINUS_DELTA)
+        if (outs := self.scratch.outs) is not None:
+            (out,) = outs.wait(FIRST_SLOT)
+            minus_delta -= diagonal(wgmma.multiply(d_out, out[self.share.block].T).wait())
+            outs.release(FIRST_SLOT)
+            self._rows(queries, MINUS_DELTA)[...] = minus_delta
+        return minus_delta
 
     def _statistic(self, queries: Queries, which: int) -> jax.Array:
-        rows = self.operands.statistics.at[queries.batch, queries.head, which, pl.ds(queries.first, ROWS)]
-        return across_columns(plgpu.load(rows, layout=PER_ROW, optimized=False), self.plan.block_kv)
+        return plgpu.load(self._rows(queries, which), layout=PER_ROW, optimized=False)
+
+    def _rows(self, queries: Queries, which: int) -> Ref:
+        return self.operands.statistics.at[queries.batch, queries.head, which, pl.ds(queries.first, ROWS)]

@@ -16,85 +16,87 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper import pipeline
-from splash_attn.backends.hopper.mask import Steps
-from splash_attn.backends.hopper.operands import bytes_per_head, tile_of
-from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, Ring, Turns, accumulator
-from splash_attn.backends.hopper.plan import ROWS, Plan
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, weight_gain
+from splash_attn.backends.hopper import pipeline, wgmma
+from splash_attn.backends.hopper.mask import Steps, Tables
+from splash_attn.backends.hopper.operands import Corner, Operand, bytes_per_head
+from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ring, Turns
+from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts, weight_gain
+from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
-from splash_attn.scoring.scoring import Scoring
 
-_WIDEST_FUSED_PRODUCT = 192  # One instruction must fit the 128 registers that four warpgroups start with.
+_WIDEST_FUSED = 192  # One instruction must fit the 128 registers that four warpgroups start with.
+
+type Totals = dict[str, jax.Array]
+"""Those of `"dk"` and `"dv"` that a warpgroup sums."""
 
 
 class Scratch(NamedTuple):
     queue: Queue
     queries: Ring
     """Each slot has q, the output's cotangent and the row statistics."""
-    staging: Ref
+    staging: Matrix
     ds: Ring | None
     """The scores' cotangents, on their way to the warpgroup that makes dq."""
 
     @classmethod
     def of(cls, plan: Plan) -> Scratch:
         buffers = plan.buffers()
-        queries = Ring.of(buffers["streamed"], writers=3, readers=plan.warpgroups)
-        ds = Ring.of(buffers["ds"], writers=plan.block_kv // ROWS, readers=1) if "ds" in buffers else None
+        queries = Ring.of([*buffers["streamed"], buffers["statistics"]], readers=plan.warpgroups)
+        ds = Ring.of(buffers["ds"], writers=plan.row_blocks, readers=1) if "ds" in buffers else None
         return cls(make_queue(plan), queries, buffers["staging"], ds)
 
 
-def order_of(plan: Plan, operands: BackwardOperands, dq_bytes: int = 0) -> Order:
-    batch, q_len, q_heads, _ = operands.q.shape
-    streamed = plan.heads * (bytes_per_head(plan, q_len) + dq_bytes)
-    return Order.of(plan, (batch, q_heads, tile_count(operands.k.shape[1], plan.block_kv)), streamed)
+def order_of(plan: Plan, queries: Sequence[int], kv_len: int) -> Order:
+    """`queries` is their batch, length and heads."""
+    batch, q_len, q_heads = queries
+    streamed = plan.heads * (bytes_per_head(plan, q_len) + plan.has_dq_warpgroup * 4 * q_len * plan.head_dim)
+    return Order.of(plan, (batch, q_heads, tile_count(kv_len, plan.block_kv)), streamed)
 
 
-def for_each_step[C](
-    operands: BackwardOperands, item: Item, visit: Callable[[Steps, jax.Array, C], C], carry: C
-) -> C:
+def for_each_step[C](tables: Tables, item: Item, visit: Callable[[Steps, jax.Array, C], C], carry: C) -> C:
     """Visits the live query tiles of each of the item's heads."""
 
     def visit_head(head: jax.Array, carry: C) -> C:
-        steps = operands.tables.steps(item.batch, head, item.row)
+        steps = tables.steps(item.batch, head, item.row).share(item.part, tables.plan.parts)
         return lax.fori_loop(steps.start, steps.stop, functools.partial(visit, steps), carry)
 
-    if (heads := operands.tables.plan.heads) == 1:
+    if (heads := tables.plan.heads) == 1:
         return visit_head(item.head, carry)
     return lax.fori_loop(item.head, item.head + heads, visit_head, carry)
 
 
 def sum_over_queries(
-    scoring: Scoring,
     launch: Launch,
     operands: BackwardOperands,
     results: Sequence[Ref],
     scratch: Scratch,
     assist: Callable[[], None] | None = None,
 ) -> None:
-    """Writes dk and dv to `results`, or adds to them if an item has only some of the group's heads."""
+    """Writes dk and dv to `results`, or adds to them if the plan's results are partial."""
     plan = launch.plan
 
     def load_step(steps: Steps, step: jax.Array, slot: jax.Array) -> jax.Array:
-        rows = pl.ds(operands.tables.column(steps, step) * plan.block_q, plan.block_q)
-        tiles = (ref.at[steps.batch, rows, steps.head] for ref in (operands.q, operands.d_out))
-        return scratch.queries.load(slot, *tiles, operands.statistics.at[steps.batch, steps.head, :, rows])
+        first = operands.tables.column(steps, step) * plan.block_q
+        corners = (operand.at(steps.batch, steps.head, first) for operand in (operands.q, operands.d_out))
+        statistics = operands.statistics.at[steps.batch, steps.head, :, pl.ds(first, plan.block_q)]
+        return scratch.queries.load(slot, *corners, statistics)
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
-        begin(*(_key_tile(operands, item, ref, 0, plan.block_kv) for ref in (operands.k, operands.v)))
-        return for_each_step(operands, item, load_step, slot)
+        begin(*(_key_corner(operands, item, operand) for operand in (operands.k, operands.v)))
+        return for_each_step(operands.tables, item, load_step, slot)
 
     def compute(warpgroup: jax.Array) -> None:
         scratch.queries.open()
         turns = Turns.start(plan, warpgroup)
 
-        def work(offset: Any, **wanted: Ref) -> None:
-            worker = _Worker(plan, scoring, operands, scratch, turns, offset, wanted)
+        def work(offset: Any, **wanted: Operand) -> None:
+            worker = _Worker(plan, operands, scratch, turns, offset, wanted)
             scratch.queue.consume(launch.order, worker.run, _Slots(FIRST_SLOT, FIRST_SLOT))
 
-        dk, dv = results
+        dk, dv = (Operand((ref,)) for ref in results)
         if plan.shares_keys:
             lax.cond(warpgroup == 0, lambda: work(0, dk=dk), lambda: work(0, dv=dv))
         else:
@@ -103,9 +105,11 @@ def sum_over_queries(
     pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, FIRST_SLOT), compute, assist)
 
 
-def _key_tile(operands: BackwardOperands, item: Item, ref: Ref, offset: Any, size: int) -> Ref:
+def _key_corner(
+    operands: BackwardOperands, item: Item, operand: Operand, offset: Any = 0, left: Any = 0
+) -> Corner:
     kv_head, _ = divide(item.head, operands.q.shape[2] // operands.k.shape[2])
-    return tile_of(ref, item.batch, kv_head, item.row * operands.tables.plan.block_kv + offset, size)
+    return operand.at(item.batch, kv_head, item.row * operands.tables.plan.block_kv + offset, left)
 
 
 class _Slots(NamedTuple):
@@ -114,10 +118,10 @@ class _Slots(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    k: Ref
-    v: Ref
-    q: Ref
-    d_out: Ref
+    k: Matrix
+    v: Matrix
+    q: Matrix
+    d_out: Matrix
     statistics: Ref
 
     def statistic(self, which: int) -> jax.Array:
@@ -127,107 +131,99 @@ class _Tiles(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Worker:
     plan: Plan
-    scoring: Scoring
     operands: BackwardOperands
     scratch: Scratch
     turns: Turns
     offset: Any
     """Of this warpgroup's keys in the tile."""
-    results: dict[str, Ref]
-    """Those of `"dk"` and `"dv"` that this warpgroup sums."""
+    results: dict[str, Operand]
 
     def run(self, item: Item, resident: jax.Array, slots: _Slots) -> _Slots:
-        plan, ring = self.plan, self.scratch.queue.ring
-
-        def visit_queries(**totals: Ref) -> tuple[dict[str, jax.Array], _Slots]:
-            self.turns.take()
-            after = for_each_step(self.operands, item, functools.partial(self._step, resident, totals), slots)
-            self.turns.give()
-            return {name: total[...] for name, total in totals.items()}, after
-
-        accumulators = {name: accumulator(ref.shape[-1]) for name, ref in self.results.items()}
-        totals, after = pl.run_scoped(visit_queries, **accumulators)
+        plan, tables, ring = self.plan, self.operands.tables, self.scratch.queue.ring
+        k, v = (tile.rows(self.offset, ROWS) for tile in ring.at(resident))
+        first = item.row * plan.block_kv + self.offset
+        tables.blank_resident(tables.steps(item.batch, item.head, item.row), first, k, v)
+        widths = {name: plan.group_width(result.shape[-1]) for name, result in self.results.items()}
+        totals = {name: wgmma.zeros(width) for name, width in widths.items()}
+        group = item.part if plan.column_groups > 1 else 0
+        self.turns.take()
+        totals, slots = for_each_step(
+            tables, item, functools.partial(self._step, k, v, group), (totals, slots)
+        )
+        self.turns.give()
         ring.release(resident)
-        for name in totals:
-            totals[name] *= (self.scoring.scale if name == "dk" else 1.0) / weight_gain(plan.dtype)
-        pairs = [
-            (totals[name], _key_tile(self.operands, item, ref, self.offset, ROWS))
-            for name, ref in self.results.items()
+        factors = {"dk": self.operands.scoring.scale / weight_gain(plan), "dv": 1 / weight_gain(plan)}
+        results = [
+            (
+                totals[name] * factors[name],
+                _key_corner(self.operands, item, result, self.offset, group * widths[name]),
+            )
+            for name, result in self.results.items()
         ]
-        pipeline.store(plan, self.scratch.staging.at[self.turns.warpgroup], *pairs, add=plan.partial_results)
-        return after
+        pipeline.store(self.scratch.staging[self.turns.warpgroup], *results, add=plan.partial_results)
+        return slots
 
     def _step(
-        self, resident: jax.Array, totals: dict[str, Ref], steps: Steps, step: jax.Array, slots: _Slots
-    ) -> _Slots:
-        queries = self.scratch.queries
-        k, v = (tile.at[pl.ds(self.offset, ROWS)] for tile in self.scratch.queue.ring.afresh(resident))
+        self, k: Matrix, v: Matrix, group: Any, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]
+    ) -> tuple[Totals, _Slots]:
+        (totals, slots), plan, queries, ring = state, self.plan, self.scratch.queries, self.scratch.ds
         tiles = _Tiles(k, v, *queries.wait(slots.queries))
-        weights, sloped = pl.run_scoped(
-            functools.partial(self._weights, tiles, steps, step), accumulator(self.plan.block_q)
-        )
-        # With a cap there are two sets of weights, and no room for their cotangents until one is spent.
-        if "dv" in totals and (not self.scoring.is_linear or "dk" not in totals):
-            self._add_product(totals["dv"], weights, tiles.d_out)
-            plgpu.wgmma_wait(0)
-            totals = {name: total for name, total in totals.items() if name != "dv"}
-        if totals:
-            slots = slots._replace(ds=self._add_with_cotangents(tiles, sloped, totals, slots.ds))
+        self.operands.tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
+        issued: dict[str, wgmma.Product] = {}
+
+        def add_to(name: str, left: wgmma.Terms, right: Matrix) -> wgmma.Product:
+            width = totals[name].shape[1]
+            columns = right.columns(group * (width // PANEL), width)
+            widest = _WIDEST_FUSED if plan.has_dq_warpgroup else wgmma.WIDEST
+            return wgmma.multiply(left, columns, totals[name], widest=widest)
+
+        weights, sloped = self._weights(tiles, steps, step)
+        # With two sets of weights, there is no room for their cotangents until one is spent.
+        dv_first = not self.operands.scoring.is_linear or plan.terms > 1 or "dk" not in totals
+        if "dv" in totals and dv_first:
+            totals = totals | {"dv": add_to("dv", self._split(weights), tiles.d_out).wait()}
+        if "dk" in totals:
+            if ring is not None:
+                # Early, since ptxas moves nothing across a wait, and would run out of registers here.
+                ring.reserve(slots.ds)
+            centred = self._centred(tiles)
+            sloped = sloped.astype(jnp.float32)
+            ds, rounded = self._split(centred * sloped), self._split(sloped)
+            self.turns.take()
+            if "dv" in totals and not dv_first:
+                issued["dv"] = add_to("dv", rounded, tiles.d_out)
+            issued["dk"] = add_to("dk", ds, tiles.q)
+            if ring is not None:
+                slots = slots._replace(ds=self._share(ring, ds, slots.ds))
         else:
             self.turns.take()
+        totals = totals | {name: product.wait() for name, product in issued.items()}
         queries.release(slots.queries)
-        return slots._replace(queries=queries.after(slots.queries))
+        return totals, slots._replace(queries=queries.after(slots.queries))
 
-    def _add_with_cotangents(
-        self, tiles: _Tiles, sloped: jax.Array, totals: dict[str, Ref], slot: jax.Array
-    ) -> jax.Array:
-        """Adds to dk, and to dv if it is among `totals`. Returns the next slot for ds."""
-        plan, ring = self.plan, self.scratch.ds
-        if ring is not None:
-            # Early, since the assembler moves nothing across a wait, and would run out of registers here.
-            ring.reserve(slot)
-        centred = pl.run_scoped(functools.partial(self._centred, tiles), accumulator(plan.block_q))
-        sloped = sloped.astype(centred.dtype)
-        ds, weights = (centred * sloped).astype(plan.dtype), sloped.astype(plan.dtype)
-        self.turns.take()
-        if "dv" in totals:
-            self._add_product(totals["dv"], weights, tiles.d_out)
-        self._add_product(totals["dk"], ds, tiles.q)
-        if ring is not None:
-            slot = self._share(ring, ds, slot)
-        plgpu.wgmma_wait(0)
-        return slot
-
-    def _weights(
-        self, tiles: _Tiles, steps: Steps, step: jax.Array, products: Ref
-    ) -> tuple[jax.Array, jax.Array]:
+    def _weights(self, tiles: _Tiles, steps: Steps, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The weights, and the same times the cap's slope. Only 16-bit values leave room for the next
         product, and float16 loses the least."""
-        plgpu.wgmma(products, tiles.k, tiles.q.T)
+        scoring = self.operands.scoring
+        products = wgmma.multiply(tiles.k, tiles.q.T, mirrored=True)
         self.turns.give()
-        shift = tiles.statistic(SHIFT)
-        scores = self.operands.tables.apply(self.scoring.scores(products[...]), steps, step, self.offset)
-        weights = weights_of(self.scoring, scores, shift)
-        sloped = times_slope(self.scoring, weights, scores).astype(jnp.float16)
-        return weights.astype(self.plan.dtype), lax.optimization_barrier(sloped)
+        shift = shifts(self.plan, tiles.statistic)
+        scores = self.operands.tables.apply(scoring.scores(products.wait()), steps, step, self.offset)
+        weights = weights_of(scoring, scores, *shift)
+        sloped = times_slope(scoring, weights, scores)
+        return weights, sloped if self.plan.terms > 1 else lax.optimization_barrier(
+            sloped.astype(jnp.float16)
+        )
 
-    def _centred(self, tiles: _Tiles, d_weights: Ref) -> jax.Array:
+    def _centred(self, tiles: _Tiles) -> jax.Array:
         """The weights' cotangents, less their weighted mean."""
-        pipeline.overwrite(self.plan, d_weights, tiles.statistic(MINUS_DELTA))
-        plgpu.wgmma(d_weights, tiles.v, tiles.d_out.T)
-        return d_weights[...]
+        return wgmma.multiply(tiles.v, tiles.d_out.T, tiles.statistic(MINUS_DELTA)).wait()
 
-    def _add_product(self, total: Ref, left: jax.Array, right: Ref) -> None:
-        width = total.shape[1]
-        if self.plan.has_dq_warpgroup and width > _WIDEST_FUSED_PRODUCT and not self.plan.interpret:
-            for half in (pl.ds(0, width // 2), pl.ds(width // 2, width // 2)):
-                plgpu.wgmma(total.at[:, half], left, right.at[:, half])
-        else:
-            plgpu.wgmma(total, left, right)
+    def _split(self, value: jax.Array) -> wgmma.Terms:
+        return wgmma.split(value, self.plan.dtype, self.plan.terms)
 
-    def _share(self, ring: Ring, ds: jax.Array, slot: jax.Array) -> jax.Array:
-        for piece in range(self.plan.block_q // ROWS):
-            ring.buffers[0][slot, piece, pl.ds(self.offset, ROWS)] = ds[:, piece * ROWS : (piece + 1) * ROWS]
+    def _share(self, ring: Ring, ds: wgmma.Terms, slot: jax.Array) -> jax.Array:
+        ring.buffers[0][slot].rows(self.offset, ROWS).write(*ds)
         plgpu.commit_smem()
         ring.publish(slot)
         return ring.after(slot)

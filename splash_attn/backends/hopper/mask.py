@@ -15,12 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper.operands import pad_axis
-from splash_attn.backends.hopper.pipeline import Ref
 from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import PER_COLUMN, PER_ROW, STRIP, across_columns, across_rows
 from splash_attn.masks import schedule as schedules
-from splash_attn.masks.pattern import Band, Pattern, SegmentIds
-from splash_attn.support.axes import array_module
+from splash_attn.masks.pattern import Band, Lengths, Pattern, SegmentIds, array_module
 
 
 class Steps(NamedTuple):
@@ -33,6 +32,15 @@ class Steps(NamedTuple):
     full_start: jax.Array
     full_stop: jax.Array
     stop: jax.Array
+    lengths: Lengths
+    """This batch row's, as scalars."""
+
+    def share(self, part: jax.Array, parts: int) -> Steps:
+        if parts == 1:
+            return self
+        count = self.stop - self.start
+        start, stop = (self.start + lax.div(count * edge, np.int32(parts)) for edge in (part, part + 1))
+        return self._replace(start=start, stop=stop)
 
 
 @jax.tree_util.register_dataclass
@@ -49,14 +57,24 @@ class Tables:
     intervals: Any
     segments: Any
     stored: Any
+    lengths: Lengths
+    """Not part of `intervals`, nor of `bounds` unless there are `columns`: a kernel applies them itself."""
 
     @classmethod
     def of(cls, pattern: Pattern, plan: Plan) -> Tables:
         blocks = plan.block_q, plan.block_kv
         build = schedules.schedule_by_key if plan.holds_keys else schedules.schedule_by_query
-        schedule = build(pattern, *blocks)
+        lengths, whole, pattern = (
+            pattern.lengths or Lengths(),
+            pattern,
+            dataclasses.replace(pattern, lengths=None),
+        )
+        schedule = None if jax.tree.leaves(pattern) else build(pattern, *blocks)
+        if schedule is None or (schedule.columns is not None and whole.lengths is not None):
+            schedule = build(whole, *blocks)
         bounds = array_module(*schedule).stack(schedule[:4], axis=-1).astype(np.int32)
-        all_full = isinstance(bounds, np.ndarray) and np.array_equal(bounds[..., 0::2], bounds[..., 1::2])
+        is_fixed = isinstance(bounds, np.ndarray) and whole.lengths is None
+        all_full = is_fixed and np.array_equal(bounds[..., 0::2], bounds[..., 1::2])
         intervals, segments = pattern.key_intervals(), pattern.segments
         if intervals is not None:
             intervals = jax.tree.map(lambda bound: pad_axis(bound, -1, plan.block_q), intervals)
@@ -69,7 +87,8 @@ class Tables:
                 stored = jax.tree.map(lambda array: array.swapaxes(-1, -2), stored)
         band = pattern.band.within(pattern.q_len, pattern.kv_len)
         ragged_kv_len = pattern.kv_len if pattern.kv_len % plan.block_kv else None
-        return cls(plan, band, ragged_kv_len, all_full, bounds, schedule.columns, intervals, segments, stored)
+        arrays = bounds, schedule.columns, intervals, segments, stored, lengths
+        return cls(plan, band, ragged_kv_len, all_full, *arrays)
 
     @property
     def step_counts(self) -> Any:
@@ -77,7 +96,35 @@ class Tables:
 
     def steps(self, batch: jax.Array, head: jax.Array, row: jax.Array) -> Steps:
         bounds = _for_head(self.bounds, batch, head)
-        return Steps(batch, head, row, *(bounds[row, field] for field in range(4)))
+        lengths = jax.tree.map(lambda table: jnp.maximum(_for_head(table, batch, head)[...], 0), self.lengths)
+        start, full_start, full_stop, stop = (bounds[row, field] for field in range(4))
+        steps = Steps(batch, head, row, start, full_start, full_stop, stop, lengths)
+        return steps if self.columns is not None else self._within_lengths(steps)
+
+    def _within_lengths(self, steps: Steps) -> Steps:
+        axes = zip(steps.lengths, map(np.int32, (self.plan.block_q, self.plan.block_kv)), strict=True)
+        (rows, height), (columns, width) = list(axes)[:: -1 if self.plan.holds_keys else 1]
+        full_stop, stop = steps.full_stop, steps.stop
+        if columns is not None:
+            full_stop = jnp.minimum(full_stop, lax.div(columns, width))
+            stop = jnp.minimum(stop, lax.div(jnp.minimum(columns, stop * width) + width - 1, width))
+        if rows is not None:
+            full_stop = jnp.where(rows < (steps.row + 1) * height, 0, full_stop)
+            stop = jnp.where(rows <= steps.row * height, steps.start, stop)
+        return steps._replace(
+            full_stop=full_stop, stop=stop if columns is None else jnp.maximum(stop, steps.start)
+        )
+
+    def blank_streamed(self, steps: Steps, step: jax.Array, *tiles: Matrix) -> None:
+        """Zeroes what lies past the length, since a weight of 0 does not cancel a NaN."""
+        if (length := steps.lengths.q if self.plan.holds_keys else steps.lengths.kv) is not None:
+            for tile in tiles:
+                tile.keep_rows(length - self.column(steps, step) * tile.height)
+
+    def blank_resident(self, steps: Steps, first: jax.Array, *tiles: Matrix) -> None:
+        if (length := steps.lengths.kv if self.plan.holds_keys else steps.lengths.q) is not None:
+            for tile in tiles:
+                tile.keep_rows(length - first)
 
     def column(self, steps: Steps, step: jax.Array) -> jax.Array:
         if self.columns is None:
@@ -118,8 +165,14 @@ class Tables:
             start, stop = (queries.values(of_head(bound)) for bound in self.intervals)
             positions = keys.positions()
             allowed += [positions >= start, positions < stop]
-        elif self.ragged_kv_len is not None:
-            allowed.append(keys.positions() < self.ragged_kv_len)
+        q_length, kv_length = steps.lengths
+        if self.ragged_kv_len is not None and self.intervals is None:
+            kv_length = (
+                self.ragged_kv_len if kv_length is None else jnp.minimum(kv_length, self.ragged_kv_len)
+            )
+        allowed += [
+            axis.below(end) for axis, end in ((queries, q_length), (keys, kv_length)) if end is not None
+        ]
         if self.segments is not None:
             allowed.append(queries.values(of_head(self.segments.q)) == keys.values(of_head(self.segments.kv)))
         if self.stored is not None:
@@ -145,6 +198,10 @@ class _Axis(NamedTuple):
     def positions(self) -> jax.Array:
         strip = lax.optimization_barrier(self.strip())  # Or every position is kept in a register for good.
         return _join([strip + left * self.number for left in range(0, self.width, STRIP)])
+
+    def below(self, end: Any) -> jax.Array:
+        room = lax.optimization_barrier(end - self.strip())
+        return _join([room > left * self.number for left in range(0, self.width, STRIP)])
 
     def values(self, table: Ref) -> jax.Array:
         if self.number == 0:

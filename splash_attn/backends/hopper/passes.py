@@ -3,45 +3,57 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 
 from splash_attn.backends import padding
-from splash_attn.backends.hopper import backward_dkv, backward_dq, backward_fused, few_queries
-from splash_attn.backends.hopper.forward import attend
-from splash_attn.backends.hopper.operands import from_kernel
+from splash_attn.backends.hopper import backward_dkv, backward_dq, backward_fused, split_kv
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands, row_statistics
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.core.chips import H100_MULTIPROCESSORS
 
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
-    inputs, problem = padding.blank_inputs(inputs), Problem.of(inputs)
-    plan = _plan(Kernel.FORWARD, settings, problem)
     with _tracing():
-        run = few_queries.attend_in_parts if few_queries.applies(problem, plan) else attend
-        return padding.blank_outputs(inputs, run(inputs, plan))
+        outputs = split_kv.attend_on_every_sm(inputs, _plan(Kernel.FORWARD, inputs, settings))
+    return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs)
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
-    inputs, cotangents = padding.blank_inputs(inputs), padding.blank_cotangents(inputs, cotangents)
-    scoring, problem = inputs.scoring, Problem.of(inputs)
-    kernels = [Kernel.FUSED] if settings.block_sizes.use_fused_bwd_kernel else [Kernel.DQ, Kernel.DKV]
-    plans = [_plan(kernel, settings, problem) for kernel in kernels]
     with _tracing():
-        statistics = row_statistics(outputs, cotangents, math.lcm(*(plan.block_q for plan in plans)))
-        calls = [
-            (BackwardOperands.of(inputs, cotangents.out, statistics, plan), scoring, plan) for plan in plans
-        ]
-        if settings.block_sizes.use_fused_bwd_kernel:
-            found = backward_fused.gradients(*calls[0])
-        else:
-            found = [backward_dq.dq(*calls[0]), *backward_dkv.dkv(*calls[1])]
-    dq, dk, dv = (from_kernel(x, *primal.shape[2:]) for x, primal in zip(found, inputs[:3], strict=True))
+        run = _fused if settings.block_sizes.use_fused_bwd_kernel else _split
+        found = run(inputs, outputs, cotangents, settings)
+    dq, dk, dv = map(_like, found, inputs[:3])
     return Gradients(dq, dk, dv)
+
+
+def _fused(
+    inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings
+) -> Sequence[jax.Array]:
+    plan = _plan(Kernel.FUSED, inputs, settings)
+    if settings.block_sizes.heads_per_step_bwd is None:
+        plan = backward_fused.spread(plan, inputs)
+    statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
+    operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
+    return backward_fused.gradients(operands, plan, inputs.q.dtype)
+
+
+def _split(
+    inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings
+) -> Sequence[jax.Array]:
+    dq_plan, dkv_plan = (_plan(kernel, inputs, settings) for kernel in (Kernel.DQ, Kernel.DKV))
+    statistics = row_statistics(outputs, cotangents, dq_plan, math.lcm(dq_plan.block_q, dkv_plan.block_q))
+    operands = BackwardOperands.of(inputs, cotangents.out, statistics, dq_plan)
+    dq, statistics = backward_dq.dq(operands, outputs.out, dq_plan)
+    return dq, *backward_dkv.dkv(BackwardOperands.of(inputs, cotangents.out, statistics, dkv_plan), dkv_plan)
+
+
+def _like(gradient: jax.Array, primal: jax.Array) -> jax.Array:
+    _, _, length, dim = primal.shape
+    return gradient[:, :length, :, :dim].astype(primal.dtype).swapaxes(1, 2)
 
 
 @contextlib.contextmanager
@@ -51,10 +63,16 @@ def _tracing() -> Iterator[None]:
         yield
 
 
-def _plan(kernel: Kernel, settings: Settings, problem: Problem) -> Plan:
+def _plan(kernel: Kernel, inputs: Inputs, settings: Settings) -> Plan:
     if settings.interpret and jax.__version_info__ < (0, 12, 1):
         raise ValueError(
             f"interpret=True needs JAX 0.12.1 or later for the GPU kernels, not {jax.__version__}. "
             'Upgrade JAX, or pass implementation="xla".'
         )
-    return dataclasses.replace(Plan.of(kernel, settings.block_sizes, problem), interpret=settings.interpret)
+    return Plan.of(
+        kernel,
+        settings.block_sizes,
+        Problem.of(inputs),
+        multiprocessors=settings.multiprocessors or H100_MULTIPROCESSORS,
+        interpret=settings.interpret,
+    )

@@ -1,23 +1,28 @@
-"""How warpgroups hand tiles to one another, and to the copy engine."""
+"""How warpgroups hand tiles to one another, and to TMA."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper import ptx
-from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.operands import Corner
+from splash_attn.backends.hopper.plan import PANEL, Plan
+from splash_attn.backends.hopper.smem import Matrix, Ref
+from splash_attn.masks.tiles import tile_count
 
-type Ref = Any
+type Source = Corner | list[Corner] | Ref
+"""What fills a matrix, or a matrix for each block of rows, or a plain buffer."""
 
 FIRST_SLOT: Any = np.int32(0)
 _ASSISTANT_REGISTERS = 64
@@ -27,20 +32,21 @@ _FIRST_FREE_BARRIER = 8  # Mosaic takes barrier 0, and one more for each warpgro
 class Ring(NamedTuple):
     """Slots of shared memory that writers fill and readers empty, each side keeping its own place."""
 
-    buffers: Sequence[Ref]
+    buffers: Sequence[Any]
+    """Each is a `Matrix` or a ref, and leads with the slots."""
     full: Ref
     empty: Ref
 
     @classmethod
-    def of(cls, buffers: Sequence[Any], *, writers: int, readers: int) -> Ring:
-        """The ring's scratch types. Each copy into a slot counts as a writer."""
-        slots = buffers[0].shape[0]
+    def of(cls, buffers: Sequence[Any], *, readers: int, writers: int | None = None) -> Ring:
+        """The ring's scratch types. Without `writers` TMA fills it, and each of its copies counts as one."""
+        slots, writers = jax.tree.leaves(buffers)[0].shape[0], writers or copies_per_slot(buffers)
         full, empty = (plgpu.Barrier(num_arrivals=count, num_barriers=slots) for count in (writers, readers))
         return cls(buffers, full, empty)
 
     @property
     def slots(self) -> int:
-        return self.buffers[0].shape[0]
+        return jax.tree.leaves(self.buffers)[0].shape[0]
 
     def after(self, slot: jax.Array) -> jax.Array:
         return lax.select(slot == self.slots - 1, FIRST_SLOT, slot + 1)
@@ -53,29 +59,42 @@ class Ring(NamedTuple):
     def reserve(self, slot: jax.Array) -> None:
         plgpu.barrier_wait(self.empty.at[slot])
 
-    def load(self, slot: jax.Array, *sources: Ref) -> jax.Array:
-        """Starts one copy into each buffer as soon as `slot` is free, and returns the next slot."""
+    def load(self, slot: jax.Array, *sources: Source) -> jax.Array:
+        """Starts to fill each buffer as soon as `slot` is free, and returns the next slot."""
         self.reserve(slot)
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.full.at[slot])
+        self.fill(slot, sources)
         return self.after(slot)
+
+    def fill(self, slot: jax.Array, sources: Sequence[Source]) -> None:
+        for source, buffer in zip(sources, self.at(slot), strict=True):
+            for window, panel in copies(source, buffer):
+                plgpu.copy_gmem_to_smem(window, panel, self.full.at[slot])
 
     def publish(self, slot: jax.Array) -> None:
         plgpu.barrier_arrive(self.full.at[slot])
 
-    def wait(self, slot: jax.Array) -> list[Ref]:
+    def wait(self, slot: jax.Array) -> list[Any]:
         plgpu.barrier_wait(self.full.at[slot])
         return self.at(slot)
 
-    def at(self, slot: jax.Array) -> list[Ref]:
-        return [buffer.at[slot] for buffer in self.buffers]
-
-    def afresh(self, slot: jax.Array) -> list[Ref]:
-        """As `at`, inside a loop: otherwise each address in the tiles is hoisted into a register."""
-        return self.at(lax.optimization_barrier(slot))
+    def at(self, slot: jax.Array) -> list[Any]:
+        return [buffer[slot] if isinstance(buffer, Matrix) else buffer.at[slot] for buffer in self.buffers]
 
     def release(self, slot: jax.Array | int) -> None:
         plgpu.barrier_arrive(self.empty.at[slot])
+
+
+def copies(source: Source, buffer: Any) -> list[tuple[Ref, Ref]]:
+    """The TMA copies that fill one slot's `buffer`."""
+    if isinstance(source, list):
+        return [copy for block, part in enumerate(source) for copy in copies(part, buffer[block])]
+    if isinstance(source, Corner):
+        return [(source.window(term, left, panel.shape), panel) for term, left, panel in buffer.panels()]
+    return [(source, buffer)]
+
+
+def copies_per_slot(buffers: Sequence[Any]) -> int:
+    return sum(math.prod(x.ref.shape[1:-2]) if isinstance(x, Matrix) else 1 for x in buffers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,35 +155,42 @@ def specialise(
     lax.cond(warpgroup < plan.warpgroups, computer, lend_registers)
 
 
-def accumulator(columns: int) -> Any:
-    return plgpu.ACC((ROWS, columns), jnp.float32)
+def store(staging: Matrix, *results: tuple[jax.Array, Corner], add: bool = False) -> None:
+    """Writes or adds each value to global memory."""
+    writer = Writer(staging, [value.shape[1] for value, _ in results], add)
+    for value, corner in results:
+        writer.write(value, corner)
 
 
-def overwrite(plan: Plan, total: Ref, value: jax.Array) -> None:
-    """The interpreter knows only plain stores to an accumulator, and the compiler only its own kind."""
-    if plan.interpret:
-        jax.ref.set(total, ..., value)
-    else:
-        total[...] = value
+class Writer:
+    """Sends values of these `widths` to global memory, in batches of panels that take turns in `staging`."""
 
+    def __init__(self, staging: Matrix, widths: Sequence[int], add: bool) -> None:
+        self.staging, self.add, self.sent = staging, add, 0
+        slots = staging.ref.shape[0]
+        self.batch = min(tile_count(PANEL, staging.width), slots)
+        self.turns = slots // self.batch
+        self.ends_on_last_turn = (
+            sum(tile_count(x, self.batch * staging.width) for x in widths) % self.turns == 0
+        )
 
-def store(plan: Plan, staging: Ref, *results: tuple[jax.Array, Ref], add: bool = False) -> None:
-    """Sends each `(value, destination)` to global memory, a few columns at a time through `staging`."""
-    slots, _, width = staging.shape
-    pieces = [(value, to, left) for value, to in results for left in range(0, value.shape[1], width)]
-    for number, (value, destination, left) in enumerate(pieces):
-        out_of_step = number == 0 and len(pieces) % slots
-        piece = value[:, left : left + width], destination.at[:, pl.ds(left, width)]
-        send(plan, staging.at[number % slots], piece, in_flight=0 if out_of_step else slots - 1, add=add)
-
-
-def send(plan: Plan, slot: Ref, result: tuple[jax.Array, Ref], *, in_flight: int, add: bool) -> None:
-    """Copies or adds through `slot`, which none of the last `in_flight` copies may have used."""
-    value, destination = result
-    if add and plan.interpret:  # The interpreter has no adding copy, and runs one block at a time.
-        destination[...] += value
-        return
-    plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-    slot[...] = value.astype(slot.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(slot, destination, reduction_op="add" if add else None)
+    def write(self, value: jax.Array, corner: Corner) -> None:
+        if self.add and self.staging.interpret:  # It has no adding copy, and runs one block at a time.
+            corner.window(0, 0, value.shape)[...] += value
+            return
+        lefts = range(0, value.shape[1], self.staging.width)
+        for batch in itertools.batched(lefts, self.batch):
+            in_step = self.sent or self.ends_on_last_turn
+            plgpu.wait_smem_to_gmem(self.turns - 1 if in_step else 0, wait_read_only=True)
+            slots = [
+                self.staging[self.sent % self.turns * self.batch + number] for number in range(len(batch))
+            ]
+            for slot, left in zip(slots, batch, strict=True):
+                slot.write(value[:, left : left + slot.width])
+            plgpu.commit_smem()
+            for slot, left in zip(slots, batch, strict=True):
+                ((window, panel),) = copies(corner._replace(left=corner.left + left), slot)
+                plgpu.copy_smem_to_gmem(
+                    panel, window, reduction_op="add" if self.add else None, commit_group=left == batch[-1]
+                )
+            self.sent += 1

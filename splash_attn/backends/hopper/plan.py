@@ -10,15 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from splash_attn.backends.hopper.smem import Matrix, panel_width
+from splash_attn.backends.hopper.wgmma import ROWS, WIDEST
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
-from splash_attn.masks.tiles import round_up
+from splash_attn.core.chips import H100_MULTIPROCESSORS
+from splash_attn.masks.tiles import round_up, tile_count
 
-ROWS = 64
-"""The rows of one warpgroup's matrix instruction, and the 16-bit columns of one swizzled row."""
+DIM_MULTIPLE = 8
+"""TMA needs rows that start every 16 bytes."""
+PANEL = panel_width(jnp.bfloat16)
 SHARED_BYTES = 227 * 1024
 _ALIGNMENT = 1024
 _BARRIER_BYTES = 512
+_TERMS = {"DEFAULT": 1, "HIGH": 2, "HIGHEST": 3}
 
 FIELDS = {
     kernel: (
@@ -41,31 +46,54 @@ class Plan:
     block_kv: int
     heads: int
     """The query heads in one work item."""
-    stages: int
     head_dim: int
     head_dim_v: int
     dtype: str
+    """Of the products' operands, which is 16 bits wide."""
+    terms: int
+    """How many of those stand for one of the call's values: up to three for a float32."""
+    result_dtype: str
     partial_results: bool = False
-    """Whether the results are float32 parts, to be merged later."""
+    """Whether the results are float32 parts, to be added or merged."""
+    parts: int = 1
+    """The work items that share the steps of one row of tiles."""
+    stages: int = 1
     resident_slots: int = 1
     staging_slots: int = 1
+    sums_delta: bool = False
+    """Whether the dq kernel also reads the output, to spare the pass that would find `delta`."""
+    multiprocessors: int = H100_MULTIPROCESSORS
     interpret: Any = False
 
     @classmethod
-    def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem) -> Plan:
+    def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem, **options: Any) -> Plan:
         """The plan for these sizes, with as much buffering as shared memory has room for."""
         block_q, block_kv, heads, stages = (getattr(sizes, name) if name else 0 for name in FIELDS[kernel])
         heads = heads or _default_heads(kernel, block_q, problem)
-        splits_group = kernel == Kernel.FUSED and heads < problem.group
-        dims = round_up(problem.head_dim, ROWS), round_up(problem.head_dim_v, ROWS)
-        plan = cls(kernel, block_q, block_kv, heads, 1, *dims, problem.dtype, splits_group)
+        dims = padded_dim(problem.head_dim), padded_dim(problem.head_dim_v)
+        dtype = "bfloat16" if problem.dtype == "float32" else problem.dtype
+        plan = cls(
+            kernel, block_q, block_kv, heads, *dims, dtype, terms_of(problem), problem.dtype, **options
+        )
+        if kernel == Kernel.FUSED and heads < problem.group:
+            plan = plan.in_parts(1)
         plan = dataclasses.replace(plan, stages=stages) if stages else plan._grown(stages=2)
+        if kernel == Kernel.DQ and plan.column_groups == 1 and problem.dtype != "float32":
+            plan = plan._grown(sums_delta=True)
         plan = plan._grown(resident_slots=2)._grown(staging_slots=2)
         return plan if stages else plan._grown(stages=3)._grown(stages=4)
+
+    def in_parts(self, parts: int) -> Plan:
+        return dataclasses.replace(self, parts=parts, partial_results=True, result_dtype="float32")
 
     def _grown(self, **slots: Any) -> Plan:
         grown = dataclasses.replace(self, **slots)
         return grown if grown.shared_bytes <= SHARED_BYTES else self
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether logits are rounded as plain attention rounds them, and the logsumexp has a remainder."""
+        return self.terms > 1
 
     @property
     def holds_keys(self) -> bool:
@@ -77,11 +105,29 @@ class Plan:
         return self.holds_keys and self.block_kv == ROWS
 
     @property
+    def result_dims(self) -> tuple[int, ...]:
+        if self.holds_keys:
+            return self.head_dim, self.head_dim_v
+        return (self.head_dim if self.kernel == Kernel.DQ else self.head_dim_v,)
+
+    @property
+    def column_groups(self) -> int:
+        """Into how many a wide result is cut. Each computes the scores for itself: as a warpgroup of its own
+        in a kernel that holds queries, and as a work item of its own in one that holds keys."""
+        return tile_count(max(self.result_dims), WIDEST)
+
+    def group_width(self, dim: int) -> int:
+        return dim if self.column_groups == 1 else round_up(tile_count(dim, self.column_groups), PANEL)
+
+    @property
+    def row_blocks(self) -> int:
+        """The resident tile's blocks of 64 rows."""
+        return (self.block_kv if self.holds_keys else self.heads * self.block_q) // ROWS
+
+    @property
     def warpgroups(self) -> int:
         """Those that compute scores. One more issues the copies, and the fused kernel has one for dq."""
-        if self.holds_keys:
-            return max(self.block_kv // ROWS, 2)
-        return self.heads * self.block_q // ROWS
+        return max(self.row_blocks, 2) if self.holds_keys else self.row_blocks * self.column_groups
 
     @property
     def has_dq_warpgroup(self) -> bool:
@@ -97,45 +143,61 @@ class Plan:
     @property
     def tile_registers(self) -> int:
         """Those of a thread's registers that hold tiles. A float32 tile takes one for every two columns."""
-        if self.kernel == Kernel.FORWARD:
-            return self.head_dim_v // 2 + self.block_kv * 3 // 4
-        if self.kernel == Kernel.DQ:
-            return self.head_dim // 2 + self.block_kv
-        dims = (self.head_dim, self.head_dim_v)
-        return (max(dims) if self.shares_keys else sum(dims)) // 2 + self.block_q * 3 // 4
+        widths = [self.group_width(dim) for dim in self.result_dims]
+        sums = (max(widths) if self.shares_keys else sum(widths)) // 2
+        streamed = self.block_q if self.holds_keys else self.block_kv
+        if self.terms > 1:  # Each tile's product is added to its sum by hand.
+            return sums + max(widths) // 2 + streamed * (2 + self.terms) // 4
+        return sums + (streamed if self.kernel == Kernel.DQ else streamed * 3 // 4)
 
     @property
-    def result_dtype(self) -> Any:
-        return jnp.float32 if self.partial_results else self.dtype
+    def statistics(self) -> int:
+        """How many numbers the backward kernels read for each query."""
+        return 4 if self.is_exact else 2  # An even count keeps each slot on a multiple of 128 bytes.
 
     def buffers(self) -> dict[str, Any]:
         """The shared memory of each of the kernel's rings and staging areas."""
-        groups, dims = self.warpgroups, (self.head_dim, self.head_dim_v)
+        dims = [self.group_width(dim) * self.column_groups for dim in (self.head_dim, self.head_dim_v)]
+
+        def matrices(*shape: int) -> Matrix:
+            return Matrix.of(shape, self.dtype, terms=self.terms, interpret=self.interpret)
+
+        def staging(dtype: Any, *slots: int) -> Matrix:
+            return Matrix.of((*slots, ROWS, panel_width(dtype)), dtype, interpret=self.interpret)
+
         buffers: dict[str, Any] = {
             "tickets": plgpu.SMEM((self.resident_slots,), jnp.int32),
-            "staging": _swizzled(
-                self.result_dtype, groups, self.staging_slots, ROWS, _row_items(self.result_dtype)
-            ),
+            "staging": staging(self.result_dtype, self.warpgroups, self.staging_slots),
         }
         if not self.holds_keys:
             resident = dims if self.kernel == Kernel.DQ else dims[:1]
             buffers["resident"] = [
-                _swizzled(self.dtype, self.resident_slots, groups, ROWS, dim) for dim in resident
+                matrices(self.resident_slots, self.row_blocks, ROWS, dim) for dim in resident
             ]
-            buffers["streamed"] = [_swizzled(self.dtype, self.stages, self.block_kv, dim) for dim in dims]
+            buffers["streamed"] = [matrices(self.stages, self.block_kv, dim) for dim in dims]
+            if self.sums_delta:
+                buffers["out"] = [matrices(1, self.row_blocks, ROWS, dims[1])]
             return buffers
-        buffers["resident"] = [_swizzled(self.dtype, self.resident_slots, self.block_kv, dim) for dim in dims]
-        buffers["streamed"] = [_swizzled(self.dtype, self.stages, self.block_q, dim) for dim in dims]
-        buffers["streamed"].append(plgpu.SMEM((self.stages, 2, self.block_q), jnp.float32))
+        buffers["resident"] = [matrices(self.resident_slots, self.block_kv, dim) for dim in dims]
+        buffers["streamed"] = [matrices(self.stages, self.block_q, dim) for dim in dims]
+        buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
         if self.kernel == Kernel.FUSED:
-            buffers["ds"] = [_swizzled(self.dtype, 2, self.block_q // ROWS, self.block_kv, ROWS)]
-            buffers["dq_staging"] = _swizzled(jnp.float32, self.staging_slots, ROWS, ROWS)
+            buffers["ds"] = [matrices(2, self.block_kv, self.block_q)]
+            buffers["dq_staging"] = staging(jnp.float32, 2 * self.staging_slots)
         return buffers
 
     @property
     def shared_bytes(self) -> int:
         sizes = (math.prod(b.shape) * jnp.dtype(b.dtype).itemsize for b in jax.tree.leaves(self.buffers()))
         return sum(round_up(size, _ALIGNMENT) for size in sizes) + _BARRIER_BYTES
+
+
+def padded_dim(dim: int) -> int:
+    return round_up(dim, DIM_MULTIPLE)
+
+
+def terms_of(problem: Problem) -> int:
+    return _TERMS[problem.precision] if problem.dtype == "float32" else 1
 
 
 def heads_to_pack(problem: Problem, most: int) -> int:
@@ -148,16 +210,5 @@ def heads_to_pack(problem: Problem, most: int) -> int:
 def _default_heads(kernel: Kernel, block_q: int, problem: Problem) -> int:
     if kernel in (Kernel.FUSED, Kernel.DKV):
         return problem.group
-    if kernel == Kernel.FORWARD or block_q > ROWS or problem.head_dim + problem.head_dim_v > 320:
-        return 1
-    return heads_to_pack(problem, 2)
-
-
-def _row_items(dtype: Any) -> int:
-    return 128 // jnp.dtype(dtype).itemsize
-
-
-def _swizzled(dtype: Any, *shape: int) -> Any:
-    """Swizzled, as both the copy engine and the tensor cores want them."""
-    transforms = (plgpu.TilingTransform((8, _row_items(dtype))), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=transforms)
+    is_wide = terms_of(problem) * (problem.head_dim + problem.head_dim_v) > 320
+    return 1 if kernel == Kernel.FORWARD or block_q > ROWS or is_wide else heads_to_pack(problem, 2)

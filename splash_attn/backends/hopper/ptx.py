@@ -1,4 +1,4 @@
-"""The instructions that Pallas has no name for. They bear on speed alone, so the interpreter skips them."""
+"""PTX instructions that Pallas has no name for. They bear on speed alone, so the interpreter skips them."""
 
 from __future__ import annotations
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from splash_attn.backends.hopper.operands import bytes_per_head, tile_of
-from splash_attn.backends.hopper.pipeline import Ref, Ring
-from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.operands import Corner, Operand, bytes_per_head
+from splash_attn.backends.hopper.pipeline import Ring
+from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
+from splash_attn.backends.hopper.smem import Matrix
 from splash_attn.backends.hopper.work import Item, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
 
@@ -17,17 +18,41 @@ class Scratch(NamedTuple):
     queue: Queue
     keys: Ring
     values: Ring
-    staging: Ref
+    staging: Matrix
+    outs: Ring | None
+    """With `Plan.sums_delta`."""
 
     @classmethod
     def of(cls, plan: Plan) -> Scratch:
         buffers = plan.buffers()
-        keys, values = (Ring.of([tiles], writers=1, readers=plan.warpgroups) for tiles in buffers["streamed"])
-        return cls(make_queue(plan), keys, values, buffers["staging"])
+        keys, values = (Ring.of([tiles], readers=plan.warpgroups) for tiles in buffers["streamed"])
+        outs = Ring.of(buffers["out"], readers=plan.warpgroups) if plan.sums_delta else None
+        return cls(make_queue(plan), keys, values, buffers["staging"], outs)
+
+    def open(self) -> None:
+        for ring in filter(None, (self.keys, self.values, self.outs)):
+            ring.open()
+
+
+class Share(NamedTuple):
+    """One warpgroup's part of every item: a block of rows, and some columns of their result."""
+
+    block: Any
+    first_panel: Any
+    width: int
+
+    @classmethod
+    def of(cls, plan: Plan, warpgroup: jax.Array) -> Share:
+        width = plan.group_width(*plan.result_dims)
+        group, block = (0, warpgroup) if plan.column_groups == 1 else divide(warpgroup, plan.row_blocks)
+        return cls(block, group * (width // PANEL), width)
+
+    def columns(self, tile: Matrix) -> Matrix:
+        return tile.columns(self.first_panel, self.width)
 
 
 class Queries(NamedTuple):
-    """One warpgroup's share of an item."""
+    """One of an item's blocks of 64 rows."""
 
     batch: jax.Array
     head: jax.Array
@@ -36,25 +61,25 @@ class Queries(NamedTuple):
     """From the start of the tile."""
 
     @classmethod
-    def of(cls, plan: Plan, item: Item, warpgroup: Any) -> Queries:
-        split = divmod if isinstance(warpgroup, int) else divide
-        head, block = split(warpgroup, plan.block_q // ROWS)
+    def of(cls, plan: Plan, item: Item, block: Any) -> Queries:
+        split = divmod if isinstance(block, int) else divide
+        head, block = split(block, plan.block_q // ROWS)
         return cls(item.batch, item.head + head, item.row * plan.block_q + block * ROWS, block * ROWS)
 
-    def tile(self, ref: Ref) -> Ref:
-        return tile_of(ref, self.batch, self.head, self.first)
+    def corner(self, operand: Operand, first_panel: Any = 0) -> Corner:
+        return operand.at(self.batch, self.head, self.first, first_panel * PANEL)
 
 
-def resident_tiles(plan: Plan, item: Item, ref: Ref) -> list[Ref]:
-    return [Queries.of(plan, item, warpgroup).tile(ref) for warpgroup in range(plan.warpgroups)]
+def resident_corners(plan: Plan, item: Item, operand: Operand) -> list[Corner]:
+    return [Queries.of(plan, item, block).corner(operand) for block in range(plan.row_blocks)]
 
 
-def key_tile(plan: Plan, item: Item, ref: Ref, column: jax.Array, q_heads: int) -> Ref:
-    kv_head, _ = divide(item.head, q_heads // ref.shape[2])
-    return tile_of(ref, item.batch, kv_head, column * plan.block_kv, plan.block_kv)
+def key_corner(plan: Plan, item: Item, operand: Operand, column: jax.Array, q_heads: int) -> Corner:
+    kv_head, _ = divide(item.head, q_heads // operand.shape[2])
+    return operand.at(item.batch, kv_head, column * plan.block_kv)
 
 
-def order_of(plan: Plan, q: jax.Array, k: jax.Array, parts: int = 1) -> Order:
+def order_of(plan: Plan, q: Operand, k: Operand) -> Order:
     batch, q_len, q_heads, _ = q.shape
     streamed = bytes_per_head(plan, k.shape[1]) * plan.heads * k.shape[2] // q_heads
-    return Order.of(plan, (batch, q_heads, tile_count(q_len, plan.block_q)), streamed, parts)
+    return Order.of(plan, (batch, q_heads, tile_count(q_len, plan.block_q)), streamed)

@@ -3,54 +3,78 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from splash_attn.backends.hopper.mask import Tables
-from splash_attn.backends.hopper.operands import pad_axis, to_kernel
-from splash_attn.backends.hopper.pipeline import Ref
+from splash_attn.backends.hopper.operands import Operand, pad_axis
 from splash_attn.backends.hopper.plan import Plan
+from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import HUGE, LOG2_E
 from splash_attn.core.backend import Cotangents, Inputs, Outputs
+from splash_attn.scoring.scoring import Scoring
 
-SHIFT, MINUS_DELTA = 0, 1
+SHIFT, MINUS_DELTA, REMAINDER = range(3)
+_ROUNDING = 2.0**-21
+"""Bounds the relative error that a logsumexp gathers between the two passes."""
 
 
-def weight_gain(dtype: str) -> float:
+def weight_gain(plan: Plan) -> float:
     """What the backward kernels' weights are multiplied by, and so their sums divided by.
 
     A weight waits for its cotangent as a float16, and this keeps a small one out of the subnormals.
     """
-    return 2.0**15 if dtype == "bfloat16" else 1.0
+    return 2.0**15 if plan.dtype == "bfloat16" and plan.terms == 1 else 1.0
 
 
-def row_statistics(outputs: Outputs, cotangents: Cotangents, multiple: int) -> jax.Array:
-    """What to subtract from each row's base-2 logits, and what to add to its weights' cotangents.
+def row_statistics(outputs: Outputs, cotangents: Cotangents, plan: Plan, multiple: int) -> jax.Array:
+    """What to subtract from each row's logits, and what to add to its weights' cotangents.
 
-    float32 `[batch, heads, 2, q_len]`, padded to a `multiple`. Empty and padded rows get weights of 0.
+    float32 `[batch, heads, plan.statistics, q_len]`, padded to a `multiple`. Empty and padded rows get
+    weights of 0. `delta` is the row's output times its cotangent, and is left out with `Plan.sums_delta`.
     """
-    out, d_out = (array.swapaxes(1, 2).astype(jnp.float32) for array in (outputs.out, cotangents.out))
-    # Fused with the transposition, this sum runs at a sixth of the memory's speed.
-    minus_delta = -jax.lax.optimization_barrier((out * d_out).sum(-1)).swapaxes(1, 2)
-    if cotangents.logsumexp is not None:
-        minus_delta += cotangents.logsumexp
-    empty = jnp.isneginf(outputs.logsumexp)
-    shift = outputs.logsumexp * LOG2_E - math.log2(weight_gain(cotangents.out.dtype.name))
-    shift = pad_axis(jnp.where(empty, HUGE, shift), -1, multiple, HUGE)
-    return jnp.stack([shift, pad_axis(jnp.where(empty, 0.0, minus_delta), -1, multiple)], axis=2)
+    logsumexp = outputs.logsumexp
+    zeros = jnp.zeros_like(logsumexp)
+    minus_delta = zeros if cotangents.logsumexp is None else cotangents.logsumexp
+    if not plan.sums_delta:
+        out, d_out = (array.swapaxes(1, 2).astype(jnp.float32) for array in (outputs.out, cotangents.out))
+        # Fused with the transposition, this sum runs at a sixth of the memory's speed.
+        minus_delta -= jax.lax.optimization_barrier((out * d_out).sum(-1)).swapaxes(1, 2)
+    remainder = (zeros if outputs.remainder is None else outputs.remainder) * LOG2_E
+    if plan.is_exact:
+        statistics = [logsumexp, minus_delta, remainder - math.log2(weight_gain(plan)), zeros]
+    else:
+        shift = logsumexp * LOG2_E + remainder
+        # Where rounding could double a weight, the shift errs upwards, so that no weight overflows.
+        shift += jnp.maximum(abs(shift) * _ROUNDING - 0.5, 0) - math.log2(weight_gain(plan))
+        statistics = [shift, minus_delta]
+    empty, fills = jnp.isneginf(logsumexp), (HUGE, 0.0, 0.0, 0.0)
+    padded = [
+        pad_axis(jnp.where(empty, x, rows), -1, multiple, x)
+        for rows, x in zip(statistics, fills, strict=False)
+    ]
+    return jnp.stack(padded, axis=2)
+
+
+def shifts(plan: Plan, read: Callable[[int], jax.Array]) -> list[jax.Array]:
+    """What `weights_of` takes after the scores."""
+    return [read(SHIFT), read(REMAINDER)] if plan.is_exact else [read(SHIFT)]
 
 
 class BackwardOperands(NamedTuple):
-    q: Ref
-    k: Ref
-    v: Ref
-    d_out: Ref
+    q: Operand
+    k: Operand
+    v: Operand
+    d_out: Operand
     statistics: Ref
+    scoring: Scoring
     tables: Tables
 
     @classmethod
     def of(cls, inputs: Inputs, d_out: jax.Array, statistics: jax.Array, plan: Plan) -> BackwardOperands:
-        q, k, v, d_out = map(to_kernel, (inputs.q, inputs.k, inputs.v, d_out))
-        return cls(q, k, v, d_out, statistics, Tables.of(inputs.pattern, plan))
+        q, k, v, d_out_terms = (Operand.of(array, plan) for array in (inputs.q, inputs.k, inputs.v, d_out))
+        scoring = inputs.scoring.for_further_keys()
+        return cls(q, k, v, d_out_terms, statistics, scoring, Tables.of(inputs.pattern, plan))

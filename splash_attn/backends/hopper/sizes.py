@@ -8,12 +8,23 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from splash_attn.backends.hopper.plan import FIELDS, ROWS, SHARED_BYTES, Plan, heads_to_pack
+import jax
+
+from splash_attn.backends.hopper.plan import (
+    FIELDS,
+    ROWS,
+    SHARED_BYTES,
+    Plan,
+    heads_to_pack,
+    padded_dim,
+    terms_of,
+)
+from splash_attn.backends.hopper.wgmma import DEPTH
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.masks.tiles import round_up
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _MAX_BLOCK = 256
 _MAX_STAGES = 8
 _TPU_MULTIPLE = 128
@@ -21,14 +32,29 @@ _SCALAR_REGISTERS = 26
 _NARROW = 512
 """With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
 
+_MULTIPLES = {
+    Kernel.FORWARD: (ROWS, DEPTH),
+    Kernel.DQ: (ROWS, DEPTH),
+    Kernel.DKV: (DEPTH, ROWS),
+    Kernel.FUSED: (ROWS, ROWS),
+}
+"""Of `block_q` and `block_kv`: whether a block gives some product its rows, or is only ever contracted."""
+
 type Fields = dict[str, Any]
 
 
 def unsupported(problem: Problem) -> str | None:
-    if problem.dtype not in ("bfloat16", "float16"):
-        return f"they take bfloat16 and float16, not {problem.dtype}"
+    if jax.__version_info__ < (0, 11, 1):
+        return f"they need JAX 0.11.1 or later, not {jax.__version__}"
+    if problem.dtype not in ("bfloat16", "float16", "float32"):
+        return f"they take bfloat16, float16 and float32, not {problem.dtype}"
     if (dim := max(problem.head_dim, problem.head_dim_v)) > _MAX_HEAD_DIM:
         return f"they take head dims up to {_MAX_HEAD_DIM}, not {dim}"
+    kernels = Kernel.FORWARD, Kernel.DKV, Kernel.DQ
+    if terms_of(problem) > 1 and not all(_default(kernel, None, problem) for kernel in kernels):
+        return (
+            f"a head dim of {dim} in float32 at precision {problem.precision} overflows their shared memory"
+        )
     functions = problem.score_function, problem.mask_function, problem.mask_block_shape
     if any(functions) or problem.has_dropout or problem.returns_max_logit:
         return "they take no bias, function, block mask, dropout or max logits"
@@ -37,9 +63,9 @@ def unsupported(problem: Problem) -> str | None:
 
 def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
     q_field, kv_field, heads_field, stages_field = FIELDS[kernel]
-    for field in (q_field, kv_field):
-        if (size := getattr(sizes, field)) % ROWS or size > _MAX_BLOCK:
-            return f"{field}={size} must be a multiple of {ROWS}, up to {_MAX_BLOCK}"
+    for field, multiple in zip((q_field, kv_field), _MULTIPLES[kernel], strict=True):
+        if (size := getattr(sizes, field)) % multiple or size > _MAX_BLOCK:
+            return f"{field}={size} must be a multiple of {multiple}, up to {_MAX_BLOCK}"
     if stages_field and (stages := getattr(sizes, stages_field) or 1) > _MAX_STAGES:
         return f"{stages_field}={stages} must be at most {_MAX_STAGES}"
     plan = Plan.of(kernel, sizes, problem)
@@ -50,6 +76,8 @@ def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) 
         return f"{heads_field}={plan.heads} must be 1 when heads have different masks"
     if plan.warpgroups > (most := 2 if kernel == Kernel.FUSED else 4):
         return f"{blocks}, for {plan.heads} heads a step, need {plan.warpgroups} warpgroups, of {most}"
+    if plan.column_groups > 1 and kernel == Kernel.FUSED:
+        return "the fused kernel takes head dims up to 256"
     if plan.stages < 2 and kernel == Kernel.FORWARD:
         return f"{blocks} need room for {stages_field}=2 or more"
     if (registers := plan.tile_registers + _SCALAR_REGISTERS) > plan.register_limit:
@@ -84,8 +112,9 @@ def resolve_block_sizes(
 ) -> BlockSizes:
     deciding = requested or tuned
     fused = _fusing_pays(problem) if deciding is None else deciding.use_fused_bwd_kernel
-    if requested is None and fused and not _fits_fused_registers(problem):
+    if requested is None and not _fits_fused_registers(problem):
         fused = False
+    fused = fused and bool(_default(Kernel.FUSED, None, problem))
     kernels = [Kernel.FORWARD, Kernel.FUSED] if fused else [Kernel.FORWARD, Kernel.DKV, Kernel.DQ]
     defaults = {kernel: _default(kernel, tuned, problem) for kernel in kernels}
     chosen = defaults if requested is None else _with_requested(requested, defaults, problem)
@@ -130,7 +159,7 @@ def _warn_replaced(reason: str, _: Problem) -> None:
 
 
 def _default(kernel: Kernel, tuned: BlockSizes | None, problem: Problem) -> Fields:
-    """The first that fits, of the tuned sizes and the rules of thumb."""
+    """The first that fits, of the tuned sizes and the rules of thumb. Empty if none does."""
     candidates = [
         dict(zip(map(str, FIELDS[kernel]), shape, strict=False)) for shape in _rules_of_thumb(kernel, problem)
     ]
@@ -140,7 +169,7 @@ def _default(kernel: Kernel, tuned: BlockSizes | None, problem: Problem) -> Fiel
             candidates[0]["block_q_dq"] = ROWS
     blocks = set(FIELDS[kernel][:2])
     complete = (_clamped(kernel, fields, problem) for fields in candidates if blocks <= set(fields))
-    return next(fields for fields in complete if _why_invalid(kernel, fields, problem) is None)
+    return next((fields for fields in complete if _why_invalid(kernel, fields, problem) is None), {})
 
 
 def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
@@ -148,11 +177,11 @@ def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
     narrow = problem.keys_per_query < _NARROW
     if kernel == Kernel.FORWARD:
         first = [(64, 64, 4), (64, 64, 2), (128, 64)] if narrow else [(192, 128), (64, 128, 2), (128, 128)]
-        return [*first, (64, 64, 2), (128, 64), (64, 64)]
+        return [*first, (64, 64, 2), (128, 64), (128, 32), (64, 64), (64, 32)]
     if kernel == Kernel.DQ:
         small = _has_wide_heads(problem) or (narrow and heads_to_pack(problem, 2) > 1)
-        return [*([] if small else [(128, 128), (128, 64)]), (64, 64)]
-    return [*([] if narrow else [(128, 128)]), (64, 128), (64, 64)]
+        return [*([] if small else [(128, 128), (128, 64)]), (64, 64), (64, 32), (64, 16)]
+    return [*([] if narrow else [(128, 128)]), (64, 128), (64, 64), (32, 64), (16, 64)]
 
 
 def _has_wide_heads(problem: Problem) -> bool:
@@ -166,7 +195,7 @@ def _fusing_pays(problem: Problem) -> bool:
 
 def _fits_fused_registers(problem: Problem) -> bool:
     """Whether a warpgroup can sum both dk and dv. If not, the split kernels are faster."""
-    return round_up(problem.head_dim, ROWS) + round_up(problem.head_dim_v, ROWS) <= 256
+    return terms_of(problem) * (padded_dim(problem.head_dim) + padded_dim(problem.head_dim_v)) <= 256
 
 
 def _fields_of(kernel: Kernel, sizes: BlockSizes) -> Fields:
@@ -174,8 +203,10 @@ def _fields_of(kernel: Kernel, sizes: BlockSizes) -> Fields:
 
 
 def _clamped(kernel: Kernel, fields: Fields, problem: Problem) -> Fields:
-    lengths = zip(FIELDS[kernel][:2], (problem.q_len, problem.kv_len), strict=True)
-    return fields | {name: min(fields[name], round_up(length, ROWS)) for name, length in lengths}
+    lengths = zip(FIELDS[kernel][:2], (problem.q_len, problem.kv_len), _MULTIPLES[kernel], strict=True)
+    return fields | {
+        name: min(fields[name], round_up(length, multiple)) for name, length, multiple in lengths
+    }
 
 
 def _why_invalid(kernel: Kernel, fields: Fields, problem: Problem) -> str | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper.plan import ROWS
+from splash_attn.backends.hopper.wgmma import ROWS
 from splash_attn.scoring.scoring import Scoring
 
 LOG2_E = math.log2(math.e)
@@ -24,6 +24,8 @@ HUGE = 1e38
 """Stands in for infinity where two infinities would otherwise be subtracted."""
 _HEADROOM = 8.0
 """A row keeps its old peak until a logit passes it by this much, so that most steps rescale nothing."""
+_COARSE = 2.0**24
+"""From here on, float32's steps are 2 or more."""
 
 
 def across_columns(per_row: jax.Array, width: int) -> jax.Array:
@@ -41,8 +43,16 @@ def exponent_factor(scoring: Scoring) -> float:
     return LOG2_E * scoring.unit
 
 
-def weights_of(scoring: Scoring, scores: jax.Array, shift: jax.Array) -> jax.Array:
-    return jnp.exp2(scores * exponent_factor(scoring) - shift)
+def weights_of(scoring: Scoring, scores: jax.Array, shift: jax.Array, remainder: Any = None) -> jax.Array:
+    """`shift` is in base 2. Beside a `remainder`, which is in base 2, it is the natural logsumexp."""
+    if remainder is None:
+        return jnp.exp2(scores * exponent_factor(scoring) - shift)
+    return jnp.exp2(_below(scoring, scores, shift) * LOG2_E - remainder)
+
+
+def _below(scoring: Scoring, scores: jax.Array, peak: jax.Array) -> jax.Array:
+    """The minimum keeps the product from fusing with the difference, so both passes round a logit alike."""
+    return jnp.minimum(scores * scoring.unit, peak) - peak
 
 
 def times_slope(scoring: Scoring, weights: jax.Array, scores: jax.Array) -> jax.Array:
@@ -51,34 +61,86 @@ def times_slope(scoring: Scoring, weights: jax.Array, scores: jax.Array) -> jax.
 
 
 class RunningSoftmax(NamedTuple):
-    """Each row's peak logit, and its sum of weights, which stays spread over a strip until the end."""
+    """Each row's peak logit in base 2, and its sum of weights, spread over a strip until the end."""
 
     peak: jax.Array
     sums: jax.Array
 
     @classmethod
-    def empty(cls) -> RunningSoftmax:
-        peak = plgpu.layout_cast(jnp.full(ROWS, -HUGE, jnp.float32), PER_ROW)
-        return cls(peak, plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.float32), plgpu.Layout.WGMMA))
+    def empty(cls) -> Any:
+        return cls(
+            _per_row(-HUGE), plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.float32), plgpu.Layout.WGMMA)
+        )
 
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
-        peak = _fold(lax.max, scores).max(axis=1) * exponent_factor(scoring)
+        # A fused multiply-add keeps what rounding the peak dropped, which in a huge one would overflow the
+        # exponential. Such a row takes the next power of two as its factor, and its products are exact.
+        factor, top, width = exponent_factor(scoring), _fold(lax.max, scores).max(axis=1), scores.shape[1]
+        peak = top * _if_coarse(top * factor, _power_of_two(factor), factor)
         peak = jnp.where(peak > self.peak + _HEADROOM, peak, self.peak)
-        shrink = jnp.exp2(self.peak - peak)
-        weights = weights_of(scoring, scores, across_columns(peak, scores.shape[1]))
-        sums = self.sums * across_columns(shrink, STRIP) + _fold(lax.add, weights)
-        return RunningSoftmax(peak, sums), weights, shrink
+        factors = across_columns(_if_coarse(peak, _power_of_two(factor), factor), width)
+        return self._with(
+            peak, jnp.exp2(scores * factors - across_columns(peak, width)), jnp.exp2(self.peak - peak)
+        )
 
-    def finish(self, sink: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """The factor that normalises each row (0 for one that saw nothing), and its natural logsumexp."""
-        peak, total = self.peak, self.sums.sum(axis=1)
+    def _with(
+        self, peak: jax.Array, weights: jax.Array, shrink: jax.Array
+    ) -> tuple[Any, jax.Array, jax.Array]:
+        sums = self.sums * across_columns(shrink, STRIP) + _fold(lax.add, weights)
+        return type(self)(peak, sums), weights, shrink
+
+    def natural_peak(self, scoring: Scoring) -> jax.Array:
+        return self.peak * _if_coarse(
+            self.peak, scoring.unit / _power_of_two(exponent_factor(scoring)), 1 / LOG2_E
+        )
+
+    def finish(self, scoring: Scoring, sink: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The factor that normalises each row (0 for one that saw nothing), its natural logsumexp, and
+        what rounding that lost."""
+        peak, total = self.natural_peak(scoring), self.sums.sum(axis=1)
         shrink: jax.Array | float = 1.0
         if sink is not None:
-            peak = jnp.maximum(peak, sink * LOG2_E)
-            shrink = jnp.exp2(self.peak - peak)
-            total = total * shrink + jnp.exp2(sink * LOG2_E - peak)
-        return jnp.where(total == 0, 0.0, shrink / total), peak / LOG2_E + jnp.log(total)
+            lower, peak = jnp.minimum(peak, sink), jnp.maximum(peak, sink)
+            ratio = jnp.exp2((lower - peak) * LOG2_E)
+            shrink = jnp.where(peak > sink, 1.0, ratio)
+            total = total * shrink + jnp.where(peak > sink, ratio, 1.0)
+        logsumexp = peak + jnp.log(total)
+        remainder = jnp.where(total == 0, 0.0, (peak - logsumexp) + jnp.log(total))
+        return jnp.where(total == 0, 0.0, shrink / total), logsumexp, remainder
+
+
+class ExactSoftmax(RunningSoftmax):
+    """The peak is a natural logit, rounded as in plain attention, for three more instructions a pair."""
+
+    def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+        peak = jnp.maximum(self.peak, _fold(lax.max, scores).max(axis=1) * scoring.unit)
+        weights = jnp.exp2(_below(scoring, scores, across_columns(peak, scores.shape[1])) * LOG2_E)
+        return self._with(peak, weights, jnp.exp2((self.peak - peak) * LOG2_E))
+
+    def natural_peak(self, scoring: Scoring) -> jax.Array:
+        return self.peak
+
+
+def diagonal(square: jax.Array) -> jax.Array:
+    rows, columns = (
+        plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
+    )
+    distance = lax.optimization_barrier(rows - columns)
+    chosen = lax.concatenate([distance == left for left in range(0, ROWS, STRIP)], 1)
+    return _fold(lax.add, jnp.where(chosen, square, 0.0)).sum(axis=1)
+
+
+def _per_row(value: float) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(ROWS, value, jnp.float32), PER_ROW)
+
+
+def _if_coarse(logits: jax.Array, coarse: float, otherwise: float) -> jax.Array:
+    return jnp.where(abs(logits) > _COARSE, _per_row(coarse), _per_row(otherwise))
+
+
+def _power_of_two(least: float) -> float:
+    return 2.0 ** math.ceil(math.log2(least))
 
 
 def _fold(combine: Callable[[jax.Array, jax.Array], jax.Array], tile: jax.Array) -> jax.Array:

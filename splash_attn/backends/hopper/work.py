@@ -16,13 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper import ptx
-from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ref, Ring
+from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ring, Source, copies, copies_per_slot
 from splash_attn.backends.hopper.plan import Plan
-from splash_attn.support.axes import Array, array_module
+from splash_attn.backends.hopper.smem import Ref
+from splash_attn.masks.pattern import Array, array_module
 
-MULTIPROCESSORS = 132
 _COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True,
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
     lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -55,9 +54,10 @@ class Order:
     last_row_first: bool
 
     @classmethod
-    def of(cls, plan: Plan, shape: tuple[int, int, int], streamed_bytes: int, parts: int = 1) -> Order:
+    def of(cls, plan: Plan, shape: tuple[int, int, int], streamed_bytes: int) -> Order:
         """`shape` is (batch, query heads, rows of tiles), and `streamed_bytes` is for one item's heads."""
         batch, q_heads, rows = shape
+        parts = plan.parts * (plan.column_groups if plan.holds_keys else 1)
         lanes = batch * q_heads // plan.heads * parts
         most = min(max(_CACHED_BYTES * parts // streamed_bytes, 1), lanes)
         section = max(size for size in range(1, most + 1) if lanes % size == 0)
@@ -74,30 +74,32 @@ class Order:
         batch, head_block = divide(rest, self.head_blocks)
         return Item(batch, head_block * self.heads, self.rows - 1 - row if self.last_row_first else row, part)
 
-    def timetable(self, steps: Array) -> Array | None:
-        """The items' numbers, with any that would hold up the end moved earlier. None if that is no help.
+    def costs(self, steps: Array) -> Array:
+        """Each item's time, in steps. `steps` is `[batch or 1, heads or 1, rows]`, taken first to last."""
+        xp, shape = array_module(steps), (self.batch, self.head_blocks, self.heads, self.rows)
+        costs = xp.broadcast_to(steps, (self.batch, self.head_blocks * self.heads, self.rows)).reshape(shape)
+        costs = xp.repeat(costs.sum(2).astype(np.float32) / self.parts, self.parts, axis=1)
+        return costs.reshape(-1, self.section, self.rows).swapaxes(1, 2).ravel() + 1
 
-        `steps` is `[batch or 1, heads or 1, rows]`, for rows taken first to last and in one part.
-        """
-        if self.count <= MULTIPROCESSORS:
+    def timetable(self, steps: Array, blocks: int) -> Array | None:
+        """The items' numbers, with any that would hold up the end moved earlier. None if that is no help."""
+        if self.count <= blocks:
             return None
-        xp = array_module(steps)
-        costs = xp.broadcast_to(steps, (self.batch, self.head_blocks * self.heads, self.rows)).astype(
-            np.float32
-        )
-        costs = costs.reshape(-1, self.section, self.heads, self.rows).sum(2).swapaxes(1, 2).ravel() + 1
-        finished = xp.cumsum(costs) / MULTIPROCESSORS
-        starts, latest = finished - costs / MULTIPROCESSORS, finished[-1] - _MARGIN * costs
+        xp, costs = array_module(steps), self.costs(steps)
+        # XLA cannot compile `jnp.cumsum` of every size for a GPU, under JAX 0.12.1.
+        finished = (np.cumsum(costs) if xp is np else lax.associative_scan(jnp.add, costs)) / blocks
+        starts, latest = finished - costs / blocks, finished[-1] - _MARGIN * costs
         numbers = xp.argsort(xp.minimum(starts, latest), stable=True).astype(np.int32)
-        return None if xp is np and time_to_finish(costs[numbers]) >= time_to_finish(costs) else numbers
+        helps = xp is not np or time_to_finish(costs[numbers], blocks) < time_to_finish(costs, blocks)
+        return numbers if helps else None
 
 
-def time_to_finish(costs: Array) -> float:
+def time_to_finish(costs: Array, blocks: int) -> float:
     """When each item goes, in turn, to the first block that is free."""
-    blocks = [0.0] * MULTIPROCESSORS
+    busy_until = [0.0] * blocks
     for cost in costs.tolist():
-        heapq.heapreplace(blocks, blocks[0] + cost)
-    return max(blocks)
+        heapq.heapreplace(busy_until, busy_until[0] + cost)
+    return max(busy_until)
 
 
 def divide(number: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
@@ -113,7 +115,7 @@ class Queue(NamedTuple):
 
     def produce[C](self, launch: Launch, load: Callable[[Item, Callable[..., None], C], C], carry: C) -> None:
         """Calls `load(item, begin, carry)` for each item that this block wins. `load` first passes
-        `begin` the resident tiles: for each buffer, one source or a list with one for each warpgroup."""
+        `begin` the sources of the resident tiles."""
         order, ring = launch.order, self.ring
 
         def announce(slot: jax.Array, ticket: jax.Array) -> None:
@@ -124,14 +126,13 @@ class Queue(NamedTuple):
             ticket, slot, carry = state
             number = ticket if launch.timetable is None else launch.timetable[ticket]
 
-            def begin(*sources: Any) -> None:
-                copies = _pair_up(sources, ring.at(slot))
+            def begin(*sources: Source) -> None:
                 if ring.slots == 1 and not launch.plan.interpret:  # The slot frees late: fetch as far as L2.
-                    for source, _ in copies:
-                        plgpu.async_prefetch(source)
+                    for source, buffer in zip(sources, ring.at(slot), strict=True):
+                        for window, _ in copies(source, buffer):
+                            plgpu.async_prefetch(window)
                 announce(slot, number)
-                for source, buffer in copies:
-                    plgpu.copy_gmem_to_smem(source, buffer, ring.full.at[slot])
+                ring.fill(slot, sources)
 
             carry = load(order.item(number), begin, carry)
             return launch.ticket_after(ticket), ring.after(slot), carry
@@ -139,7 +140,7 @@ class Queue(NamedTuple):
         state = (lax.axis_index("block"), FIRST_SLOT, carry)
         ticket, slot, _ = lax.while_loop(lambda state: state[0] < order.count, load_item, state)
         announce(slot, ticket)
-        for _ in range(resident_copies(launch.plan)):
+        for _ in range(copies_per_slot(ring.buffers)):
             ring.publish(slot)
 
     def consume[C](self, order: Order, run: Callable[[Item, jax.Array, C], C], carry: C) -> None:
@@ -159,16 +160,10 @@ class Queue(NamedTuple):
         lax.while_loop(lambda state: state[0] < order.count, run_item, (receive(0), FIRST_SLOT, carry))
 
 
-def resident_copies(plan: Plan) -> int:
-    return len(plan.buffers()["resident"]) * (1 if plan.holds_keys else plan.warpgroups)
-
-
 def make_queue(plan: Plan) -> Queue:
     """The queue's scratch types."""
     buffers, readers = plan.buffers(), plan.warpgroups + plan.has_dq_warpgroup
-    return Queue(
-        Ring.of(buffers["resident"], writers=resident_copies(plan), readers=readers), buffers["tickets"]
-    )
+    return Queue(Ring.of(buffers["resident"], readers=readers), buffers["tickets"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,7 +194,7 @@ def run_kernel(
 
     A result given as an array starts with that array's values, and one given as a type starts undefined.
     """
-    blocks = min(order.count, 1 if plan.interpret else MULTIPROCESSORS)
+    blocks = min(order.count, 1 if plan.interpret else plan.multiprocessors)
     competes = order.count > blocks and not plan.interpret
     tables = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (operands, timetable))
     is_new = [isinstance(result, jax.ShapeDtypeStruct) for result in results]
@@ -223,7 +218,7 @@ def run_kernel(
         thread_name="warpgroup",
         kernel_name=f"splash_{plan.kernel}",
         interpret=plgpu.InterpretGPUParams() if plan.interpret is True else plan.interpret or None,
-        compiler_params=_COMPILER_PARAMS,
+        compiler_params=dataclasses.replace(_COMPILER_PARAMS, approx_math=not plan.is_exact),
     )
 
     @pl.run_state  # Unlike `jax.new_ref`, this leaves no effect for the caller's primitives to handle.
@@ -235,13 +230,3 @@ def run_kernel(
 
     initial = [jnp.zeros_like(result) if new else result for result, new in zip(results, is_new, strict=True)]
     return update((jnp.zeros(1, jnp.int32) if competes else None, initial))[1]
-
-
-def _pair_up(sources: Sequence[Any], buffers: Sequence[Ref]) -> list[tuple[Ref, Ref]]:
-    copies = []
-    for source, buffer in zip(sources, buffers, strict=True):
-        if isinstance(source, list):
-            copies += [(part, buffer.at[number]) for number, part in enumerate(source)]
-        else:
-            copies.append((source, buffer))
-    return copies

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn import masks
-from splash_attn.backends import hopper
+from splash_attn.backends import hopper, padding
 from splash_attn.core.backend import Problem, Settings
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
+from splash_attn.dispatch import defaults
+from splash_attn.masks.pattern import Band, KeyIntervals, Lengths, Pattern, SegmentIds
 from tests import helpers
 
 OPEN, CAUSAL = Band(), Band(high=0)
@@ -30,25 +31,39 @@ class Case:
 
     def settings(self, inputs, fused, interpret=False):
         problem = Problem.of(inputs)
-        sizes = self.sizes
-        if sizes is None:
-            default = hopper.resolve_block_sizes(None, None, problem, "h100")
-            sizes = BlockSizes(default.block_q, default.block_kv, heads_per_step=default.heads_per_step)
+        tuned = defaults.nearest("h100", problem)
+        sizes = self.sizes or hopper.resolve_block_sizes(None, tuned, problem, "h100")
         sizes = dataclasses.replace(sizes, use_fused_bwd_kernel=fused)
-        sizes = hopper.resolve_block_sizes(sizes, None, problem, "h100")
-        return Settings(sizes, "h100", interpret)
+        return Settings(hopper.resolve_block_sizes(sizes, tuned, problem, "h100"), "h100", interpret)
 
     def check(self, fused, interpret=False):
         inputs = self.inputs()
-        settings = self.settings(inputs, fused, interpret)
         cotangents = helpers.random_cotangents(inputs, logsumexp=True)
-        outputs, gradients = jax.jit(both_passes, static_argnums=2)(inputs, cotangents, settings)
-        helpers.assert_passes_accurate(inputs, outputs, cotangents, gradients)
+        run = jax.jit(both_passes, static_argnums=2)
+        outputs, gradients = run(
+            *with_nan_padding(inputs, cotangents), self.settings(inputs, fused, interpret)
+        )
+        helpers.assert_passes_accurate(
+            inputs, outputs, padding.blank_cotangents(inputs, cotangents), gradients
+        )
 
 
 def both_passes(inputs, cotangents, settings):
     outputs = hopper.forward(inputs, settings)
     return outputs, hopper.backward(inputs, outputs, cotangents, settings)
+
+
+def with_nan_padding(inputs, cotangents):
+    def poison(array, lengths):
+        if lengths is None:
+            return array
+        is_padding = np.arange(array.shape[2]) >= np.asarray(lengths)[..., None]
+        poisoned = np.where(np.expand_dims(is_padding, tuple(range(3, array.ndim))), np.nan, array)
+        return poisoned.astype(array.dtype)
+
+    q, kv = inputs.pattern.lengths or Lengths()
+    inputs = inputs._replace(q=poison(inputs.q, q), k=poison(inputs.k, kv), v=poison(inputs.v, kv))
+    return inputs, jax.tree.map(lambda array: poison(array, q), cotangents)
 
 
 def band(q_len, kv_len=None, band=OPEN):
@@ -63,7 +78,12 @@ def documents(length, batch=2):
     return Pattern(length, length, CAUSAL, segments=SegmentIds(ids.at[..., 5:70].set(-7), ids))
 
 
-def lengths(q_len, kv_len):
+def padded(pattern, q=None, kv=None):
+    lengths = Lengths(*(x and jnp.array(x, jnp.int32)[:, None] for x in (q, kv)))
+    return lambda: dataclasses.replace(pattern(), lengths=lengths)
+
+
+def intervals(q_len, kv_len):
     stop = jnp.broadcast_to(jnp.array([kv_len // 3, 0], jnp.int32)[:, None, None], (2, 1, q_len))
     return Pattern(q_len, kv_len, intervals=KeyIntervals(jnp.full_like(stop, 3), stop))
 
@@ -95,7 +115,7 @@ CASES = {
         band(700, band=CAUSAL), {"head_dim": 40}, sizes((192, 128), (128, 128), (192, 64))
     ),
     "documents": Case(lambda: documents(333), {**GROUPED, "batch": 2, "head_dim": 96}),
-    "lengths": Case(lambda: lengths(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
+    "intervals": Case(lambda: intervals(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
     "mask-for-each-head": Case(lambda: masks.to_pattern(scattered(4, 300, 390)), GROUPED),
     "traced-mask": Case(lambda: Pattern(300, 390, dense=jnp.asarray(scattered(1, 300, 390))[None])),
     "latent": Case(band(330, band=CAUSAL), {"head_dim": 192, "head_dim_v": 128}),
@@ -104,12 +124,37 @@ CASES = {
     "capped": Case(band(260, band=CAUSAL), {"head_dim": 128, "dtype": jnp.float16}, soft_cap=30.0),
     "negative-scale": Case(band(130, band=CAUSAL), scale=-0.1),
     "decode": Case(band(3, 1100, Band(high=1097)), {**GROUPED, "sinks": True}),
-    "split-keys": Case(lambda: lengths(70, 2100), {"batch": 2, "q_heads": 1}),
+    "split-keys": Case(lambda: intervals(70, 2100), {"batch": 2, "q_heads": 1}),
+    "padded": Case(
+        padded(band(300, 333), q=[300, 0, 65, 128], kv=[129, 333, 0, 256]),
+        {**GROUPED, "batch": 4, "head_dim": 88, "sinks": True},
+    ),
+    "padded-causal": Case(padded(band(400, band=CAUSAL), kv=[1, 391]), {"batch": 2, "head_dim": 256}),
+    "padded-documents": Case(padded(lambda: documents(333), q=[100, 301], kv=[100, 301]), {"batch": 2}),
+    "padded-decode": Case(padded(band(1, 2100), kv=[2099, 7, 0]), {"batch": 3, "q_heads": 7, "kv_heads": 1}),
+    "few-keys": Case(band(1000, 77), {"head_dim": 24, "head_dim_v": 136}),
+    "odd-head-dim": Case(band(150, band=CAUSAL), {"head_dim": 37, "head_dim_v": 3}),
+    "odd-group": Case(band(300, band=CAUSAL), {"q_heads": 7, "kv_heads": 1}),
+    "narrow-tiles": Case(band(333, band=Band(-150, 20)), GROUPED, sizes((128, 176), (48, 128), (64, 80))),
+    "widest": Case(band(200, band=CAUSAL), {**GROUPED, "head_dim": 512, "sinks": True}),
+    "uneven-wide": Case(padded(band(150), q=[99], kv=[131]), {"head_dim": 320, "head_dim_v": 264}),
+    "wide-keys": Case(band(130), {"head_dim": 384, "head_dim_v": 64}, soft_cap=5.0),
+    "float32": Case(band(330, band=CAUSAL), {**GROUPED, "dtype": jnp.float32, "sinks": True}),
+    "float32-capped": Case(
+        padded(band(200, 260), q=[150], kv=[201]), {"dtype": jnp.float32, "head_dim": 128}, soft_cap=3.0
+    ),
+    "float32-decode": Case(band(2, 1100), {**GROUPED, "dtype": jnp.float32, "head_dim": 40}),
 }
 LARGE_CASES = {
     "many-items": Case(band(2048, band=CAUSAL), {"batch": 2, "q_heads": 12, "kv_heads": 3, "head_dim": 128}),
     "many-documents": Case(lambda: documents(1999, 3), {"batch": 3, "q_heads": 8, "kv_heads": 4}),
     "many-wide-items": Case(band(1100, band=Band(-500, 0)), {"q_heads": 16, "head_dim": 256}, soft_cap=50.0),
     "many-latent-items": Case(band(1100, band=CAUSAL), {"q_heads": 20, "head_dim": 192, "head_dim_v": 128}),
+    "many-padded": Case(
+        padded(band(600), q=list(range(20, 600, 50)), kv=list(range(599, 0, -50))),
+        {"batch": 12, "q_heads": 8},
+    ),
+    "many-widest-items": Case(band(1100, band=CAUSAL), {"q_heads": 10, "kv_heads": 5, "head_dim": 512}),
+    "many-float32-items": Case(band(4000), {"q_heads": 6, "dtype": jnp.float32}),
 }
 """More items than multiprocessors, so that blocks compete for them."""

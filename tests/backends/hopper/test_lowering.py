@@ -1,5 +1,7 @@
 """The kernels lower for CUDA without a GPU, and their programs have the shape that their speed rests on."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 import splash_attn
 from splash_attn.backends import hopper
-from splash_attn.backends.hopper import few_queries
+from splash_attn.backends.hopper import split_kv
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import weight_gain
 from splash_attn.core.backend import Kernel, Problem
@@ -18,9 +20,10 @@ FUSED = ("full", "four-warpgroups", "documents", "mask-for-each-head", "wide-cap
 SPLIT = ("one-token", "window-packed-heads", "three-warpgroups", "traced-mask", "latent", "split-keys")
 
 
-def traced(name, fused):
-    inputs = CASES[name].inputs()
-    settings = CASES[name].settings(inputs, fused)
+def traced(name, fused, **changes):
+    case = dataclasses.replace(CASES[name], **changes)
+    inputs = case.inputs()
+    settings = case.settings(inputs, fused)
     return jax.jit(both_passes, static_argnums=2).trace(inputs, helpers.random_cotangents(inputs), settings)
 
 
@@ -67,7 +70,7 @@ def test_competing_blocks_lower_through_the_entry_point_with_no_padding_and_no_e
 @pytest.mark.parametrize("fused", [False, True])
 def test_full_tiles_run_no_mask_code(fused):
     def is_mask(equation):
-        return any(getattr(x.aval, "ndim", 0) == 2 and x.aval.dtype == bool for x in equation.outvars)
+        return equation.primitive.name == "select_n" and equation.outvars[0].aval.shape == (64, 128)
 
     def is_choice_of_mask(equation):
         if equation.primitive.name != "cond":
@@ -79,7 +82,8 @@ def test_full_tiles_run_no_mask_code(fused):
         return equation.primitive.name == "mpmd_map"
 
     def kernels(name):
-        found = [x for x in equations(traced(name, fused).jaxpr, lambda x: not is_kernel(x)) if is_kernel(x)]
+        trace = traced(name, fused, sizes=splash_attn.BlockSizes.get_default(), shape={"batch": 2})
+        found = [x for x in equations(trace.jaxpr, lambda x: not is_kernel(x)) if is_kernel(x)]
         assert len(found) == (2 if fused else 3)
         return [jaxpr for x in found for jaxpr in jax.extend.core.jaxprs_in_params(x.params)]
 
@@ -93,9 +97,11 @@ def test_full_tiles_run_no_mask_code(fused):
 def test_few_queries_split_the_keys_across_the_chip():
     problem = Problem(1, 4, 32768, 8, 8, 128, 128, "bfloat16", 32768)
     plan = Plan.of(Kernel.FORWARD, hopper.resolve_block_sizes(None, None, problem, "h100"), problem)
-    assert 120 < few_queries.count_parts(problem, plan) * problem.q_heads <= 132
+    assert 120 < split_kv.count_parts(problem, plan) * problem.q_heads <= 132
 
 
 def test_a_small_weight_keeps_float16s_precision_in_the_backward_pass():
-    weights = np.geomspace(2e-9, 1.5, 1000) * weight_gain("bfloat16")
+    problem = Problem(1, 128, 128, 1, 1, 64, 64, "bfloat16", 128)
+    plan = Plan.of(Kernel.DKV, splash_attn.BlockSizes.get_default(), problem)
+    weights = np.geomspace(2e-9, 1.5, 1000) * weight_gain(plan)
     np.testing.assert_allclose(weights.astype(np.float16), weights, rtol=2**-11)

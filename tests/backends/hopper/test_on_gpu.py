@@ -1,5 +1,6 @@
 """The kernels on a Hopper GPU."""
 
+import dataclasses
 import functools
 
 import jax
@@ -26,6 +27,8 @@ def test_a_thousand_repeats_neither_hang_nor_drift(fused):
     inputs = case.inputs()
     arguments = inputs, helpers.random_cotangents(inputs)
     settings = case.settings(inputs, fused)
+    whole_groups = dataclasses.replace(settings.block_sizes, heads_per_step_bwd=2 if fused else None)
+    settings = dataclasses.replace(settings, block_sizes=whole_groups)
     run = jax.jit(lambda *arguments: jax.tree.leaves(both_passes(*arguments, settings)))
     first = run(*arguments)
 

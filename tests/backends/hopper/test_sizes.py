@@ -47,7 +47,7 @@ def test_sizes_that_fit_are_kept_and_clamped():
     sizes = resolve(BlockSizes(192, 64, block_q_dkv=64, block_kv_dkv=64, pipeline_stages=3))
     assert (sizes.block_q, sizes.block_kv, sizes.block_kv_dkv, sizes.pipeline_stages) == (192, 64, 64, 3)
     short = resolve(BlockSizes(512, 512), dataclasses.replace(LLAMA, q_len=100, kv_len=5))
-    assert (short.block_q, short.block_kv) == (128, 64)
+    assert (short.block_q, short.block_kv) == (128, 16)
 
 
 def test_sizes_for_a_tpu_are_replaced_with_one_warning():
@@ -74,8 +74,11 @@ def test_other_sizes_are_refused_with_a_fix(sizes, message):
 
 def test_unsupported_names_the_cause():
     assert hopper.unsupported(LLAMA) is None
-    assert "float32" in hopper.unsupported(dataclasses.replace(LLAMA, dtype="float32"))
-    assert "320" in hopper.unsupported(dataclasses.replace(LLAMA, head_dim_v=320))
+    assert "float64" in hopper.unsupported(dataclasses.replace(LLAMA, dtype="float64"))
+    assert "520" in hopper.unsupported(dataclasses.replace(LLAMA, head_dim_v=520))
+    wide = dataclasses.replace(LLAMA, head_dim=256, head_dim_v=256, dtype="float32")
+    assert "precision HIGHEST" in hopper.unsupported(wide)
+    assert hopper.unsupported(dataclasses.replace(wide, precision="DEFAULT")) is None
 
 
 @pytest.mark.parametrize("order", [Order(3, 5, 2, 7, 2, 6, True), Order(1, 7, 1, 33, 1, 1, False)])
@@ -90,7 +93,7 @@ def test_every_item_has_one_ticket(order):
 def test_the_timetable_is_a_permutation_that_shortens_the_tail():
     order, steps = Order(2, 8, 4, 64, 1, 1, False), np.arange(128, 0, -2, dtype=np.int32)[None, None]
     costs = steps[0, 0, np.asarray(order.item(jnp.arange(order.count)).row)]
-    for timetable in (order.timetable(steps), np.asarray(order.timetable(jnp.asarray(steps)))):
+    for timetable in (order.timetable(steps, 132), np.asarray(order.timetable(jnp.asarray(steps), 132))):
         assert sorted(timetable) == list(range(order.count))
-        assert time_to_finish(costs[timetable]) < 0.95 * time_to_finish(costs)
-    assert order.timetable(np.ones_like(steps)) is None
+        assert time_to_finish(costs[timetable], 132) < 0.95 * time_to_finish(costs, 132)
+    assert order.timetable(np.ones_like(steps), 132) is None

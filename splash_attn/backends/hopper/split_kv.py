@@ -1,0 +1,69 @@
+"""Few queries against many keys, as in decoding: too few rows of tiles to fill the card.
+
+A GQA group's queries are then packed into one tile. And, as in Flash-Decoding, the keys are split among
+the SMs, and the parts merged by their logsumexps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.backends.hopper.forward import attend
+from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.core.backend import Inputs, Outputs, Problem
+from splash_attn.core.softmax import merge
+from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, array_module
+from splash_attn.masks.tiles import round_up, tile_count
+
+_FEWEST_STEPS = 4  # In a part. Any fewer, and starting it costs more than it saves.
+
+
+def attend_on_every_sm(inputs: Inputs, plan: Plan) -> Outputs:
+    packed, packs = inputs, _can_pack(Problem.of(inputs))
+    if packs:
+        packed = _pack_groups(inputs)
+        block_q = min(round_up(packed.pattern.q_len, ROWS), plan.row_blocks * ROWS)
+        plan = dataclasses.replace(plan, heads=1, block_q=block_q)
+    parts, rows = count_parts(Problem.of(packed), plan), inputs.q.shape[:3]
+    if parts == 1 and not (packs and inputs.scoring.sinks is not None):  # The kernel takes one sink a tile.
+        return jax.tree.map(lambda x: x.reshape(*rows, *x.shape[3:]), attend(packed, plan, heads_first=packs))
+    packed = packed._replace(scoring=packed.scoring.for_further_keys())
+    found = attend(packed, plan.in_parts(parts), heads_first=packs)
+    merged = merge(jax.tree.map(lambda x: x.reshape(parts, *rows, *x.shape[3:]), found), inputs.scoring)
+    return merged._replace(out=merged.out.astype(inputs.q.dtype))
+
+
+def count_parts(problem: Problem, plan: Plan) -> int:
+    items = problem.batch * problem.q_heads // plan.heads * tile_count(problem.q_len, plan.block_q)
+    return max(
+        min(plan.multiprocessors // items, problem.keys_per_query // (_FEWEST_STEPS * plan.block_kv)), 1
+    )
+
+
+def _can_pack(problem: Problem) -> bool:
+    same_keys = problem.group > 1 and not problem.mask_varies_by_head and not problem.has_stored_tiles
+    return same_keys and problem.q_len <= ROWS // 2
+
+
+def _pack_groups(inputs: Inputs) -> Inputs:
+    """Each group's heads become one head with that many times the queries."""
+    batch, q_heads, q_len, dim = inputs.q.shape
+    pattern, group = inputs.pattern, q_heads // inputs.k.shape[1]
+    q_lengths, kv_lengths = pattern.lengths or Lengths()
+    by_query = dataclasses.replace(pattern, lengths=None if q_lengths is None else Lengths(q=q_lengths))
+    intervals = None
+    if by_query.has_intervals or not pattern.band.within(q_len, pattern.kv_len).is_open:
+        intervals = KeyIntervals(
+            *(array_module(bound).tile(bound, group) for bound in by_query.visible_keys())
+        )
+    pattern = Pattern(
+        group * q_len,
+        pattern.kv_len,
+        intervals=intervals,
+        segments=pattern.segments and pattern.segments._replace(q=jnp.tile(pattern.segments.q, group)),
+        lengths=None if kv_lengths is None else Lengths(kv=kv_lengths),
+    )
+    return inputs._replace(q=inputs.q.reshape(batch, -1, group * q_len, dim), pattern=pattern)
