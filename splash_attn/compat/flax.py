@@ -11,9 +11,17 @@ import numpy as np
 
 from splash_attn.api import arguments
 from splash_attn.api.dot_product import dot_product_attention
+from splash_attn.api.scoring_arguments import BroadcastKey
 from splash_attn.masks.base import is_mask
+from splash_attn.masks.block_mask import BlockMask
+from splash_attn.masks.pattern import KeyIntervals
+from splash_attn.pair_functions.tracing import reads_query_position
+from splash_attn.support.modes import entry_point
+
+_FROM_CACHE = "cache"
 
 
+@entry_point
 def flax_attention_fn(
     query: jax.Array,
     key: jax.Array,
@@ -32,17 +40,15 @@ def flax_attention_fn(
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
     **options: Any,
-) -> jax.Array:
+) -> Any:
     """Pass as `attention_fn` to `nnx.MultiHeadAttention` or `linen.MultiHeadDotProductAttention`.
 
-    Arrays are `[batch..., seq, heads, dim]`. As in Flax, any mask entry but 0 attends. `precision` has no
-    effect: products keep the inputs' precision, and sums are float32. Bind further `options` of
-    `dot_product_attention` with `functools.partial`.
+    Arrays are `[batch..., seq, heads, dim]`. As in Flax, any mask entry but 0 attends. Bind further `options`
+    of `dot_product_attention` with `functools.partial`.
+
+    When Flax decodes, it passes one query, its whole cache, and a mask of the slots written so far. With
+    `is_causal`, a window or `query_offset="cache"`, the query then stands at the last of those slots.
     """
-    if dropout_rate > 0 and not deterministic:
-        raise NotImplementedError(
-            f"dropout_rate={dropout_rate}: attention dropout is not supported. Set it to 0."
-        )
     if module is not None:
         raise NotImplementedError("sow_weights: the attention weights are never formed. Leave it False.")
     if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
@@ -51,19 +57,56 @@ def flax_attention_fn(
         raise NotImplementedError("input_positions: apply RoPE in a function that then calls this one.")
 
     dtype = jnp.result_type(query, key, value, float) if dtype is None else dtype
-    if mask is not None and not is_mask(mask):
-        mask = arguments.mask_array(mask).astype(bool)
     batch = query.shape[:-3]
     q, k, v = (_merge_batch(jnp.asarray(x, dtype), batch) for x in (query, key, value))
-    bias, mask = (x if x is None or is_mask(x) else _merge_batch(x, batch) for x in (bias, mask))
-    out = dot_product_attention(q, k, v, bias, mask, is_causal=is_causal, **options)
-    return out.reshape(*batch, *out.shape[1:]) if len(batch) > 1 else out
+    bias, mask = _merge_batch(bias, batch), _merged_mask(mask, batch)
+    options["query_offset"] = _query_offset(q, k, mask, is_causal, options)
+    if not deterministic:
+        rng = BroadcastKey(dropout_rng) if broadcast_dropout else dropout_rng
+        options |= {"dropout_rate": dropout_rate, "dropout_rng": rng}
+    results = dot_product_attention(q, k, v, bias, mask, is_causal=is_causal, precision=precision, **options)
+    return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results) if len(batch) > 1 else results
 
 
-def _merge_batch(array: Any, batch: tuple[int, ...]) -> Any:
+def _query_offset(q: jax.Array, k: jax.Array, mask: Any, is_causal: Any, options: dict[str, Any]) -> Any:
+    given = options.get("query_offset")
+    if given is not None and not (isinstance(given, str) and given == _FROM_CACHE):
+        return given
+    if q.shape[-3] != 1 or k.shape[-3] == 1 or not isinstance(mask, jax.Array | np.ndarray):
+        return 0
+    if given is None and not is_causal and options.get("local_window_size") is None:
+        # It may as well be cross-attention from one query.
+        for name in ("score_mod", "mask_mod"):
+            if options.get(name) is not None and reads_query_position(name, options[name]):
+                raise ValueError(
+                    f"{name} reads the position of a single query, which Flax does not pass on. Bind "
+                    f'query_offset="{_FROM_CACHE}" if this is a decoding step, or else the position itself.'
+                )
+        return 0
+    if options.get("query_seq_lengths") is not None:
+        raise ValueError(
+            "query_seq_lengths cannot tell which step of decoding this is. Leave it unbound to decode."
+        )
+    slots = jnp.where(mask[(None,) * (4 - mask.ndim)], jnp.arange(k.shape[-3], dtype=jnp.int32), 0)
+    return slots.max(axis=(1, 2, 3))
+
+
+def _merged_mask(mask: Any, batch: tuple[int, ...]) -> Any:
+    if mask is None or is_mask(mask):
+        return mask
+    if isinstance(mask, BlockMask):
+        return BlockMask(_merge_batch(mask.indices, batch), mask.block_shape)
+    if isinstance(mask, KeyIntervals):
+        return KeyIntervals(*(_merge_batch(bound, batch, own_axes=2) for bound in mask))
+    if type(mask).__name__ == "SegmentIds":
+        return type(mask)(*(_merge_batch(ids, batch, own_axes=1) for ids in (mask.q, mask.kv)))
+    return _merge_batch(arguments.mask_array(mask).astype(bool), batch)
+
+
+def _merge_batch(array: Any, batch: tuple[int, ...], own_axes: int = 3) -> Any:
     """Joins several batch axes into one. An array that is the same for the whole batch stays small."""
-    if len(batch) < 2 or np.ndim(array) <= 3:
+    if len(batch) < 2 or np.ndim(array) <= own_axes:
         return array
-    if math.prod(array.shape[:-3]) > 1:
-        array = jnp.broadcast_to(array, (*batch, *array.shape[-3:]))
-    return array.reshape(-1, *array.shape[-3:])
+    if math.prod(array.shape[:-own_axes]) != 1:
+        array = jnp.broadcast_to(array, (*batch, *array.shape[-own_axes:]))
+    return array.reshape(-1, *array.shape[-own_axes:])

@@ -134,6 +134,12 @@ class Tracing:
         return Term(values, kind, is_position and kind in (TermKind.QUERY, TermKind.KEY))
 
 
+def reads_query_position(name: str, function: Any) -> bool:
+    """For a `score_mod` or a `mask_mod`, as `name` says."""
+    leading = [Node(jax.core.ShapedArray((), jnp.float32), Source.SCORE)] if name == "score_mod" else []
+    return Source.QUERY in Tracing(Coordinates(1, 1, 1, 1)).trace(name, function, *leading).sources
+
+
 def stored(values: jax.Array, kind: TermKind, float_dtype: Any) -> jax.Array:
     """In the dtype that `Term` asks for."""
     if not jnp.issubdtype(values.dtype, jnp.floating):
