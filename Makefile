@@ -2,8 +2,10 @@
 BIN := .venv/bin
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 API_TESTS := tests/api tests/cases tests/compat tests/core tests/masks
+JAX_TARGETS := test-oldest-jax test-newest-jax
+MAXTEXT_TARGETS := test-maxtext-0.2.5 test-maxtext-0.2.7
 
-.PHONY: demo test test-slow test-jax-versions test-oldest-jax test-newest-jax lint format dev clean
+.PHONY: demo test test-slow test-jax-versions $(JAX_TARGETS) test-maxtext $(MAXTEXT_TARGETS) lint format dev clean
 
 demo:
 	@bash scripts/setup.sh demo
@@ -15,11 +17,17 @@ test: lint
 test-slow: dev
 	$(BIN)/pytest $(PARALLEL) -m slow
 
-test-jax-versions: test-oldest-jax test-newest-jax
+test-jax-versions: $(JAX_TARGETS)
 
-test-oldest-jax test-newest-jax: test-%:
+$(JAX_TARGETS): test-%:
 	@bash scripts/setup.sh $*
 	.venv-$*/bin/pytest $(PARALLEL) $(API_TESTS)
+
+test-maxtext: $(MAXTEXT_TARGETS)
+
+$(MAXTEXT_TARGETS): test-%:
+	@bash scripts/setup.sh $*
+	.venv-$*/bin/pytest $(PARALLEL) --disable-warnings tests/integration
 
 lint: dev
 	$(BIN)/ruff check .

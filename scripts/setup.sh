@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs the environment of a make target.
-# Usage: scripts/setup.sh [demo|dev|oldest-jax|newest-jax]      PYTHON chooses the interpreter.
+# Usage: scripts/setup.sh [demo|dev|oldest-jax|newest-jax|maxtext-0.2.5|maxtext-0.2.7]      PYTHON chooses the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 name=${1:-demo}
+maxtext_imports=tests/integration/requirements.txt
 known_good=(--constraint constraints.txt)
 
 use_venv() {
@@ -20,7 +21,7 @@ pip_install() {
 install() {
   local wanted stamp
   stamp=$venv/installed-$(cksum <<<"$*" | cut -d' ' -f1)
-  wanted=$(cat pyproject.toml constraints.txt | cksum)
+  wanted=$(cat pyproject.toml constraints.txt "$maxtext_imports" | cksum)
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Installing into $venv/: $*"
     pip_install "$@" || return # `set -e` does not hold under try_install's `if`.
@@ -34,6 +35,14 @@ try_install() {
   if ! install "${@:3}" "${known_good[@]}" --retries 1 >"$log" 2>&1; then
     echo "$1 could not be installed (see $log), so $2."
   fi
+}
+
+# Usage: install_maxtext VERSION TOKAMAX_VERSION
+install_maxtext() {
+  use_venv ".venv-maxtext-$1"
+  install --editable ".[test]" "maxtext==$1" "tokamax==$2" --requirement "$maxtext_imports" "${known_good[@]}"
+  sed -i.bak -f scripts/switch_maxtext.sed \
+    "$venv"/lib/python3*/site-packages/maxtext/{layers/attention_op,kernels/attention/tokamax_ring_attention}.py
 }
 
 case $name in
@@ -57,6 +66,8 @@ newest-jax)
   install --editable ".[test]"
   pip_install --upgrade jax
   ;;
+maxtext-0.2.5) install_maxtext 0.2.5 0.0.17 ;; # It cannot import tokamax 0.0.18.
+maxtext-0.2.7) install_maxtext 0.2.7 0.0.18 ;;
 *)
   echo "There is no environment named $name: see the top of $0." >&2
   exit 2

@@ -37,6 +37,8 @@ if not HAS_TPU:
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+collect_ignore = ["integration"]  # `make test-maxtext` installs what those tests need, and names them.
+
 
 class Compiler(NamedTuple):
     """An optional install that the tests with its marker need."""

@@ -28,6 +28,7 @@ jobs:
           - target: test
             require-compilers: 1
           - target: test-jax-versions
+          - target: test-maxtext
     env:
       SPLASH_ATTN_REQUIRE_LIBTPU: ${{ matrix.require-compilers }}
       SPLASH_ATTN_REQUIRE_PTXAS: ${{ matrix.require-compilers }}

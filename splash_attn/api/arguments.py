@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.api import splash_config
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch.options import Options
 from splash_attn.masks.pattern import SegmentIds
@@ -105,9 +106,11 @@ def check_shapes(named: dict[str, jax.Array], heads_axis: int | None, layout: st
 def segments(
     segment_ids: Any, batch: int, q_len: int, kv_len: int, name: str = "segment_ids"
 ) -> SegmentIds | None:
-    """From one array for queries and keys alike, or from a pair: our `SegmentIds`, JAX's or a tuple."""
+    """From one array for queries and keys alike, or from a pair: any library's `SegmentIds`, or a tuple."""
     if segment_ids is None:
         return None
+    if type(segment_ids).__name__ == "SegmentIds":  # One of tokamax's is no tuple.
+        segment_ids = segment_ids.q, segment_ids.kv
     if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not np.isscalar(segment_ids[0]):
         q, kv = segment_ids
         return SegmentIds(_ids(f"{name}.q", q, batch, q_len), _ids(f"{name}.kv", kv, batch, kv_len))
@@ -156,9 +159,11 @@ def options(sizes: Any, backend: Any, interpreted: Any) -> Options:
 
 
 def block_sizes(value: Any) -> BlockSizes | None:
-    """Accepts JAX's own `BlockSizes` too."""
+    """Accepts JAX's own `BlockSizes` too, and tokamax's `SplashConfig`."""
     if value is None or isinstance(value, BlockSizes):
         return value
+    if splash_config.is_config(value):
+        return splash_config.only_sizes_of(value)
     if type(value).__name__ == "BlockSizes" and dataclasses.is_dataclass(value):
         return BlockSizes.from_dict(
             {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -202,7 +202,7 @@ def is_mask(value: object) -> bool:
     return isinstance(value, Mask) or any(map(_is_from_splash_package, type(value).__mro__))
 
 
-def is_from_jax(cls: type) -> bool:
+def is_from_known_package(cls: type) -> bool:
     """In these, a mask class means what ours of the same name does."""
     return _is_from_splash_package(cls) and cls.__module__.partition(".")[0] in ("jax", "tokamax", "maxtext")
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.masks import base, computable
 from splash_attn.masks.base import LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
+from splash_attn.masks.foreign import View, adopt, are_equal
 from splash_attn.masks.frozen import FrozenMask, Runs
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from splash_attn.support.axes import Array
@@ -20,11 +19,11 @@ HIDDEN_KEY, HIDDEN_QUERY = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
 
 def to_pattern(mask: Mask | np.ndarray) -> Pattern:
-    """For a `[q_len, kv_len]` or `[heads, q_len, kv_len]` mask on the host: ours, JAX's or an array."""
+    """For a `[q_len, kv_len]` or `[heads, q_len, kv_len]` mask on the host: ours, another's or an array."""
     if isinstance(mask, np.ndarray):
         heads = _without_repeats(mask.reshape(-1, *mask.shape[-2:]), axes=1)
         return pattern_of_heads([NumpyMask(head)._freeze() for head in heads])
-    return pattern_of_heads(_freeze_each(_heads(_adopt(mask))))
+    return pattern_of_heads(_freeze_each(_heads(adopt(mask))))
 
 
 def pattern_of_heads(heads: Sequence[FrozenMask]) -> Pattern:
@@ -82,7 +81,7 @@ def _heads(mask: Mask) -> Sequence[Mask]:
         return mask.masks
     if type(mask) is LogicalAnd or type(mask) is LogicalOr:
         return [type(mask)(*sides) for sides in zip(_heads(mask.left), _heads(mask.right), strict=True)]
-    return [_View(mask, (head,)) for head in range(mask.shape[0])]
+    return [View(mask, (head,)) for head in range(mask.shape[0])]
 
 
 def _freeze_each(heads: Sequence[Mask]) -> list[FrozenMask]:
@@ -91,56 +90,9 @@ def _freeze_each(heads: Sequence[Mask]) -> list[FrozenMask]:
 
     def freeze(head: Mask) -> FrozenMask:
         for other, frozen in distinct:
-            if _are_equal(head, other):
+            if are_equal(head, other):
                 return frozen
         distinct.append((head, head._freeze()))
         return distinct[-1][1]
 
     return [freeze(head) for head in heads]
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    try:
-        return first is second or (type(first) is type(second) and bool(first == second))
-    except (NotImplementedError, ValueError):  # A subclass's own __eq__ may be missing, or compare arrays.
-        return False
-
-
-class _View(Mask):
-    """Reads any object that slices like a mask, or one head of it."""
-
-    def __init__(self, source: Any, head: tuple[int, ...] = ()) -> None:
-        self._source, self._head = source, head
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self._source.shape[len(self._head) :])
-
-    def __getitem__(self, idx: Any) -> np.ndarray:
-        return self._source[(*self._head, *idx)]
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _View) and self._head == other._head and _are_equal(self._source, other._source)
-        )
-
-
-def _adopt(mask: Any) -> Mask:
-    """Replaces JAX's own masks with ours of the same name. A subclass of theirs is read pair by pair."""
-    kind = type(mask)
-    if base.is_from_jax(kind):
-        kind = getattr(computable, kind.__name__, None) or getattr(base, kind.__name__, kind)
-    if kind is MultiHeadMask:
-        adopted = {id(head): _adopt(head) for head in mask.masks}
-        return MultiHeadMask([adopted[id(head)] for head in mask.masks])
-    if kind in (LogicalAnd, LogicalOr):
-        return kind(_adopt(mask.left), _adopt(mask.right))
-    if isinstance(mask, Mask):
-        return mask
-    if kind is base.FullMask:
-        return kind(mask.shape)
-    if issubclass(kind, computable._IntervalMask) and mask.mask_function.__module__ == type(mask).__module__:
-        ours = kind(mask.shape, **{name: getattr(mask, name) for name in kind._parameters})
-        ours.q_sequence = mask.q_sequence
-        return ours
-    return _View(mask)

@@ -1,18 +1,24 @@
-"""The calling convention of JAX's splash package, which its kernels and its references share."""
+"""The calling convention of JAX's splash package, which its kernels, its references and tokamax share."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from splash_attn.api import arguments
+from splash_attn.api import arguments, shapes
 from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.dispatch.options import Options
+from splash_attn.masks import lowering, shards
+from splash_attn.masks.base import is_mask
 from splash_attn.masks.pattern import Pattern
 from splash_attn.scoring.scoring import Scoring
+from splash_attn.sharding import batch_and_heads
 from splash_attn.support import checks
+from splash_attn.support.varying import vary_together
 
 DEFAULT_MASK_VALUE = -0.7 * float(np.finfo(np.float32).max)
 _UNDERFLOW = -100.0  # exp of anything lower is below float32's normal range.
@@ -41,6 +47,38 @@ def splash_inputs(
     return Inputs(q[None], k[None], v[None], pattern, scoring)
 
 
+def lower_mask(mask: Any, axes: tuple[str, ...], advice: str) -> tuple[Pattern, jax.Array | None]:
+    """What is known of a mask on the host, and what is not. It must have these `axes`."""
+    if not is_mask(mask):
+        mask = arguments.mask_array(mask)
+        if mask.dtype != bool:
+            raise TypeError(f"mask must be bool[{', '.join(axes)}], but it is {arguments.describe(mask)}.")
+    if len(mask.shape) != len(axes) or 0 in mask.shape:
+        raise ValueError(f"mask must be [{', '.join(axes)}], but its shape is {mask.shape}. {advice}")
+    if isinstance(mask, jax.Array):
+        return Pattern(*mask.shape[-2:]), mask
+    return lowering.to_pattern(mask), None
+
+
+def attend_shard(
+    whole: Pattern, heads: Any, rows: Any, dense: Any, inputs: Inputs, options: Options
+) -> Outputs:
+    """Under those `heads` and `rows` of `lower_mask`'s results that `shard_map` has left this device."""
+
+    def attend(pattern: Pattern, inputs: Inputs) -> Outputs:
+        pattern = dataclasses.replace(pattern, segments=inputs.pattern.segments)
+        return batch_and_heads.attend(inputs._replace(pattern=pattern), options)
+
+    if dense is not None:
+        return attend(Pattern(len(rows), whole.kv_len, dense=shapes.with_axes(dense, 4)), inputs)
+    patterns, choice = shards.select(whole, heads, rows)
+    if choice is None:
+        return attend(patterns[0], inputs)
+    # This keeps the sum of a replicated operand's gradient out of the branches, which only some run.
+    choice, inputs = vary_together((choice, inputs))
+    return jax.lax.switch(choice, [functools.partial(attend, pattern) for pattern in patterns], inputs)
+
+
 def splash_result(outputs: Outputs, save_residuals: bool) -> SplashCustomReturnType:
     out = outputs.out.squeeze(0)
     return (out, (outputs.logsumexp.squeeze(0),)) if save_residuals else out
@@ -53,3 +91,14 @@ def check_mask_value(mask_value: float) -> None:
             f"mask_value={mask_value} would give masked pairs some weight, and here they have none. "
             "Leave it out, or use dot_product_attention's bias."
         )
+
+
+def check_divides(name: str, shard_count: int, length: int, unit: str) -> None:
+    if length % checks.integer(name, shard_count, 1):
+        raise ValueError(f"{name}={shard_count} must divide the mask's {length} {unit}.")
+
+
+def checkpoint_name(value: Any) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"residual_checkpoint_name must be a string or None, not {value!r}.")
+    return value

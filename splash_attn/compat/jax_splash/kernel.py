@@ -7,7 +7,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -15,21 +14,22 @@ from splash_attn.api import arguments
 from splash_attn.compat.jax_splash.calls import (
     DEFAULT_MASK_VALUE,
     SplashCustomReturnType,
+    attend_shard,
+    check_divides,
     check_mask_value,
+    checkpoint_name,
+    lower_mask,
     splash_inputs,
     splash_result,
 )
-from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch.options import Options
-from splash_attn.masks import lowering, shards
-from splash_attn.masks.base import Mask, is_mask
+from splash_attn.masks.base import Mask
 from splash_attn.masks.pattern import Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring
-from splash_attn.sharding import batch_and_heads
 from splash_attn.support import checks
 from splash_attn.support.modes import entry_point
-from splash_attn.support.varying import vary_together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +75,11 @@ class SplashAttentionKernel:
         Returns:
           `[q_heads, q_len, dim_v]`, or with `save_residuals`, `(that, (logsumexp,))`.
         """
-        inputs = splash_inputs(q, k, v, segment_ids, sinks, self._static.scoring, is_mqa=self._static.is_mqa)
+        static = self._static
+        inputs = splash_inputs(q, k, v, segment_ids, sinks, static.scoring, is_mqa=static.is_mqa)
         self._check_fits(inputs)
-        return splash_result(self._attend(inputs), self._static.save_residuals)
+        outputs = attend_shard(static.pattern, self._heads, self._rows, self._dense, inputs, static.options)
+        return splash_result(outputs, static.save_residuals)
 
     def manual_sharding_spec(self, sharding: NamedSharding) -> SplashAttentionKernel:
         """This kernel's entry in `shard_map`'s `in_specs`, given how `[q_heads, q_len]` is sharded."""
@@ -115,21 +117,6 @@ class SplashAttentionKernel:
                 f"mask has shape {mask}, but q and k need [heads, q_len, kv_len] = {needed}.{hint}"
             )
 
-    def _attend(self, inputs: Inputs) -> Outputs:
-        def attend(pattern: Pattern, inputs: Inputs) -> Outputs:
-            pattern = dataclasses.replace(pattern, segments=inputs.pattern.segments)
-            return batch_and_heads.attend(inputs._replace(pattern=pattern), self._static.options)
-
-        if self._dense is not None:
-            dense = Pattern(inputs.pattern.q_len, inputs.pattern.kv_len, dense=self._dense[None])
-            return attend(dense, inputs)
-        patterns, choice = shards.select(self._static.pattern, self._heads, self._rows)
-        if choice is None:
-            return attend(patterns[0], inputs)
-        # This keeps the sum of a replicated operand's gradient out of the branches, which only some run.
-        choice, inputs = vary_together((choice, inputs))
-        return jax.lax.switch(choice, [functools.partial(attend, pattern) for pattern in patterns], inputs)
-
 
 def _make_splash_attention(
     mask: np.ndarray | jax.Array | Mask,
@@ -163,49 +150,22 @@ def _make_splash_attention(
       implementation: As in `dot_product_attention`.
     """
     check_mask_value(mask_value)
-    if not isinstance(residual_checkpoint_name, str | None):
-        raise TypeError(
-            f"residual_checkpoint_name must be a string or None, not {residual_checkpoint_name!r}."
-        )
     scoring = Scoring(soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap))
     options = arguments.options(block_sizes, implementation, interpret)
-    options = dataclasses.replace(options, residual_checkpoint_name=residual_checkpoint_name)
-    heads, pattern, dense = _lower(mask)
+    options = dataclasses.replace(options, residual_checkpoint_name=checkpoint_name(residual_checkpoint_name))
+    advice = "For one mask on every head, pass MultiHeadMask([mask]) or array[None]."
+    pattern, dense = lower_mask(mask, ("heads", "q_len", "kv_len"), advice)
+    heads = np.shape(mask)[0]
     head_shards = checks.integer("head_shards", head_shards, 1)
     if heads > 1:
-        _check_divides("head_shards", head_shards, heads, "heads")
-    _check_divides("q_seq_shards", q_seq_shards, pattern.q_len, "queries")
+        check_divides("head_shards", head_shards, heads, "heads")
+    check_divides("q_seq_shards", q_seq_shards, pattern.q_len, "queries")
     static = _Static(
         pattern, heads, head_shards, scoring, options, is_mqa, checks.flag("save_residuals", save_residuals)
     )
     # NumPy leaves belong to no trace, so a kernel made under one `jit` can be kept for another.
     head_numbers, rows = (np.arange(count, dtype=np.int32) for count in (heads, pattern.q_len))
     return SplashAttentionKernel(head_numbers, rows, dense, static)
-
-
-def _lower(mask: Any) -> tuple[int, Pattern, jax.Array | None]:
-    """The mask's head count, what is known of it on the host, and what is not."""
-    if not is_mask(mask):
-        mask = arguments.mask_array(mask)
-        if mask.dtype != bool:
-            raise TypeError(
-                f"mask must be bool[heads, q_len, kv_len], but it is {arguments.describe(mask)}. "
-                + arguments.NUMERIC_MASK_ADVICE
-            )
-    if len(mask.shape) != 3 or 0 in mask.shape:
-        raise ValueError(
-            f"mask must be [heads, q_len, kv_len], but its shape is {mask.shape}. "
-            "For one mask on every head, pass MultiHeadMask([mask]) or array[None]."
-        )
-    heads, q_len, kv_len = mask.shape
-    if isinstance(mask, jax.Array):
-        return heads, Pattern(q_len, kv_len), jnp.asarray(mask)
-    return heads, lowering.to_pattern(mask), None
-
-
-def _check_divides(name: str, shard_count: int, length: int, unit: str) -> None:
-    if length % checks.integer(name, shard_count, 1):
-        raise ValueError(f"{name}={shard_count} must divide the mask's {length} {unit}.")
 
 
 make_splash_mha = functools.partial(_make_splash_attention, is_mqa=False)
