@@ -90,7 +90,11 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     add("--producer", help="the code around attention: none (default), projection, rope or qk-norm-rope")
     add("--forward-only", action="store_true", help="leave out the backward pass")
     add = parser.add_argument_group("workload", "Counts may be written as 8k, where k is 1,024.").add_argument
-    add("--model-config", metavar="FILE", help="a Hugging Face config.json; other flags override it")
+    add(
+        "--model-config",
+        metavar="FILE",
+        help="a Hugging Face config.json: tunes each kind of layer. Other flags override it",
+    )
     add("--batch", metavar="N", help="default: 1")
     add("--seq", metavar="N", help="the length")
     add("--kv-seq", metavar="N", help="the keys' length, if it differs")
@@ -100,7 +104,8 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     add("--head-dim-v", metavar="N", help="default: --head-dim")
     add("--dtype", help="bfloat16 (default), float16 or float32")
     add(
-        "--mask", help="full, causal (default), window, chunked or packed. window:1k is short for --window 1k"
+        "--mask",
+        help="full, causal (default), window, chunked, packed or centred. window:1k is short for --window 1k",
     )
     add("--window", metavar="N", help="the keys that a query sees, its own included")
     add("--chunk", metavar="N", help="the length of the runs that attention stays within")

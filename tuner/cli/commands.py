@@ -105,7 +105,6 @@ def _refuse_overwriting(outputs: dict[str, str], flags: dict[str, Any]) -> None:
 
 
 def _workload(given: dict[str, Any], config: str | None) -> Workload:
-    shape = {} if config is None else model_config.read(config)
     if "mask" in given:
         name, *size = re.split("[:=]", given["mask"], maxsplit=1)
         given["mask"] = choice("mask", name, MASKS)
@@ -114,17 +113,14 @@ def _workload(given: dict[str, Any], config: str | None) -> Workload:
             raise TunerError(f"the {given['mask']} mask takes no size; write --mask {given['mask']}.")
         if size and parameter:
             given[parameter] = size if parameter == "documents" else size[0]
-        # A mask named outright replaces the model's own.
-        shape = {
-            name: value for name, value in shape.items() if name not in {"window", "chunk"} - {parameter}
-        }
     if "documents" in given:
         given["documents"] = _listed(given["documents"])
-    shape |= given
-    if missing := [name for name in ("seq", "q_heads", "head_dim") if name not in shape]:
+    if config is not None:
+        return Workload.from_model_config(config, **given)
+    if missing := [name for name in ("seq", "q_heads", "head_dim") if name not in given]:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in missing)
-        raise TunerError(f"the workload needs {flags}{'' if config else ', or --model-config'}; see --help.")
-    return Workload(**shape)
+        raise TunerError(f"the workload needs {flags}, or --model-config or --calls; see --help.")
+    return Workload(**given)
 
 
 def _listed(words: Any) -> list[str]:

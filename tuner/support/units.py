@@ -27,6 +27,7 @@ _SYNONYMS = {
     **dict.fromkeys(("modeled", "model"), "modelled"),
     **dict.fromkeys(("estimate", "compiled", "replay"), "estimated"),
     "measure": "measured",
+    "centered": "centred",
 }
 
 

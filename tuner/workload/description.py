@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,11 @@ from splash_attn.masks.base import is_mask
 from splash_attn.masks.pattern import Band, Pattern
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count
+from tuner.workload import model_config
 from tuner.workload.attention import Attention
+from tuner.workload.model_config import Layer
 
-MASKS = ("full", "causal", "window", "chunked", "packed")
+MASKS = ("full", "causal", "window", "chunked", "packed", "centred")
 SEQ_STRATEGIES = ("ring", "all_gather")
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -28,7 +31,7 @@ _LIMITS = {
     **dict.fromkeys(("window", "chunk"), (1 << 31) - 1),
 }
 _MOST_PACKED_TOKENS = 1 << 28
-MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents"}
+MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents", "centred": "window"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,12 +39,14 @@ class Workload:
     """Sizes are those of the whole call, before any sharding. Counts may be text such as `"8k"`.
 
     Attributes:
-      mask: One of `MASKS`, or any `Mask`. Every named mask but `"full"` is causal, and `window`, `chunk`
-        and `documents` each narrow it further.
-      window: The keys that a query sees, its own included.
+      mask: One of `MASKS`, or any `Mask`. Every named mask but `"full"` and `"centred"` is causal, and
+        `window`, `chunk` and `documents` each narrow it further.
+      window: The keys that a query sees, its own included. Centred, it sees `window // 2` on each side.
       chunk: The length of the runs that attention stays within.
       documents: The lengths packed into each row, repeated until it is full. They become traced segment ids.
       seq_strategy: How keys reach the queries when `seq_shards` is above 1.
+      layers: For a model, each kind of layer: how it differs from this one, and how many it has. `tune` tunes
+        them all.
     """
 
     batch: int = 1
@@ -61,6 +66,7 @@ class Workload:
     head_shards: int = 1
     seq_shards: int = 1
     seq_strategy: str = "ring"
+    layers: Sequence[Layer] = dataclasses.field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         values = {
@@ -81,6 +87,35 @@ class Workload:
             vars(self).update(documents=tuple(parse_count("documents", x) for x in self.documents))
         self._check_sizes()
         self._check_mask()
+
+    @classmethod
+    def from_model_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Workload:
+        """The commonest attention layer in a Hugging Face `config.json`, with every kind in `layers`.
+
+        Args:
+          path: The file, or its folder.
+          **overrides: Any of `Workload`'s arguments. `window` and `chunk` resize the layers that have one.
+            `mask` picks the layers that have it, or else replaces the mask of all.
+        """
+        if unknown := overrides.keys() - {field.name for field in dataclasses.fields(cls)}:
+            raise TunerError(f"Workload has no argument {min(unknown)!r}; see its docstring.")
+        if isinstance(overrides.get("mask"), str):
+            overrides["mask"] = choice("mask", overrides["mask"], MASKS)
+        layers = model_config.overridden(model_config.read(path, "mask" in overrides), overrides)
+        for layer in layers:
+            if missing := [name for name in ("seq", "q_heads", "head_dim") if name not in layer.arguments]:
+                raise TunerError(f"{path} does not give {missing[0]}; pass --{missing[0].replace('_', '-')}.")
+        first, *_ = kinds = [cls(**layer.arguments) for layer in layers]
+        differences = (
+            layer._replace(arguments={name: x for name, x in vars(kind).items() if x != getattr(first, name)})
+            for layer, kind in zip(layers, kinds, strict=True)
+        )
+        return dataclasses.replace(first, layers=tuple(differences))
+
+    def each_layer(self) -> list[tuple[Workload, int]]:
+        """Each kind of layer and its count, this one first."""
+        layers = self.layers or [Layer({}, 1)]
+        return [(dataclasses.replace(self, **layer.arguments, layers=()), layer.repeats) for layer in layers]
 
     def per_chip(self) -> Attention:
         """The block that the slowest chip runs: the last queries when keys are gathered, and one step on
@@ -109,7 +144,8 @@ class Workload:
     def to_dict(self) -> dict[str, Any]:
         """For JSON. A `Mask` appears by its type."""
         mask = self.mask if isinstance(self.mask, str) else type(self.mask).__name__
-        return vars(self) | {"mask": mask, "documents": self.documents and list(self.documents)}
+        values = {name: value for name, value in vars(self).items() if name != "layers"}
+        return values | {"mask": mask, "documents": self.documents and list(self.documents)}
 
     @property
     def _kv_len(self) -> int:
@@ -122,8 +158,11 @@ class Workload:
         elif self.chunk:
             whole = to_pattern(ChunkedCausalMask((rows.stop, kv_len), self.chunk))
         else:
-            whole = Pattern(rows.stop, kv_len, Band(high=None if self.mask == "full" else 0))
-        band = whole.band.intersect(Band(1 - self.window, 0)) if self.window else whole.band
+            whole = Pattern(rows.stop, kv_len, Band(high=None if self.mask in ("full", "centred") else 0))
+        band = whole.band
+        if window := self.window:
+            is_centred = isinstance(self.mask, str) and self.mask == "centred"
+            band = band.intersect(Band(-(window // 2), window // 2) if is_centred else Band(1 - window, 0))
         band = Band(*(None if bound is None else bound + shift for bound in (band.low, band.high)))
         fixed = tuple(_block(mask, rows, kv_len) for mask in whole.fixed[:heads])
         return Pattern(q_len, kv_len, band.within(q_len, kv_len), fixed)
@@ -150,7 +189,7 @@ class Workload:
         if isinstance(self.mask, str):
             if (needed := MASK_PARAMETERS.get(self.mask)) and not getattr(self, needed):
                 raise TunerError(f"the {self.mask} mask needs a size, such as --{needed} 1k.")
-            if self.mask == "full" and (self.window or self.chunk):
+            if (self.mask == "full" and self.window) or (self.mask in ("full", "centred") and self.chunk):
                 raise TunerError("window and chunk are causal; leave them out, or choose another mask.")
             return
         if not is_mask(self.mask):

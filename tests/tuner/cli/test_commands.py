@@ -96,6 +96,7 @@ def test_a_mistake_gets_one_line(flags, message, capsys, monkeypatch):
 
 def test_flags_override_a_model_config(tmp_path):
     config = {"hidden_size": 512, "num_attention_heads": 8, "sliding_window": 128, "n_positions": 1024}
+    config["architectures"] = ["SomeForCausalLM"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = workload(f"--model-config {tmp_path} --kv_heads 2")
     assert (model.seq, model.q_heads, model.kv_heads, model.head_dim, model.window) == (1024, 8, 2, 64, 128)

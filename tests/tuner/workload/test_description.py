@@ -25,6 +25,7 @@ def dense(attention):
         ({"mask": "full"}, np.ones_like(CAUSAL)),
         ({"mask": "Causal"}, CAUSAL),
         ({"mask": "window", "window": 100}, CAUSAL & (QUERY - KEY < 100)),
+        ({"mask": "centered", "window": 100}, abs(QUERY - KEY) <= 50),
         ({"mask": "chunked", "chunk": 192}, CAUSAL & (QUERY // 192 == KEY // 192)),
         ({"mask": "packed", "documents": [100, 150]}, CAUSAL & (DOCUMENT[QUERY] == DOCUMENT[KEY])),
         ({"mask": splash_attn.LocalMask((512, 512), (30, 9), 0)}, (KEY - QUERY >= -30) & (KEY - QUERY <= 9)),
