@@ -96,7 +96,9 @@ def role(model_type: str, config: Any, serves: dict[str, set[str]]) -> str | Non
 
 
 def family(model_type: str, config: Any, serves: dict[str, set[str]]) -> dict[str, Any]:
-    parts: dict[str, Any] = {x: getattr(config, x, None) for x in ("text_config", "vision_config", "thinker_config")}
+    parts: dict[str, Any] = {
+        x: getattr(config, x, None) for x in ("text_config", "vision_config", "thinker_config")
+    }
     if parts["text_config"] or parts["thinker_config"]:
         return {
             "parts": {

@@ -14,9 +14,10 @@ from benchmarks import relayout, replay_accuracy, tuner_budget
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS
 from splash_attn import BlockSizes, QKVLayout
 from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.block_sizes import LAYOUT_FIELDS
 from tuner import Workload
 from tuner.api import tables
-from tuner.libraries.fields import LAYOUT_FIELDS, step_kernels
+from tuner.libraries.fields import step_kernels
 from tuner.offline.model import surroundings
 from tuner.offline.model.call import Call
 from tuner.programs.builders import AttentionPrograms

@@ -58,7 +58,7 @@ class Estimates:
 
     def _estimate(self, passes: str, sizes: BlockSizes) -> np.ndarray:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            return self.library.attend(sizes, self.attention.inputs(q, k, v, None))
+            return self.library.attend(sizes, self.attention.inputs._replace(q=q, k=k, v=v))
 
         def run(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> Any:
             if passes == "fwd":

@@ -15,9 +15,8 @@ import numpy as np
 import tqdm
 
 from splash_attn.core.backend import TPU_CHIPS
-from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes, QKVLayout
+from splash_attn.core.block_sizes import FORMAT_VERSION, LAYOUT_FIELDS, BlockSizes, QKVLayout
 from tuner.libraries import LIBRARIES
-from tuner.libraries.fields import LAYOUT_FIELDS
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms, Programs
 from tuner.programs.copies import Copy
 from tuner.programs.jobs import Job, Outcome
@@ -101,7 +100,9 @@ def relayout(
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
     with open_compiling_bench("finding copies with relayout", chip, jobs, trial_timeout) as bench:
         if isinstance(program, Workload):
-            attention = AttentionPrograms(program.per_chip(), bench.chip, kernel, producer, forward_only)
+            attention = AttentionPrograms(
+                program.per_chip(kernel), bench.chip, kernel, producer, forward_only
+            )
             return compare(bench, attention, block_sizes or attention.library.defaults(), progress)
         if (kernel, producer) != (LIBRARIES[0], PRODUCERS[0]):
             raise TunerError("kernel and producer apply to a Workload; a function brings its own.")

@@ -77,7 +77,7 @@ def tune(
     )
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
     with open_bench(chip, jobs, trial_timeout, method) as bench:
-        programs = AttentionPrograms(workload.per_chip(), bench.chip, kernel, producer, forward_only)
+        programs = AttentionPrograms(workload.per_chip(kernel), bench.chip, kernel, producer, forward_only)
         search = Search(bench, programs, storage_for(bench, storage), limits)
         with tqdm.tqdm(total=limits.trials, desc=bench.chip, unit="trial", disable=not progress) as bar:
             search.on_progress = lambda done: bar.update(min(done, limits.trials) - bar.n)

@@ -12,10 +12,11 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
+from splash_attn.core.chips import tpu_info
 from splash_attn.masks import ChunkedCausalMask, to_pattern
 from splash_attn.masks.pattern import FixedMask, Pattern
-from tuner.libraries.fields import TILE_FIELDS, block
+from tuner.libraries.fields import block
 from tuner.support.chips import MIB, TPUS
 from tuner.support.errors import TunerError
 from tuner.workload.attention import Attention
@@ -40,7 +41,9 @@ class Kernels:
         if any(length % _LANES for length in self._lengths):
             raise TunerError(f"JAX's splash kernel needs lengths that {_LANES} divides, not {self._lengths}.")
         self._attention, self._tpu, self._interpret = attention, TPUS[chip], interpret
-        self.vmem_limit = max(min(64 * MIB, self._tpu.vmem_bytes * 3 // 4), self._tpu.default_vmem_limit)
+        self.vmem_limit = max(
+            min(64 * MIB, tpu_info(chip).vmem_capacity_bytes * 3 // 4), self._tpu.default_vmem_limit
+        )
 
     def defaults(self) -> BlockSizes:
         """JAX's own default, 128, is far slower than the 512 that MaxText passes, so that is the bar."""
@@ -58,7 +61,7 @@ class Kernels:
 
     def search_space(self, kernel: Kernel) -> Mapping[str, Sequence[Any]]:
         q, kv = ([size for size in _SIZES if length % size == 0] for length in self._lengths)
-        return dict(zip(TILE_FIELDS[kernel], (q, kv, [size for size in kv if size <= 2048]), strict=False))
+        return dict(zip(_fields(kernel), (q, kv, [size for size in kv if size <= 2048]), strict=False))
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
         block_q, block_kv = block(kernel, sizes)
@@ -93,7 +96,7 @@ class Kernels:
 
     def backward(self, sizes: BlockSizes, inputs: Inputs, outputs: Outputs, d_out: jax.Array) -> Gradients:
         """JAX exposes no backward pass alone, so each trial also pays the same for a forward pass."""
-        _, pullback = jax.vjp(lambda *qkv: self.attend(sizes, Inputs(*qkv, inputs.pattern)), *inputs[:3])  # type: ignore[call-arg]
+        _, pullback = jax.vjp(lambda *qkv: self.attend(sizes, Inputs(*qkv, *inputs[3:])), *inputs[:3])  # type: ignore[call-arg]
         return Gradients(*pullback(d_out))
 
     def _call(self, sizes: BlockSizes, inputs: Inputs, save_residuals: bool) -> Any:
@@ -103,10 +106,10 @@ class Kernels:
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         ):
             kernel = splash.make_splash_mha_single_device(
-                _jax_mask(self._attention.pattern, self._attention.q_heads),
+                _jax_mask(self._attention.pattern, self._attention.problem.q_heads),
                 block_sizes=_jax_sizes(sizes),
                 save_residuals=save_residuals,
-                attn_logits_soft_cap=self._attention.soft_cap,
+                attn_logits_soft_cap=inputs.scoring.soft_cap,
                 interpret=self._interpret,
             )
         ids = inputs.pattern.segments and splash.SegmentIds(*(x[:, 0] for x in inputs.pattern.segments))
@@ -117,10 +120,10 @@ class Kernels:
 
     def _vmem_range(self, kernel: Kernel, sizes: BlockSizes) -> tuple[int, int]:
         """Bounds on what the compiler will need: the blocks and a float32 tile, or six such tiles."""
-        block_q, block_kv, *inner = (getattr(sizes, name) for name in TILE_FIELDS[kernel])
-        dims = (self._attention.head_dim, self._attention.head_dim_v)
+        block_q, block_kv, *inner = (getattr(sizes, name) for name in _fields(kernel))
+        dims = (self._attention.problem.head_dim, self._attention.problem.head_dim_v)
         width = sum(-(-dim // _LANES) * _LANES for dim in dims)
-        blocks = 2 * (block_q + block_kv) * width * jnp.dtype(self._attention.dtype).itemsize
+        blocks = 2 * (block_q + block_kv) * width * jnp.dtype(self._attention.problem.dtype).itemsize
         tile = 4 * block_q * min([block_kv, *inner])
         return blocks + tile, 5 * blocks + 6 * 4 * block_q * block_kv
 
@@ -143,6 +146,12 @@ class _Stored(splash.Mask):
 
     def __hash__(self) -> int:
         return hash(self._mask)
+
+
+def _fields(kernel: Kernel) -> tuple[str, ...]:
+    """The query block, the key block and, but for the dq kernel, the inner key tile."""
+    fields = KERNEL_FIELDS[kernel]
+    return (fields.block_q, fields.block_kv, fields.tile_kv)[: 2 if kernel == Kernel.DQ else 3]
 
 
 def _jax_mask(pattern: Pattern, heads: int) -> Any:

@@ -13,8 +13,9 @@ import jax
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.dispatch import autodiff, defaults, passes
+from splash_attn.dispatch.options import Options
 from tuner.libraries.fields import inner_tile
 from tuner.support.errors import TunerError
 from tuner.workload.attention import Attention
@@ -30,12 +31,7 @@ class Kernels:
         )
         if obstacle := self._backend.unsupported(self._problem):
             raise TunerError(f"the {chip} kernels cannot run this workload: {obstacle}.")
-        self._options = autodiff.Options(
-            attention.scale,
-            attention.soft_cap,
-            implementation="tpu" if is_tpu else "gpu",
-            interpret=interpret,
-        )
+        self._options = Options(implementation="tpu" if is_tpu else "gpu", interpret=interpret)
 
     def defaults(self) -> BlockSizes:
         return self._resolve(None)
@@ -63,14 +59,14 @@ class Kernels:
         return self._backend.search_space(kernel, self._problem, self._chip)
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
-        return self._backend.misfit(kernel, sizes, self._problem, self._chip)
+        return self._backend.why_invalid(kernel, sizes, self._problem, self._chip)
 
     def vmem_bytes(self, kernel: Kernel, sizes: BlockSizes) -> int:
         return vmem.needed_bytes(kernel, Tiling.of(kernel, sizes, self._problem), sizes)
 
     def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
         """The TPU compiler unrolls an inner tile over all of a step's heads."""
-        heads = sizes.heads_per_step if kernel == Kernel.FORWARD else sizes.heads_per_step_bwd
+        heads = getattr(sizes, KERNEL_FIELDS[kernel].heads)
         return (heads or 1) * math.prod(inner_tile(kernel, sizes)) if self._chip in TPU_CHIPS else 0
 
     def compiler_options(self, kernels: Sequence[Kernel], sizes: BlockSizes) -> Sequence[Mapping[str, Any]]:
@@ -80,7 +76,7 @@ class Kernels:
         return self.forward(sizes, inputs).out
 
     def forward(self, sizes: BlockSizes, inputs: Inputs) -> Outputs:
-        return autodiff.attend(inputs, dataclasses.replace(self._options, block_sizes=sizes))
+        return autodiff.attend(inputs.marked(()), dataclasses.replace(self._options, block_sizes=sizes))
 
     def backward(self, sizes: BlockSizes, inputs: Inputs, outputs: Outputs, d_out: jax.Array) -> Gradients:
         options = dataclasses.replace(self._options, block_sizes=sizes)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.core.backend import TPU_CHIPS, Kernel, Outputs
+from splash_attn.core.backend import TPU_CHIPS, Gradients, Inputs, Kernel, Outputs
 from splash_attn.core.block_sizes import BlockSizes
 from tuner import libraries
 from tuner.libraries.fields import step_kernels
@@ -90,24 +90,28 @@ class AttentionPrograms:
     def _step(
         self, library: libraries.Library, sizes: BlockSizes
     ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        def attend(ids: Any, reorder: Callable[[jax.Array], jax.Array], *qkv: jax.Array) -> jax.Array:
-            q, k, v = map(reorder, qkv)
-            return reorder(library.attend(sizes, self.attention.inputs(q, k, v, ids)))
+        def forward(constants: Any, arrays: dict[str, Any]) -> jax.Array:
+            rest, rotation = constants
 
-        def forward(constants: Any, arrays: dict[str, jax.Array]) -> jax.Array:
-            ids, rotation = constants
+            def attend(reorder: Callable[[jax.Array], jax.Array], *qkv: jax.Array) -> jax.Array:
+                q, k, v = map(reorder, qkv)
+                inputs = Inputs(q, k, v, *rest).with_differentiated(
+                    Gradients(q, k, v, arrays.get("terms", ()))
+                )
+                return reorder(library.attend(sizes, inputs))
+
             if self.producer == "none":
-                return attend(ids, self.as_given, arrays["q"], arrays["k"], arrays["v"])
-            return producers.layer(
-                self.producer, functools.partial(attend, ids, _swap_heads), arrays | rotation
-            )
+                return attend(self.as_given, arrays["q"], arrays["k"], arrays["v"])
+            return producers.layer(self.producer, functools.partial(attend, _swap_heads), arrays | rotation)
 
         *qkv, out = map(self.as_given, self.attention.shapes())
-        arrays = dict(zip("qkv", qkv, strict=True))
+        arrays: dict[str, Any] = dict(zip("qkv", qkv, strict=True))
         if self.producer != "none":
             arrays, out = producers.layer_shapes(self.attention)
+        if terms := self.attention.inputs.differentiated.terms:
+            arrays["terms"] = terms
         rotation = producers.rotation_shapes(self.attention) if "rope" in self.producer else {}
-        args = ((self.attention.segment_ids(), rotation), arrays)
+        args = ((self.attention.constants(), rotation), arrays)
         return (forward, args) if self.forward_only else (_with_backward(forward), (*args, out))
 
     def _kernel(
@@ -115,9 +119,9 @@ class AttentionPrograms:
     ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The compiler drops whichever backward kernel's results are not returned."""
 
-        def run(ids: Any, *arrays: jax.Array) -> Any:
+        def run(rest: Any, *arrays: jax.Array) -> Any:
             q, k, v, out, d_out = map(self.as_given, arrays)
-            inputs = self.attention.inputs(q, k, v, ids)
+            inputs = Inputs(q, k, v, *rest)
             if kernel == Kernel.FORWARD and self.forward_only:
                 return self.as_given(library.attend(sizes, inputs))
             if kernel == Kernel.FORWARD:
@@ -126,12 +130,13 @@ class AttentionPrograms:
             # What standard-normal logits give, so that a device works on weights of a realistic size.
             typical = np.log(self.attention.problem.keys_per_query) + 0.5
             logsumexp = jnp.full(q.shape[:3], typical, jnp.float32)
-            gradients = library.backward(sizes, inputs, Outputs(out, logsumexp), d_out)
+            outputs = Outputs(out, logsumexp, jnp.zeros_like(logsumexp) if inputs.needs_remainder else None)
+            *gradients, terms = library.backward(sizes, inputs, outputs, d_out)
             wanted = {Kernel.DQ: gradients[:1], Kernel.DKV: gradients[1:]}.get(kernel, gradients)
-            return [self.as_given(gradient) for gradient in wanted]
+            return [self.as_given(gradient) for gradient in wanted], () if kernel == Kernel.DQ else terms
 
         q, k, v, out = map(self.as_given, self.attention.shapes())
-        return run, (self.attention.segment_ids(), q, k, v, out, out)
+        return run, (self.attention.constants(), q, k, v, out, out)
 
 
 @dataclasses.dataclass(frozen=True)

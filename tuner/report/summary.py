@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes
 from tuner.api.layouts import LayoutCost
 from tuner.api.result import Result
-from tuner.libraries.fields import LAYOUT_FIELDS
 from tuner.offline.model import timing
 from tuner.search.studies import Trial
 from tuner.support.units import format_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,15 +28,19 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
     """
     attention, (constants, arrays, *cotangent) = programs.attention, args
     rows = np.unique(np.linspace(0, attention.pattern.q_len - 1, _ROWS).astype(np.int32))
-    heads = range(attention.q_heads - attention.q_heads // attention.kv_heads, attention.q_heads)
+    heads = range(
+        attention.problem.q_heads - attention.problem.q_heads // attention.problem.kv_heads,
+        attention.problem.q_heads,
+    )
     allowed = np.stack([attention.mask_rows(head, rows) for head in heads])[None]
     is_jax = programs.library_name == "jax"
-    scale = 1.0 if is_jax else attention.scale
+    scoring = attention.inputs.scoring
+    scale = 1.0 if is_jax else scoring.scale
 
     @jax.jit
     def prepared(arrays: dict[str, jax.Array], cotangent: list[jax.Array]) -> Any:
         # JAX's kernel takes q scaled, and leaves junk in a row that sees no key.
-        q = arrays["q"] * jnp.asarray(attention.scale / scale, arrays["q"].dtype)
+        q = arrays["q"] * jnp.asarray(scoring.scale if is_jax else 1, arrays["q"].dtype)
         is_sampled = np.isin(
             np.arange(attention.pattern.q_len), rows[allowed.any(-1).all((0, 1)) | (not is_jax)]
         )
@@ -51,8 +56,8 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
     def errors(results: Any, arrays: dict[str, jax.Array], *cotangent: jax.Array) -> dict[str, jax.Array]:
         def plain(arrays: dict[str, jax.Array]) -> jax.Array:
             pattern = Pattern(len(rows), attention.pattern.kv_len, dense=jnp.asarray(allowed))
-            inputs = Inputs(arrays["q"], arrays["k"], arrays["v"], pattern)
-            return reference.attention(inputs, scale, attention.soft_cap).out
+            own = dataclasses.replace(scoring, scale=scale)
+            return reference.attention(Inputs(arrays["q"], arrays["k"], arrays["v"], pattern, own)).out
 
         out, pullback = jax.vjp(plain, {name: sampled(name, x) for name, x in arrays.items()})
         actual = sampled("out", results[0] if cotangent else results)
@@ -66,6 +71,18 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
         if not error <= _TOLERANCE:
             return f"{name} differs from the reference by {error:.1%}"
     return None
+
+
+def disagreement(step: Callable[..., Any], trusted: Callable[..., Any], args: Sequence[Any]) -> str | None:
+    """For a call that the sampled reference cannot describe: compares every result with another step's."""
+
+    @jax.jit
+    def error(actual: jax.Array, wanted: jax.Array) -> jax.Array:
+        actual, wanted = actual.astype(jnp.float32), wanted.astype(jnp.float32)
+        return _rms(actual - wanted) / (_rms(wanted) + 1e-6)
+
+    worst = np.max(jax.device_get(jax.tree.leaves(jax.tree.map(error, step(*args), trusted(*args)))))
+    return None if worst <= _TOLERANCE else f"a result differs from the default sizes' by {worst:.1%}"
 
 
 def _rms(array: jax.Array) -> jax.Array:

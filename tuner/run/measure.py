@@ -90,7 +90,12 @@ def check_prepared(key: str, job: Job) -> str | None:
     if not isinstance(job.programs, AttentionPrograms):
         raise TunerError("only attention has a reference")
     program, executable, *_ = _prepared[key]
-    return accuracy.mismatch(job.programs, executable, random_inputs(program.args))
+    if job.programs.attention.has_plain_reference:
+        return accuracy.mismatch(job.programs, executable, random_inputs(program.args))
+    if job.sizes == (defaults := job.programs.library.defaults()):
+        return None
+    trusted = jax.jit(job.programs.build(defaults).function)
+    return accuracy.disagreement(executable, trusted, random_inputs(program.args))
 
 
 def random_inputs(args: Any) -> Any:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import optuna
 
 from splash_attn.core.backend import TPU_CHIPS, Kernel
-from splash_attn.core.block_sizes import BlockSizes, QKVLayout
-from tuner.libraries.fields import LAYOUT_FIELDS, step_kernels
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
+from tuner.libraries.fields import step_kernels
 from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome

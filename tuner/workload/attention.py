@@ -4,88 +4,61 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.calls import known_mask
 from splash_attn.core.backend import Inputs, Kernel, Problem
-from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds
-from tuner.workload.tile_counts import TileCounts, count_tiles, key_intervals
+from splash_attn.masks.pattern import Pattern
+from tuner.workload.tile_counts import TileCounts, count_tiles
 
 _PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
+_TANH_OPERATIONS = 2
+_DROPOUT_OPERATIONS = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
-    batch: int
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    head_dim_v: int
-    dtype: str
-    pattern: Pattern
-    """The part of the mask that is known when compiling."""
-    document_ids: tuple[np.ndarray, np.ndarray] | None = None
-    """Of the queries and of the keys: sorted, and the same in every batch row."""
-    soft_cap: float | None = None
-
-    @property
-    def scale(self) -> float:
-        return self.head_dim**-0.5
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """Names the call's stored studies. The text is a stored format: a change to it orphans them."""
-        pattern, band = self.pattern, self.pattern.band
-        text = (
-            f"Attention(batch={self.batch}, q_heads={self.q_heads}, kv_heads={self.kv_heads}, "
-            f"head_dim={self.head_dim}, head_dim_v={self.head_dim_v}, dtype={self.dtype!r}, "
-            f"pattern=Pattern(q_len={pattern.q_len}, kv_len={pattern.kv_len}, "
-            f"band=Band(low={band.low}, high={band.high}), fixed={pattern.fixed}, intervals=None, "
-            f"segments=None, dense=None), document_ids={self.document_ids}, soft_cap={self.soft_cap})"
-        )
-        ids = b"".join(part.tobytes() for part in self.document_ids or ())
-        return hashlib.sha256(text.encode() + ids).hexdigest()
+    inputs: Inputs
+    """The mask's arrays, and integers, are NumPy's. Every other array is a `jax.ShapeDtypeStruct`."""
+    fingerprint: str
+    """Names the call's stored studies."""
 
     @functools.cached_property
     def problem(self) -> Problem:
-        q, k, v, _ = self.shapes()
-        return Problem.of(self.inputs(q, k, v, self.segment_ids()))
+        return Problem.of(self.inputs)
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.inputs.pattern
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         """Of q, k, v and the output, each `[batch, heads, seq, dim]`."""
-        queries, keys = (self.q_heads, self.pattern.q_len), (self.kv_heads, self.pattern.kv_len)
-        rows_and_dims = zip(
-            (queries, keys, keys, queries), 2 * [self.head_dim] + 2 * [self.head_dim_v], strict=True
-        )
-        return [
-            jax.ShapeDtypeStruct((self.batch, *rows, d), jnp.dtype(self.dtype)) for rows, d in rows_and_dims
-        ]
+        q, k, v, *_ = self.inputs
+        shapes = (q.shape, k.shape, v.shape, (*q.shape[:3], v.shape[3]))
+        return [jax.ShapeDtypeStruct(shape, q.dtype) for shape in shapes]
 
-    def segment_ids(self) -> Any:
-        """`[batch, seq]` for the queries and the keys, or None."""
-        return self.document_ids and SegmentIds(*(np.tile(ids, (self.batch, 1)) for ids in self.document_ids))  # type: ignore[arg-type]
-
-    def inputs(self, q: Any, k: Any, v: Any, ids: SegmentIds | None) -> Inputs:
-        segments = ids and SegmentIds(ids.q[:, None], ids.kv[:, None])
-        return Inputs(q, k, v, dataclasses.replace(self.pattern, segments=segments))
+    def constants(self) -> Any:
+        """What a program takes beside q, k and v: `Inputs(q, k, v, *constants)`."""
+        return self.inputs[3:]
 
     def mask_rows(self, head: int, rows: np.ndarray) -> np.ndarray:
-        """bool `[len(rows), kv_len]`."""
-        start, stop = (bound[0, 0, rows, None] for bound in self._intervals())
+        """bool `[len(rows), kv_len]` of the last batch row, if `has_plain_reference`."""
+        start, stop = (bound[-1, head % bound.shape[1], :, None] for bound in self._folded.visible_keys(rows))
         keys = np.arange(self.pattern.kv_len)
         allowed = np.asarray((start <= keys) & (keys < stop))
         if fixed := self.pattern.fixed:
             allowed &= np.vstack([fixed[head % len(fixed)][row : row + 1, :] for row in rows])
         return allowed
 
-    def constants(self) -> Any:
-        """The arrays that a program takes beside q, k and v."""
-        return self.segment_ids()
+    @property
+    def has_plain_reference(self) -> bool:
+        """Whether `mask_rows` and a scoring with no arrays describe the whole call."""
+        has_arrays = jax.tree.leaves((dataclasses.replace(self._folded, intervals=None), self.inputs.scoring))
+        return not has_arrays and self.pattern.function is self.inputs.scoring.function is None
 
     @staticmethod
     def products(kernel: Kernel) -> tuple[int, int]:
@@ -94,18 +67,28 @@ class Attention:
 
     def macs_per_pair(self, kernel: Kernel) -> int:
         over_qk, over_v = self.products(kernel)
-        return over_qk * self.head_dim + over_v * self.head_dim_v
+        return over_qk * self.problem.head_dim + over_v * self.problem.head_dim_v
 
-    @property
+    @functools.cached_property
     def operations_per_score(self) -> int:
         """The elementwise operations between the product and the softmax, beyond scaling and masking."""
-        return 2 if self.soft_cap else 0
+        scoring: Any = self.inputs.scoring
+        steps = (
+            scoring.function.program.steps_behind(scoring.function.program.result) if scoring.function else ()
+        )
+        count = sum(bool(step.arguments) for step in steps)
+        return (
+            count
+            + _TANH_OPERATIONS * (not scoring.is_linear)
+            + _DROPOUT_OPERATIONS * self.problem.has_dropout
+        )
 
-    @property
+    @functools.cached_property
     def mask_parts(self) -> int:
         """The tests that a partial tile makes: the band's, and one for each other form of mask."""
         problem = self.problem
-        return 1 + problem.has_segments + problem.has_intervals + problem.has_stored_tiles
+        forms = (problem.has_segments, problem.has_intervals, problem.has_stored_tiles)
+        return 1 + sum(map(bool, (*forms, problem.mask_block_shape, problem.mask_function)))
 
     @property
     def is_unmasked(self) -> bool:
@@ -114,8 +97,7 @@ class Attention:
     @functools.cached_property
     def tile_counts(self) -> Callable[[int, int], TileCounts]:
         """By a tile's queries and keys."""
-        pattern = dataclasses.replace(self.pattern, intervals=self._intervals())
-        return functools.cache(functools.partial(count_tiles, pattern))
+        return functools.cache(functools.partial(count_tiles, self._folded))
 
     @functools.cached_property
     def host_tile_counts(self) -> Callable[[int, int], TileCounts]:
@@ -123,32 +105,32 @@ class Attention:
         return functools.cache(functools.partial(count_tiles, self.pattern.host_part))
 
     def stored_tile_bytes(self, block_q: int, block_kv: int) -> int:
-        """A bound, at a byte a pair: tiles that are alike are stored once."""
+        """A bound, at a byte a pair: a fixed mask's tiles that are alike are stored once."""
+        if (dense := self.pattern.dense) is not None:
+            return 2 * dense.size  # Cut into tiles, and then transposed.
         if not self.pattern.needs_stored_tiles:
             return 0
-        masks = max(len(self.pattern.fixed), 1)
-        return int(self.host_tile_counts(block_q, block_kv).partial * masks) * block_q * block_kv
+        return (
+            int(self.host_tile_counts(block_q, block_kv).partial * len(self.pattern.fixed))
+            * block_q
+            * block_kv
+        )
 
     def live_pairs(self) -> int:
         """Over every batch row and head. A lower bound if some query's keys are not one interval."""
-        heads = self.batch * self.q_heads
-        if self.pattern.needs_stored_tiles:
+        pattern, heads = self._folded, self.problem.batch * self.problem.q_heads
+        if not known_mask.is_intervals(pattern):
             side = 128
-            counts, overhang = self.tile_counts(side, side), -self.pattern.q_len % side * self.pattern.kv_len
+            counts, overhang = self.tile_counts(side, side), -pattern.q_len % side * pattern.kv_len
             return max(int((counts.live - counts.partial) * side**2 - overhang) * heads, 0)
-        seen = key_intervals(dataclasses.replace(self.pattern, intervals=self._intervals()))
-        keys = np.maximum(seen.stop - seen.start, 0)
-        return int(keys.sum(dtype=np.int64)) * heads // keys.shape[1]
+        start, stop = pattern.visible_keys()
+        keys = np.maximum(stop - start, 0)
+        return int(keys.sum(dtype=np.int64)) * heads // (keys.shape[0] * keys.shape[1])
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker gets the fields, and not what has been cached."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def _intervals(self) -> KeyIntervals:
-        """What the band and the documents allow."""
-        positions = np.arange(self.pattern.q_len, dtype=np.int32)[None, None]
-        seen = self.pattern.band.key_intervals(positions, self.pattern.kv_len)
-        if self.document_ids is None:
-            return seen
-        queries, keys = self.document_ids
-        return seen.intersect(KeyIntervals(keys.searchsorted(queries), keys.searchsorted(queries, "right")))
+    @functools.cached_property
+    def _folded(self) -> Pattern:
+        return known_mask.folded(self.pattern)

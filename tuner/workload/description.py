@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.core.backend import Inputs
 from splash_attn.masks import ChunkedCausalMask, Mask, frozen, to_pattern
 from splash_attn.masks.base import is_mask
-from splash_attn.masks.pattern import Band, Pattern
+from splash_attn.masks.pattern import Band, Pattern, SegmentIds
+from splash_attn.scoring.scoring import Scoring
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count
 from tuner.workload import model_config
@@ -117,7 +122,7 @@ class Workload:
         layers = self.layers or [Layer({}, 1)]
         return [(dataclasses.replace(self, **layer.arguments, layers=()), layer.repeats) for layer in layers]
 
-    def per_chip(self) -> Attention:
+    def per_chip(self, library: str = "splash_attn") -> Attention:
         """The block that the slowest chip runs: the last queries when keys are gathered, and one step on
         the diagonal in a ring."""
         q_heads, q_len = self.q_heads // self.head_shards, self.seq // self.seq_shards
@@ -129,17 +134,21 @@ class Workload:
             row = np.repeat(np.arange(len(self.documents), dtype=np.int32), self.documents)
             repeat, position = np.divmod(np.arange(kv_len, dtype=np.int32), len(row))
             ids = repeat * len(self.documents) + row[position]
-        return Attention(
-            batch=self.batch // self.batch_shards,
-            q_heads=q_heads,
-            kv_heads=q_heads // math.gcd(q_heads, self.q_heads // (self.kv_heads or 1)),
-            head_dim=self.head_dim,
-            head_dim_v=self.head_dim_v or self.head_dim,
-            dtype=self.dtype,
-            pattern=self._pattern(slice(first_query, first_query + q_len), kv_len, q_heads),
-            document_ids=None if ids is None else (ids[first_query:][:q_len], ids),
-            soft_cap=self.soft_cap,
+        kv_heads = q_heads // math.gcd(q_heads, self.q_heads // (self.kv_heads or 1))
+        batch, dims = self.batch // self.batch_shards, (self.head_dim, self.head_dim_v or self.head_dim)
+        q, k, v = (
+            jax.ShapeDtypeStruct((batch, *axes), jnp.dtype(self.dtype))
+            for axes in ((q_heads, q_len, dims[0]), *((kv_heads, kv_len, dim) for dim in dims))
         )
+        pattern = self._pattern(slice(first_query, first_query + q_len), kv_len, q_heads)
+        documents = None if ids is None else (ids[first_query:][:q_len], ids)
+        fingerprint = self._fingerprint(q, v, pattern, documents)
+        if not is_ring and self.seq_shards > 1 and library == "splash_attn":
+            pattern, fingerprint = self._as_gathered(pattern), f"{fingerprint} gathered"
+        if documents:
+            segments: Any = (np.broadcast_to(x, (batch, 1, len(x))) for x in documents)
+            pattern = dataclasses.replace(pattern, segments=SegmentIds(*segments))
+        return Attention(Inputs(q, k, v, pattern, Scoring(self.head_dim**-0.5, self.soft_cap)), fingerprint)  # type: ignore[arg-type]
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON. A `Mask` appears by its type."""
@@ -166,6 +175,25 @@ class Workload:
         band = Band(*(None if bound is None else bound + shift for bound in (band.low, band.high)))
         fixed = tuple(_block(mask, rows, kv_len) for mask in whole.fixed[:heads])
         return Pattern(q_len, kv_len, band.within(q_len, kv_len), fixed)
+
+    def _as_gathered(self, pattern: Pattern) -> Pattern:
+        """Every shard runs one kernel, and so gets its part of the mask as traced intervals where it can."""
+        whole = self._pattern(slice(0, self.seq), self._kv_len, self.q_heads)
+        if whole.needs_stored_tiles or whole.varies_by_head or (whole.band.is_open and not whole.fixed):
+            return pattern
+        intervals, keys = pattern.visible_keys(), whole.keys_per_query()
+        return Pattern(pattern.q_len, pattern.kv_len, intervals=intervals, expected_keys=keys)
+
+    def _fingerprint(self, q: Any, v: Any, pattern: Pattern, documents: Any) -> str:
+        """The text is a stored format: a change to it orphans users' studies."""
+        text = (
+            f"Attention(batch={q.shape[0]}, q_heads={q.shape[1]}, kv_heads={v.shape[1]}, "
+            f"head_dim={q.shape[3]}, head_dim_v={v.shape[3]}, dtype={self.dtype!r}, "
+            f"pattern=Pattern(q_len={pattern.q_len}, kv_len={pattern.kv_len}, "
+            f"band=Band(low={pattern.band.low}, high={pattern.band.high}), fixed={pattern.fixed}, "
+            f"intervals=None, segments=None, dense=None), document_ids={documents}, soft_cap={self.soft_cap})"
+        )
+        return hashlib.sha256(text.encode() + b"".join(ids.tobytes() for ids in documents or ())).hexdigest()
 
     def _check_sizes(self) -> None:
         for part, whole in (

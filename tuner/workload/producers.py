@@ -19,12 +19,12 @@ type Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 def layer_shapes(attention: Attention) -> tuple[dict[str, jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:
     """Of `layer`'s arrays, and of its result. The model is as wide as its query heads together."""
     q, k, v, _ = attention.shapes()
-    width = attention.q_heads * attention.head_dim
+    width = attention.problem.q_heads * attention.problem.head_dim
     shapes = {f"w_{name}": (width, x.shape[1], x.shape[3]) for name, x in zip("qkv", (q, k, v), strict=True)}
-    shapes["w_out"] = (attention.q_heads, attention.head_dim_v, width)
-    shapes["x"] = (attention.batch, attention.pattern.q_len, width)
+    shapes["w_out"] = (attention.problem.q_heads, attention.problem.head_dim_v, width)
+    shapes["x"] = (attention.problem.batch, attention.pattern.q_len, width)
     if attention.pattern.kv_len != attention.pattern.q_len:
-        shapes["context"] = (attention.batch, attention.pattern.kv_len, width)
+        shapes["context"] = (attention.problem.batch, attention.pattern.kv_len, width)
     arrays = {name: jax.ShapeDtypeStruct(shape, q.dtype) for name, shape in shapes.items()}
     return arrays, arrays["x"]
 
@@ -32,7 +32,9 @@ def layer_shapes(attention: Attention) -> tuple[dict[str, jax.ShapeDtypeStruct],
 def rotation_shapes(attention: Attention) -> dict[str, jax.ShapeDtypeStruct]:
     """Models work out RoPE's sines and cosines once for all layers, so a layer is given them."""
     length = max(attention.pattern.q_len, attention.pattern.kv_len)
-    return dict.fromkeys(("sin", "cos"), jax.ShapeDtypeStruct((length, attention.head_dim // 2), jnp.float32))
+    return dict.fromkeys(
+        ("sin", "cos"), jax.ShapeDtypeStruct((length, attention.problem.head_dim // 2), jnp.float32)
+    )
 
 
 def layer(producer: str, attend: Attend, arrays: dict[str, Any]) -> jax.Array:

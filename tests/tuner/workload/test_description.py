@@ -46,7 +46,12 @@ def test_masks_whole_and_sharded(arguments, expected):
 @pytest.mark.parametrize(("shards", "heads"), [(1, (8, 2)), (2, (4, 1)), (8, (1, 1))])
 def test_batch_and_head_shards(shards, heads):
     attention = workload(batch_shards=2, head_shards=shards, dtype=jnp.float16).per_chip()
-    assert (attention.batch, attention.q_heads, attention.kv_heads, attention.dtype) == (1, *heads, "float16")
+    assert (
+        attention.problem.batch,
+        attention.problem.q_heads,
+        attention.problem.kv_heads,
+        attention.problem.dtype,
+    ) == (1, *heads, "float16")
 
 
 def test_the_fingerprint_sees_every_document():

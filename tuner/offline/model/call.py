@@ -62,7 +62,7 @@ class Call:
     @property
     def heads(self) -> int:
         """Query heads over all batch rows."""
-        return self.attention.batch * self.attention.q_heads
+        return self.attention.problem.batch * self.attention.problem.q_heads
 
     @property
     def statistic_bytes(self) -> int:

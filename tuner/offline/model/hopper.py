@@ -28,6 +28,6 @@ def relative_cost(attention: Attention, kernel: Kernel, sizes: BlockSizes) -> fl
         # One warpgroup's softmax hides behind the others' matrix products.
         stalls = 1 + 0.95 / plan.warpgroups**1.7
     waits = 1 + 0.5 / plan.stages**2.5
-    items *= attention.batch * attention.q_heads // plan.heads
+    items *= attention.problem.batch * attention.problem.q_heads // plan.heads
     idle = tile_count(items, _MULTIPROCESSORS) * _MULTIPROCESSORS / items
     return area * (1 + _TILE_OVERHEAD / streamed) * stalls * waits * idle

@@ -35,13 +35,15 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     tiles = live * block_kv / tile_kv
     scores = live * block_q * block_kv / VREG
 
-    dim, dim_v = (round_up(each, LANES) for each in (attention.head_dim, attention.head_dim_v))
+    dim, dim_v = (
+        round_up(each, LANES) for each in (attention.problem.head_dim, attention.problem.head_dim_v)
+    )
     over_qk, over_v = attention.products(kernel)
     depth = over_qk * round_up(dim, width) + over_v * round_up(dim_v, width)
     query_sums = {Kernel.FORWARD: dim_v, Kernel.DKV: 0}.get(kernel, dim)
     key_sums = dim + dim_v if kernel in (Kernel.FUSED, Kernel.DKV) else 0
     streamed, awaited = _traffic(call, kernel, sizes, live, rows, columns)
-    parallel_steps = call.heads if kernel == Kernel.FORWARD else attention.batch
+    parallel_steps = call.heads if kernel == Kernel.FORWARD else attention.problem.batch
     return Work(
         kernel,
         call.chip,
@@ -75,7 +77,7 @@ def bytes_moved_around(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
         narrowing = 0 if call.forward_only else LANES * call.statistic_bytes
         return 2 * (_operand_copies(call, sizes) + _wide_copies(call, "out")) + narrowing
     if kernel == Kernel.DQ:
-        return 2 * _wide_copies(call, "q") + LANES * call.statistic_bytes * (call.attention.batch > 1)
+        return 2 * _wide_copies(call, "q") + LANES * call.statistic_bytes * (call.attention.problem.batch > 1)
     delta = 2 * out
     key_blocks = tile_count(call.attention.pattern.kv_len, block(kernel, sizes)[1])
     summing_dq = (key_blocks + 1) * q if kernel == Kernel.FUSED and key_blocks > 1 else 0
@@ -91,7 +93,9 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
         dq, dkv = _wide_copies(call, "q"), _wide_copies(call, "k", "v")
         # Batching makes the split kernels copy the statistics, and on 7x so does a copied output.
         is_7x_copy = call.chip == "7x" and out > 0
-        lane_copies = 2 if is_7x_copy or (attention.batch > 1 and not sizes.use_fused_bwd_kernel) else 1
+        lane_copies = (
+            2 if is_7x_copy or (attention.problem.batch > 1 and not sizes.use_fused_bwd_kernel) else 1
+        )
         phases = [operands + out * (1 + is_7x_copy) + max(lane_copies * on_lanes, on_lanes + on_sublanes)]
         if sizes.use_fused_bwd_kernel:
             key_blocks = tile_count(attention.pattern.kv_len, block(Kernel.FUSED, sizes)[1])
@@ -100,7 +104,7 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
         else:
             phases.append(operands + out + max(dq, dkv) + on_sublanes)
     positions = 4 * LANES * attention.pattern.q_len * (not attention.is_unmasked)
-    ids = positions * attention.batch * 9 // 8 if attention.problem.has_segments else 0
+    ids = positions * attention.problem.batch * 9 // 8 if attention.problem.has_segments else 0
     stored = 4 * attention.stored_tile_bytes(*block(Kernel.FORWARD, sizes))
     arrays = sum(array.nbytes() for array in call.arrays.values())
     return max(phases) + positions + ids + stored * (1 if forward_only else 3) + int(_SLACK_SHARE * arrays)

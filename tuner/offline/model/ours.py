@@ -21,7 +21,12 @@ _SLACK_SHARE = 0.004
 def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     attention, width = call.attention, call.tpu.matrix_width
     tiling = Tiling.of(kernel, sizes, attention.problem)
-    tile_q, tile_kv, dim, dim_v = tiling.tile_q, tiling.tile_kv, attention.head_dim, attention.head_dim_v
+    tile_q, tile_kv, dim, dim_v = (
+        tiling.tile_q,
+        tiling.tile_kv,
+        attention.problem.head_dim,
+        attention.problem.head_dim_v,
+    )
     tiles = attention.tile_counts(tile_q, tile_kv)
     head_tiles, head_steps = call.heads * tiles.live, call.heads / tiling.heads
 
@@ -34,7 +39,7 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     }[kernel]
     macs_per_query = tile_kv * sum(round_up(each, width) for each in made)
     macs_per_query += round_up(tile_kv, width) * (query_sums + key_sums)
-    passes = 1 if attention.dtype == "bfloat16" else _FLOAT32_PASSES
+    passes = 1 if attention.problem.dtype == "bfloat16" else _FLOAT32_PASSES
 
     scores = head_tiles * tile_q * tile_kv / VREG
     query_visits = call.heads * attention.tile_counts(tile_q, tiling.block_kv).live * tile_q
@@ -87,7 +92,9 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
         copies = (len(padding) + 1) * max(_copied_bytes(call, kernel, sizes) for kernel in kernels)
     carried = 0
     if (fused := tilings.get(Kernel.FUSED)) and fused.kv_blocks > 1:
-        carried = 4 * call.heads * fused.q_blocks * fused.block_q * round_up(call.attention.head_dim, 8)
+        carried = (
+            4 * call.heads * fused.q_blocks * fused.block_q * round_up(call.attention.problem.head_dim, 8)
+        )
     masks = sum(_mask_bytes(call, tiling) for tiling in tilings.values())
     slack = _SLACK_BYTES + int(_SLACK_SHARE * call.arrays["q"].nbytes())
     return copies + carried + masks + call.statistic_bytes + slack
@@ -104,7 +111,7 @@ def _as_read(call: Call, tiling: Tiling) -> dict[str, Array]:
             array,
             length=tiling.padded_kv_len if name in ("k", "v") else tiling.padded_q_len,
             dim=round_up(array.dim, 8),
-            itemsize=2 if call.attention.dtype == "bfloat16" else 4,
+            itemsize=2 if call.attention.problem.dtype == "bfloat16" else 4,
         )
         for name, array in call.arrays.items()
     }
@@ -120,7 +127,9 @@ def _mask_bytes(call: Call, tiling: Tiling) -> int:
     attention = call.attention
     if attention.mask_parts == 1:
         return 0
-    planes = attention.batch * (attention.q_heads if attention.problem.mask_varies_by_head else 1)
+    planes = attention.problem.batch * (
+        attention.problem.q_heads if attention.problem.mask_varies_by_head else 1
+    )
     tiles = tiling.padded_q_len // tiling.tile_q * (tiling.padded_kv_len // tiling.tile_kv)
     stored = attention.stored_tile_bytes(tiling.tile_q, tiling.tile_kv)
     return stored + 4 * planes * (4 * tiles + 3 * tiling.padded_q_len + tiling.padded_kv_len)
@@ -142,14 +151,16 @@ def _traffic(
         return keys + (q + out) * (1 if kernel == Kernel.FORWARD else 2), awaited
     if kernel == Kernel.FUSED:
         carries = 2 * max(blocks - tiling.q_blocks, 0)
-        awaited += carries * 4 * call.heads * tiling.block_q * call.attention.head_dim
+        awaited += carries * 4 * call.heads * tiling.block_q * call.attention.problem.head_dim
     return head_steps * blocks * q_block + 2 * (k + v) + q * (kernel == Kernel.FUSED), awaited
 
 
 def _transposed_dims(call: Call, kernel: Kernel, sizes: BlockSizes) -> tuple[int, int, int]:
     """How many values are turned round in VMEM because of their layout: each query's, each key's from
     `SEQ_MINOR`, and each key's to it."""
-    dim, dim_v = (round_up(each, LANES) for each in (call.attention.head_dim, call.attention.head_dim_v))
+    dim, dim_v = (
+        round_up(each, LANES) for each in (call.attention.problem.head_dim, call.attention.problem.head_dim_v)
+    )
     q, k, v, _ = (layout == QKVLayout.SEQ_MINOR for layout in _layouts(sizes).values())
     of_query = dim * (not q) + dim_v * (not v)
     if kernel == Kernel.FORWARD:

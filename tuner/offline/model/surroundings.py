@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 
@@ -15,6 +16,7 @@ _MATMUL_UTILISATION = 0.85
 
 def argument_and_result_bytes(call: Call) -> int:
     constants = sum(map(_nbytes, jax.tree.leaves(call.attention.constants())))
+    constants += 0 if call.forward_only else sum(map(_nbytes, call.attention.inputs.differentiated.terms))
     differentiated = sum(array.nbytes() for array in call.arrays.values())
     if call.producer != "none":
         arrays, result = producers.layer_shapes(call.attention)
@@ -37,7 +39,7 @@ def producer_ms(call: Call) -> float:
     if call.producer == "none":
         return 0.0
     attention, tpu = call.attention, call.tpu
-    width = attention.q_heads * attention.head_dim
+    width = attention.problem.q_heads * attention.problem.head_dim
     macs = width * sum(array.planes * array.length * array.dim for array in call.arrays.values())
     matmul_ms = macs / (_MATMUL_UTILISATION * tpu.cores * tpu.matrix_macs_per_cycle * tpu.clock_hz) * 1e3
     sweeps = producers.PRODUCERS.index(call.producer) - 1  # RoPE, then the norm, each read and write q and k.
@@ -45,5 +47,5 @@ def producer_ms(call: Call) -> float:
     return matmul_ms + sweep_ms if call.forward_only else 3 * matmul_ms + 2 * sweep_ms
 
 
-def _nbytes(array: jax.ShapeDtypeStruct) -> int:
+def _nbytes(array: Any) -> int:
     return math.prod(array.shape) * array.dtype.itemsize

@@ -1,0 +1,63 @@
+"""Facts about a `Pattern` whose arrays are all NumPy's."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from splash_attn.masks import tiles
+from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
+
+_SAMPLED_TILE = 64
+
+
+def folded(pattern: Pattern) -> Pattern:
+    """The same pairs, with lengths and sorted documents as intervals, which are counted in linear time."""
+    parts = [] if pattern.intervals is None else [pattern.intervals]
+    if pattern.lengths is not None:
+        q, kv = (
+            np.full((1, 1, 1), whole) if length is None else length[..., None]
+            for length, whole in zip(pattern.lengths, (pattern.q_len, pattern.kv_len), strict=True)
+        )
+        stop = np.where(np.arange(pattern.q_len) < q, kv, 0).astype(np.int32)
+        parts.append(KeyIntervals(np.zeros_like(stop), stop))
+    segments = pattern.segments
+    if segments is not None and (documents := _documents(*map(np.asarray, segments))) is not None:
+        parts, segments = [*parts, documents], None
+    for part in parts[1:]:
+        parts[0] = parts[0].intersect(part)
+    return dataclasses.replace(
+        pattern, intervals=parts[0] if parts else None, lengths=None, segments=segments
+    )
+
+
+def is_intervals(pattern: Pattern) -> bool:
+    """Whether `visible_keys` says all there is."""
+    others = (pattern.segments, pattern.blocks, pattern.function)
+    return not pattern.needs_stored_tiles and all(part is None for part in others)
+
+
+def live_share(pattern: Pattern) -> float:
+    """Of all pairs. Exact where each query's keys are one interval; elsewhere a partial tile counts half."""
+    if is_intervals(pattern := folded(pattern)):
+        start, stop = pattern.visible_keys()
+        return float(np.maximum(stop - start, 0).mean()) / pattern.kv_len
+    side = max(_SAMPLED_TILE, tiles.round_up(max(pattern.q_len, pattern.kv_len) // 4096, _SAMPLED_TILE))
+    return float(np.mean(tiles.tile_kinds(pattern, side, side))) / TileKind.FULL
+
+
+def _documents(queries: np.ndarray, keys: np.ndarray) -> KeyIntervals | None:
+    """None unless each id's keys are consecutive."""
+    leading = np.broadcast_shapes(queries.shape[:2], keys.shape[:2])
+    if not (queries != queries[:1, :1]).any() and not (keys != keys[:1, :1]).any():
+        leading, queries, keys = (1, 1), queries[:1, :1], keys[:1, :1]
+    queries, keys = (np.broadcast_to(ids, (*leading, ids.shape[2])) for ids in (queries, keys))
+    start, stop = np.zeros((2, *queries.shape), np.int32)
+    for row in np.ndindex(leading):
+        ids, first, count = np.unique(keys[row], return_index=True, return_counts=True)
+        if len(ids) != 1 + np.count_nonzero(keys[row][1:] != keys[row][:-1]):
+            return None
+        found = np.minimum(ids.searchsorted(queries[row]), len(ids) - 1)
+        start[row], stop[row] = first[found], first[found] + count[found] * (ids[found] == queries[row])
+    return KeyIntervals(start, stop)
