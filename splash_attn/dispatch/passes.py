@@ -18,6 +18,7 @@ from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pro
 from splash_attn.dispatch import choice, primitives
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.dispatch.options import Operands, Options
+from splash_attn.dispatch.symbolic_batch import needs_known_batch, row_by_row
 from splash_attn.dispatch.target import Target, expected_target, mesh_of
 from splash_attn.support import jax_internals
 from splash_attn.support.varying import vary_together
@@ -57,7 +58,10 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
 @functools.lru_cache(primitives.CACHED_CALLS)
 def _flat_pass(tree: Any, options: Options, target: Target) -> Any:
     def run_pass(*leaves: jax.Array) -> Outputs | Gradients:
-        return choice.run_pass(tree.unflatten(leaves), options, target)
+        operands = tree.unflatten(leaves)
+        run = functools.partial(choice.run_pass, options=options, target=target)
+        backend = choice.choose(options, target, Problem.of(operands.inputs)).name
+        return row_by_row(run, operands) if needs_known_batch(backend, operands) else run(operands)
 
     return jax.jit(run_pass, inline=True)
 

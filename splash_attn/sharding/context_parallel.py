@@ -36,11 +36,14 @@ def attend(plan: Plan, strategy: str, mesh: Any, inputs: Inputs, segments: Segme
 
     The arrays of `inputs.pattern` and `inputs.scoring` cover the whole sequence, in its original order.
     """
-    return _compiled(plan, strategy, mesh, frozenset(jax_internals.vmapped_spmd_axes()))(inputs, segments)
+    # Under `vmap` over a mesh axis, JAX marks only some of a branch's values as varying over that axis, and
+    # then fails its own check.
+    check_vma = not jax_internals.vmapped_spmd_axes()
+    return _compiled(plan, strategy, mesh, check_vma)(inputs, segments)
 
 
 @functools.lru_cache(CACHED_CALLS)
-def _compiled(plan: Plan, strategy: str, mesh: Any, vmapped: frozenset[Any]) -> Callable[..., Outputs]:
+def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable[..., Outputs]:
     is_manual = plan.axes[0] in mesh.manual_axes
 
     def in_shards_order(array: jax.Array, axes: Axes) -> jax.Array:
@@ -63,7 +66,8 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, vmapped: frozenset[Any]) -> 
         placement, sequence = plan.placement, () if is_manual else plan.axes
         ids_specs = jax.tree.map(lambda spec: jax.P(*spec[:2], sequence or None), placement.specs(segments))
         specs = (placement.specs(inputs, sequence), ids_specs)
-        return map_over_devices(on_device, mesh, specs, placement.rows_spec(sequence))(inputs, segments)
+        out_specs = placement.rows_spec(sequence)
+        return map_over_devices(on_device, mesh, specs, out_specs, check_vma=check_vma)(inputs, segments)
 
     return jax.jit(context_parallel_attention)
 

@@ -55,7 +55,7 @@ def test_rows_that_see_no_key(route, cause):
     assert not out[:, blind].any() and not dq[:, blind].any() and np.isneginf(logsumexp[:, blind]).all()
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 def test_nothing_past_the_lengths_reaches_a_valid_row(route):
     q_lengths, kv_lengths = np.array([130, 200, 50]), np.array([200, 77, 0])
     q_valid, kv_valid = (np.arange(200) < lengths[:, None] for lengths in (q_lengths, kv_lengths))
@@ -93,7 +93,7 @@ def test_causal_alignment_with_fewer_queries(route, offset):
     assert_accurate(functools.partial(route, **causal), qkv(128, 512), band(128, 512, high=offset))
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 def test_padding_mask_is_never_broadcast(route):
     def attend(mask, *arrays):
         return route(*arrays, mask=mask)
@@ -109,7 +109,7 @@ def test_padding_mask_is_never_broadcast(route):
     assert max(np.prod(getattr(result, "shape", ())) for result in results) < length**2 / 8
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 @pytest.mark.filterwarnings("ignore:.*slower XLA path")
 def test_float32_bias_with_bfloat16_inputs(route):
     """No kernel takes a bias: asked for by name it refuses, and chosen by platform it hands over to XLA."""
@@ -142,10 +142,6 @@ def test_float32_bias_with_bfloat16_inputs(route):
 )
 def test_head_dims_and_dtypes(route, dim, dim_v, dtype):
     arrays, mask = qkv(160, kv_heads=1, dim=dim, dim_v=dim_v, dtype=dtype), CausalMask((160, 160))
-    if route.backend == "gpu" and dtype == "float32":
-        with pytest.raises(ValueError, match="float32"):
-            route(*arrays, mask)
-        route = support.Route(None, route.entry)
     assert_accurate(functools.partial(route, mask=mask), arrays, mask[:, :])
 
 
