@@ -17,6 +17,8 @@ from splash_attn.compat.tokamax import splash_attention_kernel as splash
 from splash_attn.compat.tokamax import splash_attention_mask as masks
 from tests.helpers import assert_matches, normal, quick_jit
 
+pytestmark = pytest.mark.filterwarnings("ignore:splash_attn.*names no chip")
+
 LENGTH, HEADS = 128, 4
 SHAPE = (LENGTH, LENGTH)
 CAUSAL = masks.CausalMask(SHAPE)
@@ -156,8 +158,9 @@ def test_ring(mask):
 
 
 def test_ring_with_maxtexts_additive_indexer_mask():
-    attend = in_a_ring(masks.FullMask(SHAPE), 2, np.where(SPARSE, 0, splash.DEFAULT_MASK_VALUE))
-    assert_matches(attend, lambda *qkv: plain(SPARSE & SAME_DOCUMENT, *qkv)[0], *operands())
+    mask = reordered(masks.CausalMask(SHAPE), zigzag(LENGTH, 2))
+    attend = in_a_ring(mask, 2, np.where(SPARSE, 0, splash.DEFAULT_MASK_VALUE))
+    assert_matches(attend, lambda *qkv: plain(mask[:, :] & SPARSE & SAME_DOCUMENT, *qkv)[0], *operands())
 
 
 def test_a_zigzag_ring_never_visits_pairs(monkeypatch):

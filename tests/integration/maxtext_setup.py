@@ -74,4 +74,5 @@ def config_and_mesh(axes, **settings):
     config = pyconfig.initialize(["", str(FOLDER / "configs" / "base.yml")], **settings)
     shape = [axes.get(name, 1) for name in config.mesh_axes]
     devices = np.reshape(jax.devices()[: math.prod(shape)], shape)
-    return config, jax.sharding.Mesh(devices, config.mesh_axes)
+    kind = jax.sharding.AxisType[config.shard_mode.value.capitalize()]
+    return config, jax.sharding.Mesh(devices, config.mesh_axes, (kind,) * len(shape))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -65,6 +66,7 @@ BOTH_BRANCHES = {
     "mla-head-dims": Case("mla", kv_heads=Q_HEADS, head_dims=(192, 128)),
     "fsdp": Case(mesh={"fsdp": 2}, packed=True),
     "tensor": Case(mesh={"tensor": 2}, sinks=True),
+    "explicit-mesh": Case(mesh={"fsdp": 2, "tensor": 2}, settings={"shard_mode": "explicit"}, packed=True),
     "all-gather": Case(**ALL_GATHER),
     "all-gather-window": Case("local_sliding", WINDOW, **ALL_GATHER),
     "all-gather-chunked": Case("chunk", CHUNKS, **ALL_GATHER),
@@ -159,6 +161,7 @@ def maxtext_step(case, kernel, use_tokamax=False):
         out, pull_back, max_logits = jax.vjp(
             lambda x: attend(x, documents, indexer_mask), floats, has_aux=True
         )
+        d_out = jnp.zeros_like(out) + d_out  # Sharded as the output is.
         return {"out": out, "max_logits": max_logits, "gradients": pull_back(d_out)[0]}
 
     with jax.set_mesh(mesh), nn.logical_axis_rules(config.logical_axis_rules):

@@ -13,6 +13,8 @@ from flax import nnx
 import splash_attn
 from tests.integration.maxtext_setup import config_and_mesh, interpret_kernels
 
+pytestmark = pytest.mark.filterwarnings("error:splash_attn.*cannot run this call")
+
 BATCH, LENGTH, VOCABULARY, STEPS = 2, 256, 64, 8
 MODEL = {
     "base_num_decoder_layers": 2,

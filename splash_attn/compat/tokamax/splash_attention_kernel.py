@@ -116,8 +116,8 @@ class SplashAttentionKernel:
             raise ValueError(f"max_logit_value must have shape () or ({heads},), but it has {shape}.")
 
     def _with_dropout(self, inputs: Inputs, rate: float, prng_key: Any) -> Inputs:
-        if prng_key is None:
-            raise ValueError(f"The config's dropout_rate={rate} needs a prng_key at the call.")
+        if not isinstance(prng_key, jax.Array | np.ndarray):
+            raise ValueError(f"dropout_rate={rate} needs prng_key=jax.random.key(seed), not {prng_key!r}.")
         scores = shapes.Scores(1, inputs.q.shape[1], inputs.pattern.q_len, inputs.pattern.kv_len)
         # A shard's queries draw as they would in the whole sequence.
         where = shapes.coordinates(scores, query_offset=self._rows[0])
