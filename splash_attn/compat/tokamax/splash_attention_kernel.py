@@ -70,13 +70,9 @@ class SplashAttentionKernel:
         prng_key: jax.Array | None = None,
         **overrides: Any,
     ) -> SplashCustomReturnType:
-        """
+        """The arrays are those of JAX's `SplashAttentionKernel`. Use `vmap` for a batch.
+
         Args:
-          q: `[q_heads, q_len, dim]`, already scaled. Use `vmap` for a batch.
-          k: `[kv_heads, kv_len, dim]`, or `[kv_len, dim]` for a multi-query kernel.
-          v: As `k`, with a last axis of its own.
-          segment_ids: int `[q_len]` and `[kv_len]`.
-          sinks: `[q_heads]`.
           max_logit_value: An estimate that spares tokamax finding each row's maximum. It is unused.
           prng_key: One key, for a config with a `dropout_rate`.
           **overrides: Of the maker's arguments, such as `save_residuals`.
