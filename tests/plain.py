@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 
 
-def over_pairs(function, shape, *scores, query_offset=0):
+def over_pairs(function, shape, *scores, query_offset=0, allowed=True):
     """A `score_mod` or a `mask_mod` on every pair of `[batch, heads, q_len, kv_len]`."""
     batch, head, q, kv = jnp.indices(shape, jnp.int32)
     q += jnp.reshape(jnp.asarray(query_offset, jnp.int32), (-1, 1, 1, 1))
+    q, kv = (jnp.where(allowed, index, 0) for index in (q, kv))  # Elsewhere the function may be NaN.
     return jax.vmap(function)(*(x.ravel() for x in (*scores, batch, head, q, kv))).reshape(shape)
 
 
@@ -38,7 +39,9 @@ def plain_attention(
     if bias is not None:
         logits = logits.astype(wide) + jnp.asarray(bias).astype(wide)
     if score_mod is not None:
-        logits = over_pairs(score_mod, logits.shape, logits.astype(wide), query_offset=query_offset)
+        logits = over_pairs(
+            score_mod, logits.shape, logits.astype(wide), query_offset=query_offset, allowed=allowed
+        )
     logits = jnp.where(allowed, logits, -jnp.inf)
     max_logit = jax.lax.stop_gradient(logits.max(-1))
     if sinks is not None:

@@ -39,7 +39,7 @@ class _Linearisation(NamedTuple):
 
 
 def _bind_tangent(point: _Linearisation, options: Options) -> Sequence[jax.Array]:
-    leaves, tree = jax.tree.flatten(vary_together(point))
+    leaves, tree = primitives.flatten(vary_together(point))
     return _tangent_p.bind(*leaves, tree=tree, options=options)
 
 

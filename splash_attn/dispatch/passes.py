@@ -44,7 +44,7 @@ def _results(operands: Operands, options: Options) -> Any:
 
 
 def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
-    leaves, tree = jax.tree.flatten(vary_together(operands))
+    leaves, tree = primitives.flatten(vary_together(operands))
     mesh = mesh_of(leaves)
     expected, call = expected_target(options, mesh), None
     # Batching and splitting both change the shapes, so a trace of these would be wasted.
@@ -68,7 +68,7 @@ def _flat_pass(tree: Any, options: Options, target: Target) -> Any:
 
 def _run(options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
     choice.choose(options, target, Problem.of(operands.inputs)).warn()
-    leaves, tree = jax.tree.flatten(operands)
+    leaves, tree = primitives.flatten(operands)
     return _flat_pass(tree, options, target)(*leaves)
 
 

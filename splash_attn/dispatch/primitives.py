@@ -20,6 +20,28 @@ CACHED_CALLS = 64
 _PLATFORMS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu", None: "cpu"}
 
 
+class _Structure:
+    """A treedef that JAX's own caches do not keep alive, since they hold what is callable weakly."""
+
+    def __init__(self, treedef: Any) -> None:
+        self.unflatten = treedef.unflatten
+
+    def __call__(self, leaves: Any) -> Any:
+        return self.unflatten(leaves)
+
+    def __repr__(self) -> str:
+        return repr(self.unflatten.__self__)
+
+
+_structure = functools.lru_cache(CACHED_CALLS)(_Structure)
+
+
+def flatten(operands: Any) -> tuple[list[Any], Any]:
+    """A primitive's arguments, and its `tree` parameter, which holds the fixed masks."""
+    leaves, treedef = jax.tree.flatten(operands)
+    return leaves, _structure(treedef)
+
+
 def check_at_lowering(value: jax.Array, check: Callable[[Target], object]) -> jax.Array:
     """`value`, unchanged. `check` is hashable, and is called with the target once that is known."""
     return _check_p.bind(value, check=check)

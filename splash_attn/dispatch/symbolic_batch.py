@@ -13,10 +13,12 @@ from splash_attn.support.dtypes import widened
 
 
 def needs_known_batch(backend: str, operands: Operands) -> bool:
-    """A TPU's grid can be symbolic, but no table of live tiles can, nor a GPU's list of work."""
-    if backend == "xla" or not _is_symbolic(operands.inputs.q):
-        return False
+    """A TPU's grid can be symbolic, but no table of live or stored tiles can, nor a GPU's list of work."""
     inputs = operands.inputs
+    if not _is_symbolic(inputs.q):
+        return False
+    if backend == "xla":
+        return inputs.pattern.dense is not None
     return backend != "tpu" or bool(jax.tree.leaves((inputs.pattern, inputs.scoring)))
 
 

@@ -120,13 +120,12 @@ def _edge(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> _Ed
         return None
     where, is_start = traced.where, by_key == -1
     # The condition is `by_key * kv + excess <= 0`, where `excess` is found at key 0.
-    is_known = not (small.sources | large.sources) & ~PAIR and isinstance(where.query_offset, int)
-    if is_known and by_query == -by_key:
-        with jax.ensure_compile_time_eval():
-            origin = {traced.query: jnp.int32(where.query_offset), traced.key: jnp.int32(0)}
-            at_origin = graph.evaluate([small, large], origin)
-        if not any(isinstance(value, jax.core.Tracer) for value in at_origin):
-            excess = sign * int(at_origin[0]) + gap - int(at_origin[1])
+    if by_query == -by_key and isinstance(where.query_offset, int):
+        at_origin = [
+            graph.on_host(x, {traced.query: where.query_offset, traced.key: 0}) for x in (small, large)
+        ]
+        if None not in at_origin:
+            excess = sign * at_origin[0] + gap - at_origin[1]
             return _Edge(is_start, excess if is_start else 1 - excess)
 
     def bound(small: jax.Array, large: jax.Array) -> jax.Array:

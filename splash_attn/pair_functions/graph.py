@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from splash_attn.pair_functions.program import ON_HOST
+
 _PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 COPIES = ("copy", "copy_p", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
@@ -51,14 +53,8 @@ class Node:
 
     @functools.cached_property
     def constant(self) -> Any:
-        """The value of a scalar that depends on nothing, or None."""
-        if self.sources or self.aval.shape:
-            return None
-        if self.equation is None:
-            return np.asarray(self.value).item()
-        with jax.ensure_compile_time_eval():
-            value = evaluate([self], {})[0]
-        return None if isinstance(value, jax.core.Tracer) else np.asarray(value).item()
+        """The value of a scalar that simple arithmetic on Python numbers gives, or None."""
+        return None if self.sources else on_host(self, {})
 
     @functools.cached_property
     def slopes(self) -> Slopes:
@@ -155,6 +151,21 @@ def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
         return copies[node]
 
     return [copy(node) for node in nodes]
+
+
+def on_host(node: Node, given: Mapping[Node, Any]) -> Any:
+    """A scalar node's value, or None if it takes more than simple arithmetic. It needs no device."""
+    if node in given or node.aval.shape:
+        return given.get(node)
+    if node.equation is None:
+        return None if node.sources else np.asarray(node.value).item()
+    if node.operation not in (*COPIES, "convert_element_type", *ON_HOST):
+        return None
+    if None in (values := [on_host(argument, given) for argument in node.inputs]):
+        return None
+    with np.errstate(all="ignore"):
+        value = ON_HOST[str(node.operation)](*values) if node.operation in ON_HOST else values[node.output]
+        return np.asarray(value).astype(node.aval.dtype).item()
 
 
 def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:

@@ -49,6 +49,18 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
 """Each broadcasts its arguments, which are of one kind, but for `where`'s first. `where` never picks
 between booleans, nor are those compared."""
 
+ON_HOST: Mapping[str, Callable[..., Any]] = {
+    name: getattr(np, operation.__name__)
+    for name, operation in OPERATIONS.items()
+    if hasattr(np, operation.__name__)
+} | {
+    "div": np.true_divide,
+    "int_div": lambda x, y: np.trunc(np.true_divide(x, y)),
+    "int_rem": np.fmod,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+"""The same in NumPy, for constants."""
+
 
 class Step(NamedTuple):
     operation: str

@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.pair_functions import graph
 from splash_attn.pair_functions.graph import Node
-from splash_attn.pair_functions.program import OPERATIONS, Kind, Step
+from splash_attn.pair_functions.program import ON_HOST, OPERATIONS, Kind, Step
 
 _INT32 = np.iinfo(np.int32)
 _RENAMED = {"add_any": "add", "lt_to": "lt", "le_to": "le", "eq_to": "eq"}
@@ -108,8 +107,8 @@ class Translator:
         if operation == "where" and values[0] is not None:
             return arguments[1 if values[0] else 2]
         if None not in values:
-            with jax.ensure_compile_time_eval():
-                return self.constant(kind, OPERATIONS[operation](*values))
+            with np.errstate(all="ignore"):
+                return self.constant(kind, ON_HOST[operation](*values))
         for position, neutral in _NEUTRAL.get(operation, ()):
             if (
                 values[position] is not None

@@ -54,9 +54,8 @@ _DOT_PRODUCT = [Route(backend) for backend in ("xla", "tpu", "gpu")]
 _SPLASH = [Route(backend, "splash") for backend in ("xla", "tpu", "gpu")]
 
 on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH)
-# Each computation compiles for seconds, so a default run computes on the kernels, through one entry point.
-computing_on_each_backend = _routes(*_DOT_PRODUCT, slow=[Route("xla")])
-computing_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[*_DOT_PRODUCT, Route("xla", "splash")])
+# Each computation compiles for seconds, so a default run computes through one entry point on each back end.
+computing_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[Route("tpu"), Route("xla", "splash")])
 on_each_backend = _routes(*_DOT_PRODUCT)
 slowly_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[*_DOT_PRODUCT, *_SPLASH])
 

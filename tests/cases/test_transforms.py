@@ -36,7 +36,7 @@ def test_mask_made_inside_jit(route):
     assert_accurate(functools.partial(attend, 3), qkv(SHAPE[0]), np.asarray(strided(3)))
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 def test_kernel_made_in_a_while_loop_and_passed_to_jit(route):
     def attend(*arrays):
         def body(state):
@@ -65,7 +65,7 @@ def test_gradient_of_scan_of_checkpoint_of_nested_vmap(route):
     )
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 def test_named_residuals_spare_the_second_forward_pass(route):
     kernel = route.kernel(MultiHeadMask([CausalMask(SHAPE)]), residual_checkpoint_name="context")
     attend, policies = functools.partial(through, kernel), jax.checkpoint_policies
@@ -113,7 +113,7 @@ def test_jvp_and_second_derivatives(route):
                 check()
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 def test_kernel_made_under_one_jit_is_reused_under_shard_map_in_another(route):
     make = functools.cache(lambda: route.kernel(MultiHeadMask([LocalMask(SHAPE, (70, 0), 0)] * 2)))
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("heads",))
@@ -147,7 +147,7 @@ class BalancedLocalMask(LocalMask):
         self.q_sequence = ORDER
 
 
-@support.computing_on_each_backend
+@support.on_each_backend
 @pytest.mark.parametrize(
     ("kind", "low"),
     [(BalancedCausalMask, -np.inf), pytest.param(BalancedLocalMask, -40, marks=pytest.mark.slow)],

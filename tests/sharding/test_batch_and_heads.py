@@ -1,13 +1,17 @@
 """`dot_product_attention` with the batch and heads sharded, and no wrapper."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 
 import splash_attn
+from splash_attn.sharding.annotations import read_annotations
+from splash_attn.support.warn import warn_once
 from tests.sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -150,3 +154,49 @@ def test_compiles_offline_for_a_tpu_mesh(kind):
     compiled = step.lower(*arrays).compile()
     assert compiled.as_text().count('custom_call_target="tpu_custom_call"') >= 2
     assert not collectives(compiled)
+
+
+def micro_batches(mesh, tokens_spec, weights_spec, **how):
+    """Compiles a scan over `[steps, batch, seq]` tokens, and gives its collectives."""
+
+    def step(tokens, table):
+        def loss(total, tokens):
+            q = table[tokens].reshape(*tokens.shape, 4, 8)
+            return total + splash_attn.dot_product_attention(q, q, q, is_causal=True, **how), None
+
+        return jax.lax.scan(loss, jnp.zeros((4, 16, 4, 8)), tokens)[0]
+
+    warn_once.cache_clear()
+    arrays = [jnp.zeros((3, 4, 16), jnp.int32), jnp.zeros((10, 32))]
+    return collectives(
+        jax.jit(step).lower(*shapes_on(mesh, arrays, (tokens_spec, weights_spec))).compile(QUICKLY)
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_follows_micro_batches_under_scan():
+    assert not micro_batches(make_mesh(data=2, model=2), jax.P(None, "data"), jax.P(None, "model"))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "weights", "doubt"),
+    [
+        (jax.P(None, "data"), jax.P("model"), "what mesh axis 'model' splits"),
+        (jax.P(), jax.P(), "no sharding"),
+    ],
+)
+def test_a_guess_that_may_move_data_is_said_and_can_be_replaced(tokens, weights, doubt):
+    mesh = make_mesh(data=2, model=2)
+    with pytest.warns(UserWarning, match=f"{doubt}.*batch_axis_name"):
+        micro_batches(mesh, tokens, weights)
+    with warnings.catch_warnings(action="error"):
+        assert "all-to-all" not in micro_batches(
+            mesh, tokens, weights, batch_axis_name="data", head_axis_name=()
+        )
+
+
+def test_a_sharding_in_an_unknown_form_is_not_passed_over():
+    with mlir.make_ir_context():
+        module = mlir.ir.Module.parse('func.func @main(%x: tensor<4xf32> {new.sharding = "x"}) { return }')
+        with pytest.raises(RuntimeError, match=r"new\.sharding.*batch_axis_name"):
+            read_annotations(module)
