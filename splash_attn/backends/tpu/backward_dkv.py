@@ -1,4 +1,4 @@
-"""The split backward's dk and dv kernel: each key block sums over its live query blocks and its group."""
+"""The split backward's dk and dv kernel: each key block sums over its live query blocks and GQA group."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ class KeyPair(NamedTuple):
     dv: Any
 
 
-def backward_dkv(backward: BackwardPass) -> KeyPair:
+def backward_dkv(backward: BackwardPass) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
+    """dk, dv and the marked terms' gradients."""
     grid = backward.grid(Kernel.DKV)
-    stored = backward.call(grid, _kernel, **dkv_buffers(grid, backward.settings))
-    return restored_dkv(stored, grid, backward.settings)
+    stored, terms = backward.call(grid, _kernel, **dkv_buffers(grid, backward.settings))
+    return *restored_dkv(stored, grid, backward.settings), terms
 
 
 def dkv_buffers(grid: Grid, settings: Settings) -> dict[str, KeyPair]:

@@ -18,7 +18,7 @@ from splash_attn.core.backend import Kernel, Settings
 
 def backward_dq(backward: BackwardPass) -> jax.Array:
     grid, layout = backward.grid(Kernel.DQ), backward.settings.block_sizes.q_layout
-    dq = backward.call(
+    dq, _ = backward.call(
         grid,
         _kernel,
         out_shape=dq_shape(grid.tiling, backward.settings),

@@ -42,7 +42,7 @@ def backward_fused(backward: BackwardPass) -> Gradients:
         blocks = (problem.batch, problem.q_heads // tiling.heads, tiling.q_blocks)
         carried = jax.ShapeDtypeStruct((*blocks, *total.shape), jnp.float32)
         carried_spec, copied = pl.BlockSpec(memory_space=pl.ANY), pltpu.SemaphoreType.DMA(())
-    results = backward.call(
+    results, terms = backward.call(
         grid,
         _kernel,
         out_shape=_Results(dq_shape(tiling, settings), dkv["out_shape"], carried),
@@ -52,7 +52,7 @@ def backward_fused(backward: BackwardPass) -> Gradients:
         scratch=_Scratch(total, dkv["scratch"], copied),
     )
     return Gradients(
-        layouts.restored(results.dq, problem.q_len, layout), *restored_dkv(results.dkv, grid, settings)
+        layouts.restored(results.dq, problem.q_len, layout), *restored_dkv(results.dkv, grid, settings), terms
     )
 
 

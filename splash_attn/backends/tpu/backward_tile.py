@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -16,7 +17,10 @@ from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
+from splash_attn.backends.tpu.term_gradients import SumBuffer, TermSums
+from splash_attn.backends.tpu.term_operands import Tile
 from splash_attn.backends.tpu.tile_math import LOG2_E, Piece, PieceShape, for_each_piece, multiplier
+from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Outputs, Problem, Settings
@@ -27,15 +31,25 @@ _PIECE = PieceShape(queries=512, keys=256, lead=1 << 17)
 _V5E_PIECE = PieceShape(queries=256, keys=512, lead=1 << 17)
 
 
+class _Statistics(NamedTuple):
+    """One value for each query. The last two may be None."""
+
+    logsumexp: Any
+    remainder: Any
+    d_logsumexp: Any
+
+
 class _Operands(NamedTuple):
     q: Any
     k: Any
     v: Any
     out: Any
     d_out: Any
-    logsumexp: Any
-    d_logsumexp: Any
+    statistics: _Statistics
     mask: MaskOperands
+    scoring: ScoringOperands
+    zero_sums: Any
+    """What the terms' gradients start from. A kernel reaches them as results."""
 
 
 class _QueryTile(NamedTuple):
@@ -67,22 +81,39 @@ class BackwardPass:
 
     def grid(self, kernel: Kernel) -> Grid:
         tiling = Tiling.of(kernel, self.settings.block_sizes, Problem.of(self.inputs))
-        return Grid.build(kernel, tiling, self.inputs.pattern)
+        return Grid.build(
+            kernel, tiling, self.inputs.pattern, self._term_sums(kernel, tiling).sequential_axes
+        )
 
-    def call(self, grid: Grid, body: Callable[[BackwardStep, Any, Any], None], **buffers: Any) -> Any:
-        """Runs `body(step, results, scratch)`. `buffers` holds `out_specs`, `out_shape` and `scratch`."""
+    def _term_sums(self, kernel: Kernel, tiling: Tiling) -> TermSums:
+        return TermSums.of(() if kernel == Kernel.DQ else self.inputs.scoring.terms, tiling)
+
+    def call(
+        self,
+        grid: Grid,
+        body: Callable[[BackwardStep, Any, Any], None],
+        *,
+        out_specs: Any,
+        out_shape: Any,
+        scratch: Any,
+    ) -> tuple[Any, tuple[jax.Array, ...]]:
+        """Runs `body(step, results, scratch)`. Returns its results, and the marked terms' gradients."""
         tiling, sizes, problem = grid.tiling, self.settings.block_sizes, grid.tiling.problem
         mask = prepare_mask(self.inputs.pattern, grid)
-        q_len, kv_len, d_logsumexp = tiling.padded_q_len, tiling.padded_kv_len, self.cotangents.logsumexp
+        scoring, scoring_specs = prepare_scoring(self.inputs.scoring, grid)
+        term_sums = self._term_sums(grid.kernel, tiling)
+        q_len, kv_len = tiling.padded_q_len, tiling.padded_kv_len
+        statistics = _Statistics(self.outputs.logsumexp, self.outputs.remainder, self.cotangents.logsumexp)
         operands = _Operands(
             layouts.stored(self.inputs.q, q_len, sizes.q_layout),
             layouts.stored(self.inputs.k, kv_len, sizes.k_layout),
             layouts.stored(self.inputs.v, kv_len, sizes.v_layout),
             layouts.stored(self.outputs.out, q_len, sizes.v_layout),
             layouts.stored(self.cotangents.out, q_len, sizes.v_layout),
-            layouts.stored_statistics(self.outputs.logsumexp, q_len),
-            None if d_logsumexp is None else layouts.stored_statistics(d_logsumexp, q_len),
+            jax.tree.map(lambda rows: layouts.stored_statistics(rows, q_len), statistics),
             mask.operands,
+            scoring,
+            term_sums.zeros(),
         )
         specs = _Operands(
             grid.queries(problem.head_dim, sizes.q_layout),
@@ -90,9 +121,10 @@ class BackwardPass:
             grid.keys(problem.head_dim_v, sizes.v_layout),
             grid.queries(problem.head_dim_v, sizes.v_layout),
             grid.queries(problem.head_dim_v, sizes.v_layout),
-            grid.statistics(),
-            None if d_logsumexp is None else grid.statistics(),
+            jax.tree.map(lambda _: grid.statistics(), statistics),
             mask.specs,
+            scoring_specs,
+            term_sums.specs(),
         )
 
         def per_query(rows: int, dtype: Any) -> Any:
@@ -106,14 +138,24 @@ class BackwardPass:
             mask.scratch,
         )
 
-        def kernel(step: Step, refs: _Operands, results: Any, scratch: tuple[_QueryTile, Any]) -> None:
-            walk = TileWalk(mask, tiling, step, refs.mask, scratch[0].stored_tiles)
-            body(
-                BackwardStep(walk, self.settings, self.inputs.scoring, refs, scratch[0]), results, scratch[1]
-            )
+        def kernel(step: Step, refs: _Operands, results: Any, scratch: Any) -> None:
+            (own_results, sums), (tile, own_scratch, buffers) = results, scratch
+            walk = TileWalk(mask, tiling, step, refs.mask, tile.stored_tiles)
+            backward = BackwardStep(walk, self.settings, self.inputs.scoring, refs, tile, term_sums, buffers)
+            with term_sums.in_vmem(step, sums, buffers):
+                body(backward, own_results, own_scratch)
 
-        buffers["scratch"] = (query_tile, buffers["scratch"])
-        return grid.call(kernel, operands, self.settings, in_specs=specs, **buffers)
+        results, sums = grid.call(
+            kernel,
+            operands,
+            self.settings,
+            aliased=len(operands.zero_sums),
+            in_specs=specs,
+            out_specs=(out_specs, term_sums.specs()),
+            out_shape=(out_shape, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands.zero_sums]),
+            scratch=(query_tile, scratch, term_sums.scratch()),
+        )
+        return results, term_sums.gradients(sums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +165,8 @@ class BackwardStep:
     scoring: Scoring
     operands: _Operands
     tile: _QueryTile
+    term_sums: TermSums
+    sum_buffers: dict[int, SumBuffer]
 
     def add_query_tile(self, row: jax.Array, sums: Sums) -> None:
         """Adds to `sums` what query tile `row` and this step's key block contribute."""
@@ -144,16 +188,18 @@ class BackwardStep:
             if tile.d_out is not None:
                 tile.d_out[head] = d_out
             delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(0, keepdims=True)
-            if refs.d_logsumexp is not None:
-                delta -= refs.d_logsumexp[head, :, queries]
+            if refs.statistics.d_logsumexp is not None:
+                delta -= refs.statistics.d_logsumexp[head, :, queries]
             # A row that sees no key gets weights of exp(-inf), whatever its cotangents hold.
-            logsumexp = refs.logsumexp[head, :, queries]
+            logsumexp = refs.statistics.logsumexp[head, :, queries]
             tile.logsumexp[head] = jnp.where(logsumexp == -jnp.inf, jnp.inf, logsumexp)
             tile.delta[head] = jnp.where(logsumexp == -jnp.inf, 0.0, delta)
 
     def _add_tile(self, sums: Sums, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
-        tiling, sizes, scoring = self.walk.tiling, self.settings.block_sizes, self.scoring
-        product = multiplier(self.settings)
+        tiling, sizes, dropout = self.walk.tiling, self.settings.block_sizes, self.scoring.dropout
+        product = multiplier(self.settings, self.scoring)
+        tile = Tile(tiling, self.walk.step, row, column)
+        scoring = TileScoring(self.scoring, self.operands.scoring, tile, self._without_padding(row, allowed))
         k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
 
         def once(read: Callable[[int, pl.Slice], jax.Array]) -> Callable[[Piece], jax.Array]:
@@ -169,13 +215,16 @@ class BackwardStep:
 
         def add(piece: Piece, products: tuple[jax.Array, jax.Array]) -> None:
             kv_head, in_tile = tiling.kv_head_of(piece.head), _in_tile(piece)
-            scores, d_weights = scoring.scores(products[0]), products[1]
-            logits = piece.mask(scores, allowed) * scoring.unit
-            weights = jnp.exp2((logits - self.tile.logsumexp[in_tile]) * LOG2_E)
-            d_scores = weights * (d_weights - self.tile.delta[in_tile])
-            if not scoring.is_linear:
-                d_scores *= scoring.slope(scores)
-            d_scores = d_scores.astype(tiling.problem.dtype)
+            scored, d_weights = scoring.score(piece, products[0]), products[1]
+            weights = self._weights(row, piece, scored.logits)
+            if dropout is None:
+                d_logits = weights * (d_weights - self.tile.delta[in_tile])
+            else:
+                undropped, weights = weights, scoring.drop(piece, weights * dropout.gain)
+                d_logits = weights * d_weights - undropped * self.tile.delta[in_tile]
+            for number, buffer in self.sum_buffers.items():
+                self.term_sums.add(number, buffer, tile, piece, scored.term_gradient(number, d_logits))
+            d_scores = scored.score_gradient(d_logits).astype(tiling.problem.dtype)
             if sums.dk is not None:
                 q, d_out = self._query_operands(row, piece)
                 keys = tile_slice(column, tiling.tile_kv, piece.keys)
@@ -186,6 +235,27 @@ class BackwardStep:
                 sums.dq[piece.head, :, queries] += product(transposed_keys_of(piece), d_scores)
 
         for_each_piece(tiling, _V5E_PIECE if self.settings.chip == "v5e" else _PIECE, multiply, add)
+
+    def _without_padding(self, row: jax.Array, allowed: jax.Array | None) -> jax.Array | None:
+        """The queries that pad the last tile have cotangents of 0, which cannot cancel a function's NaN."""
+        tiling = self.walk.tiling
+        if self.scoring.function is None or tiling.padded_q_len == tiling.problem.q_len:
+            return allowed
+        query = lax.broadcasted_iota(jnp.int32, (tiling.tile_kv, tiling.tile_q), 1)
+        is_real = query < tiling.problem.q_len - self.walk.first_query(row)
+        return is_real if allowed is None else allowed & is_real
+
+    def _weights(self, row: jax.Array, piece: Piece, logits: jax.Array) -> jax.Array:
+        if self.scoring.function is None:
+            logits *= logit_unit(self.scoring)
+        logsumexp = self.tile.logsumexp[_in_tile(piece)]
+        if self.operands.statistics.remainder is None:
+            return jnp.exp2((logits - logsumexp) * LOG2_E)
+        remainder = self.operands.statistics.remainder[
+            piece.head, :, tile_slice(row, self.walk.tiling.tile_q, piece.queries)
+        ]
+        # A huge logit that is rounded differently here than in the forward pass would otherwise overflow.
+        return jnp.exp2(((jnp.minimum(logits, logsumexp) - logsumexp) - remainder) * LOG2_E)
 
     def _query_operands(self, row: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
         in_block = (piece.head, slice(None), tile_slice(row, self.walk.tiling.tile_q, piece.queries))

@@ -18,7 +18,8 @@ MOST_SCORES = 1 << 21
 
 def is_unmasked(problem: Problem) -> bool:
     masked = problem.has_segments or problem.has_intervals or problem.has_stored_tiles
-    return problem.keys_per_query == problem.kv_len and not masked
+    programmed = problem.mask_function or problem.mask_block_shape
+    return problem.keys_per_query == problem.kv_len and not masked and not programmed
 
 
 def head_counts(problem: Problem, most: int) -> list[int]:
@@ -90,11 +91,12 @@ class Fitter:
     def _most_scores(self, tile_kv: int) -> int:
         """With no masked tile to compile as well, the forward kernel affords twice the tile.
 
-        That halves the time in which the matrix units fill and drain. The backward gains under 1% from it.
+        That halves the time in which the MXUs fill and drain. The backward gains under 1% from it.
         """
         problem = self.problem
         doubles = self.kernel == Kernel.FORWARD and is_unmasked(problem) and problem.kv_len % tile_kv == 0
         code_per_score = max(1, (problem.head_dim + problem.head_dim_v) // (2 * LANES))
+        code_per_score += problem.score_function is not None or problem.has_dropout
         return MOST_SCORES * (2 if doubles else 1) // code_per_score
 
     def _block_and_tile(self, sizes: dict[str, int], axis: str, length: int) -> tuple[int, int]:
@@ -103,7 +105,11 @@ class Fitter:
         block, tile = (min(round_up(sizes[f"{part}_{axis}"], LANES), whole) for part in ("block", "tile"))
         if f"block_{axis}" in self.fixed and block < whole:
             return block, tile if block % tile == 0 else self._dividing_tile(block, tile)
-        if f"tile_{axis}" not in self.fixed and self.kernel != Kernel.DQ:
+        if (
+            f"tile_{axis}" not in self.fixed
+            and self.kernel != Kernel.DQ
+            and not self.problem.mask_block_shape
+        ):
             tile = round_up(tile_count(whole, tile_count(whole, tile)), LANES)
         tiles = tile_count(whole, tile)
         blocks = 1 if block == whole else tile_count(tiles, max(1, block // tile))

@@ -15,24 +15,26 @@ from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
+from splash_attn.backends.tpu.term_operands import Tile
 from splash_attn.backends.tpu.tile_math import (
     Piece,
     PieceShape,
-    exp_of_scores,
+    exp_in_units,
     for_each_piece,
     multiplier,
     parts,
 )
+from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
-from splash_attn.backends.tpu.tiling import LANES, Tiling
+from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
+from splash_attn.core import softmax
 from splash_attn.core.backend import Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.core.block_sizes import QKVLayout
 from splash_attn.scoring.scoring import Scoring
 
-_SUBLANES = 8
 _PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
 _V5E_PIECE = PieceShape(queries=256, keys=256, lead=1 << 17)
-"""For head dims that fill a v5e's matrix units, which then set the pace and need less work queued."""
+"""For head dims that fill a v5e's MXUs, which then set the pace and need less work queued."""
 _PACED_KEYS = 128
 
 
@@ -42,11 +44,22 @@ class _Operands(NamedTuple):
     v: Any
     sinks: Any
     mask: MaskOperands
+    scoring: ScoringOperands
 
 
 class _Results(NamedTuple):
     out: Any
+    statistics: _Statistics
+
+
+class _Statistics(NamedTuple):
+    """One value for each query. Those that the call does not need are None."""
+
     logsumexp: Any
+    peak: Any
+    total: Any
+    """This and `peak` take the logsumexp's place where its remainder is needed too."""
+    max_logit: Any
 
 
 class _Running(NamedTuple):
@@ -59,11 +72,12 @@ class _Running(NamedTuple):
     stored_tiles: StoredTileBuffers | None
 
 
-def forward(inputs: Inputs, settings: Settings) -> Outputs:
+def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outputs:
     problem, sizes = Problem.of(inputs), settings.block_sizes
     tiling = Tiling.of(Kernel.FORWARD, sizes, problem)
     grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern)
     mask = prepare_mask(inputs.pattern, grid)
+    scoring, scoring_specs = prepare_scoring(inputs.scoring, grid)
     sinks = sinks_spec = None
     if inputs.scoring.sinks is not None:
         shape = (problem.batch, problem.q_heads, 1, tiling.tile_q)
@@ -83,7 +97,10 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
 
     leading = (problem.batch, problem.q_heads)
     out_axes = layouts.ordered(tiling.padded_q_len, problem.head_dim_v, sizes.v_layout)
-    out, logsumexp = grid.call(
+    wanted = (not with_remainder, with_remainder, with_remainder, problem.returns_max_logit)
+    per_row = jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32)
+    statistics = _Statistics(*(per_row if is_wanted else None for is_wanted in wanted))
+    out, statistics = grid.call(
         body,
         _Operands(
             layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout),
@@ -91,6 +108,7 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
             layouts.stored(inputs.v, tiling.padded_kv_len, sizes.v_layout),
             sinks,
             mask.operands,
+            scoring,
         ),
         settings,
         in_specs=_Operands(
@@ -99,15 +117,20 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
             grid.keys(problem.head_dim_v, sizes.v_layout),
             sinks_spec,
             mask.specs,
+            scoring_specs,
         ),
-        out_shape=_Results(
-            jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype),
-            jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32),
+        out_shape=_Results(jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype), statistics),
+        out_specs=_Results(
+            grid.queries(problem.head_dim_v, sizes.v_layout),
+            jax.tree.map(lambda _: grid.statistics(), statistics),
         ),
-        out_specs=_Results(grid.queries(problem.head_dim_v, sizes.v_layout), grid.statistics()),
-        scratch=_Running(per_query(1), per_query(_SUBLANES), per_query(problem.head_dim_v), mask.scratch),
+        scratch=_Running(per_query(1), per_query(SUBLANES), per_query(problem.head_dim_v), mask.scratch),
     )
-    return Outputs(layouts.restored(out, problem.q_len, sizes.v_layout), logsumexp[:, :, 0, : problem.q_len])
+    logsumexp, peak, total, max_logit = jax.tree.map(lambda rows: rows[:, :, 0, : problem.q_len], statistics)
+    logsumexp, remainder = (
+        softmax.logsumexp_and_remainder(peak, total) if with_remainder else (logsumexp, None)
+    )
+    return Outputs(layouts.restored(out, problem.q_len, sizes.v_layout), logsumexp, remainder, max_logit)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,19 +150,18 @@ class _Forward:
 
     def _begin(self, queries: pl.Slice) -> None:
         # Finite, so that a row with no key so far subtracts it from -inf and not -inf from -inf.
-        lowest = float(jnp.finfo(jnp.float32).min) / max(2.0, 2 * self.scoring.unit)
+        lowest = float(jnp.finfo(jnp.float32).min)
+        if self.scoring.function is None:
+            lowest /= max(2.0, 2 * self.scoring.unit)  # It must stay finite once scaled, too.
         running = self.running
         for ref, value in [(running.maximum, lowest), (running.total, 0.0), (running.weighted, 0.0)]:
             ref[:, :, queries] = jnp.full((*ref.shape[:2], queries.size), value, jnp.float32)
 
     def _accumulate(self, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
-        tiling, sizes, running, scoring = (
-            self.walk.tiling,
-            self.settings.block_sizes,
-            self.running,
-            self.scoring,
-        )
-        product = multiplier(self.settings)
+        tiling, sizes, running = self.walk.tiling, self.settings.block_sizes, self.running
+        product, unit = multiplier(self.settings, self.scoring), logit_unit(self.scoring)
+        tile = Tile(tiling, self.walk.step, row, column)
+        scoring = TileScoring(self.scoring, self.operands.scoring, tile, allowed)
         k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
         load_keys = functools.cache(
             lambda head, part: k.seq_major(head, tile_slice(column, tiling.tile_kv, part))
@@ -155,17 +177,18 @@ class _Forward:
                 products = product(keys, self.operands.q[head, :, queries])
             else:
                 products = product(keys, self.operands.q[head, queries, :], transpose_right=True)
-            scores = piece.mask(scoring.scores(products), allowed)
+            scores = scoring.score(piece, products).logits
             previous = running.maximum[head, :, queries]
             maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
-            return scores, maximum, exp_of_scores(scoring, previous - maximum)
+            return scores, maximum, exp_in_units(previous - maximum, unit)
 
-        pacer = _Pacer()
+        pacer = _Pacer(unit)
 
         def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array]) -> None:
             scores, maximum, decay = scored
             at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
-            weights, running.total[at] = pacer.weights(scoring, scores, maximum, decay * running.total[at])
+            weights, running.total[at] = pacer.weights(scores, maximum, decay * running.total[at])
+            weights = scoring.drop(piece, weights)
             values = load_values(tiling.kv_head_of(piece.head), piece.keys)
             running.weighted[at] = decay * running.weighted[at] + product(values, weights)
 
@@ -174,9 +197,13 @@ class _Forward:
 
     def _finish(self, queries: pl.Slice) -> None:
         out = Block(self.results.out, self.settings.block_sizes.v_layout)
+        statistics = self.results.statistics
         for head in range(self.walk.tiling.heads):
-            maximum = self.running.maximum[head, :, queries] * self.scoring.unit
-            total = self.running.total[head, :, queries].sum(0, keepdims=True)
+            at = (head, slice(None), queries)
+            maximum = self.running.maximum[at] * logit_unit(self.scoring)
+            total = self.running.total[at].sum(0, keepdims=True)
+            if statistics.max_logit is not None:
+                statistics.max_logit[at] = jnp.where(total == 0, -jnp.inf, maximum)
             share: jax.Array | float = 1.0
             if self.operands.sinks is not None:
                 sink = self.operands.sinks[head]
@@ -184,8 +211,13 @@ class _Forward:
                 share = jnp.exp(maximum - raised)
                 maximum, total = raised, total * share + jnp.exp(sink - raised)
             normaliser = jnp.where(total == 0, 0.0, share / total)
-            out.write(head, queries, self.running.weighted[head, :, queries] * normaliser)
-            self.results.logsumexp[head, :, queries] = maximum + jnp.log(total)
+            if self.scoring.dropout is not None:
+                normaliser *= self.scoring.dropout.gain
+            out.write(head, queries, self.running.weighted[at] * normaliser)
+            if statistics.logsumexp is None:
+                statistics.peak[at], statistics.total[at] = maximum, total
+            else:
+                statistics.logsumexp[at] = maximum + jnp.log(total)
 
 
 class _Pacer:
@@ -195,13 +227,12 @@ class _Pacer:
     and spills every result, which costs the forward pass a fifth of its speed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, unit: float) -> None:
+        self._unit = unit
         self._latest: jax.Array | None = None
         self._never: jax.Array | None = None
 
-    def weights(
-        self, scoring: Scoring, scores: jax.Array, maximum: jax.Array, total: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def weights(self, scores: jax.Array, maximum: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`exp(scores - maximum)`, and `total` plus its sum over keys."""
         maximum = jnp.broadcast_to(maximum, total.shape)
         if self._never is None or self._never.shape != total.shape:
@@ -209,7 +240,7 @@ class _Pacer:
         slabs = []
         for keys in parts(len(scores), _PACED_KEYS):
             shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
-            slab = exp_of_scores(scoring, scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift)
+            slab = exp_in_units(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift, self._unit)
             total, self._latest = total + slab.sum(0), slab[-1]
             slabs.append(slab.reshape(len(keys), -1))
         return jnp.concatenate(slabs), total

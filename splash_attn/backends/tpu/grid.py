@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from splash_attn.backends import cost
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.layouts import ordered
 from splash_attn.backends.tpu.step_table import Entry, StepTable
@@ -22,8 +24,14 @@ from splash_attn.masks.pattern import Pattern, TileKind
 from splash_attn.masks.tiles import tile_kinds
 from splash_attn.support.axes import Array, array_module
 
-_AXES: Final = ("parallel", "parallel", "arbitrary", "arbitrary")
-"""Batch, heads, table entry, and the step within an entry's run."""
+
+class GridAxis(enum.IntEnum):
+    BATCH = 0
+    HEADS = 1
+    ENTRY = 2
+    """Of the table."""
+    OFFSET = 3
+    """Within an entry's run."""
 
 
 class Step(NamedTuple):
@@ -48,9 +56,14 @@ class Grid:
     kernel: Kernel
     tiling: Tiling
     table: StepTable
+    live_pairs: int
+    sequential: frozenset[GridAxis] = frozenset()
+    """Batch or heads, if a megacore's two cores may not share them out. They never share the table."""
 
     @classmethod
-    def build(cls, kernel: Kernel, tiling: Tiling, pattern: Pattern) -> Grid:
+    def build(
+        cls, kernel: Kernel, tiling: Tiling, pattern: Pattern, sequential: frozenset[GridAxis] = frozenset()
+    ) -> Grid:
         def live_blocks(pattern: Pattern) -> Array:
             live = (tile_kinds(pattern, tiling.block_q, tiling.block_kv) != TileKind.EMPTY.value).any(1)
             if _rows_are_queries(kernel):
@@ -59,46 +72,61 @@ class Grid:
 
         possible = np.asarray(live_blocks(pattern.host_part))
         live = live_blocks(pattern) if jax.tree.leaves(pattern) else possible
-        return cls(
-            kernel, tiling, StepTable.build(live, possible[0], visit_every_column=kernel == Kernel.FUSED)
-        )
+        table = StepTable.build(live, possible[0], visit_every_column=kernel == Kernel.FUSED)
+        pairs = cost.live_pairs(tiling.problem, pattern, tiling.tile_q, tiling.tile_kv)
+        return cls(kernel, tiling, table, pairs, sequential)
 
-    def call(self, body: Callable[..., None], operands: Any, settings: Settings, **buffers: Any) -> Any:
+    @property
+    def _parallel_axes(self) -> list[GridAxis]:
+        return [axis for axis in (GridAxis.BATCH, GridAxis.HEADS) if axis not in self.sequential]
+
+    @property
+    def _axes(self) -> list[GridAxis]:
+        """Outermost first. Pallas wants the parallel ones before the rest."""
+        return sorted(GridAxis, key=lambda axis: axis not in self._parallel_axes)
+
+    def call(
+        self, body: Callable[..., None], operands: Any, settings: Settings, aliased: int = 0, **buffers: Any
+    ) -> Any:
         """Runs `body(step, operands, results, scratch)`, each a pytree of refs, on every live block.
 
-        `buffers` holds `in_specs`, `out_specs`, `out_shape` and `scratch`, as pytrees too.
+        `buffers` holds `in_specs`, `out_specs`, `out_shape` and `scratch`, as pytrees too. The last
+        `aliased` results start as the last `aliased` operands.
         """
 
         def kernel(table: Any, *refs: Any) -> None:
-            batch, heads, entry, offset = map(pl.program_id, range(len(_AXES)))
-            step = self._locate(batch, heads, entry, offset, table)
+            step = self._locate(*map(pl.program_id, range(len(GridAxis))), table)
             pl.when(step.entry.in_range)(lambda: body(step, *refs))
 
-        problem = self.tiling.problem
-        head_steps = problem.q_heads // self.tiling.heads
-        if not _rows_are_queries(self.kernel):
-            head_steps //= self.tiling.steps_per_group
+        problem, table, out_shape = self.tiling.problem, self.table, buffers["out_shape"]
+        sizes = (
+            1 if table.lists_batch else problem.batch,
+            _head_steps(self.kernel, self.tiling),
+            table.count,
+            table.run,
+        )
         grid_spec = pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(
-                1 if self.table.lists_batch else problem.batch,
-                head_steps,
-                self.table.count,
-                self.table.run,
-            ),
+            grid=tuple(sizes[axis] for axis in self._axes),
             in_specs=[buffers["in_specs"]],
             out_specs=[buffers["out_specs"]],
             scratch_shapes=[buffers["scratch"]],
         )
+        semantics: Any = tuple("parallel" if x in self._parallel_axes else "arbitrary" for x in self._axes)
         limit = vmem.limit_bytes(self.kernel, self.tiling, settings.block_sizes, settings.chip)
+        inputs, outputs = (len(jax.tree.leaves(x)) for x in ((table.words, operands), out_shape))
         (results,) = pl.pallas_call(
             kernel,
-            out_shape=[buffers["out_shape"]],
+            out_shape=[out_shape],
             grid_spec=grid_spec,
-            compiler_params=pltpu.CompilerParams(dimension_semantics=_AXES, vmem_limit_bytes=limit),
+            input_output_aliases={inputs - back: outputs - back for back in range(1, aliased + 1)},
+            compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=limit),
+            cost_estimate=cost.estimate(
+                self.kernel, problem, settings, self.live_pairs, (operands, out_shape)
+            ),
             interpret=settings.interpret,
             name=f"splash_attn_{self.kernel}",
-        )(self.table.words, operands)
+        )(table.words, operands)
         return results
 
     def spec(
@@ -128,9 +156,9 @@ class Grid:
         """`[heads, 1, block_q]`: one value for each query, along the lanes."""
         return self.queries(1, QKVLayout.SEQ_MINOR)
 
-    def _locate(
-        self, batch: jax.Array, heads: jax.Array, step: jax.Array, offset: jax.Array, table: Any
-    ) -> Step:
+    def _locate(self, *indices_and_table: Any) -> Step:
+        *indices, table = indices_and_table
+        batch, heads, step, offset = (indices[self._axes.index(axis)] for axis in GridAxis)
         entry = self.table.read(table, step, offset)
         batch = entry.batch if self.table.lists_batch else batch
         if _rows_are_queries(self.kernel):
@@ -144,6 +172,11 @@ class Grid:
             return kv_heads, column
         q_blocks = np.int32(self.tiling.q_blocks)
         return kv_heads * self.tiling.steps_per_group + lax.div(column, q_blocks), lax.rem(column, q_blocks)
+
+
+def _head_steps(kernel: Kernel, tiling: Tiling) -> int:
+    steps = tiling.problem.q_heads // tiling.heads
+    return steps if _rows_are_queries(kernel) else steps // tiling.steps_per_group
 
 
 def _rows_are_queries(kernel: Kernel) -> bool:

@@ -43,6 +43,12 @@ def tile_slice(index: jax.Array, size: int, part: range | None = None) -> pl.Sli
     return pl.ds(pl.multiple_of(index * size + part.start, LANES), len(part))
 
 
+def down_the_keys(along_lanes: jax.Array, queries: int) -> jax.Array:
+    """`[1, keys]` as `[keys, queries]`."""
+    one_vreg_wide = jnp.broadcast_to(along_lanes, (LANES, along_lanes.shape[1])).T
+    return jnp.tile(one_vreg_wide, (1, queries // LANES))
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """A ref to `[heads, seq, dim]` or `[heads, dim, seq]`, whichever `layout` says."""

@@ -11,8 +11,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from splash_attn.backends.tpu.grid import Grid, Step
+from splash_attn.backends.tpu.layouts import pad_to
+from splash_attn.backends.tpu.term_operands import term_operands
 from splash_attn.backends.tpu.tiling import Tiling
-from splash_attn.masks import schedule
+from splash_attn.masks import block_tiles, schedule
 from splash_attn.masks.pattern import Pattern, TileKind
 from splash_attn.masks.tiles import tile_kinds
 from splash_attn.support.axes import Array, array_module
@@ -34,6 +36,11 @@ class MaskOperands(NamedTuple):
     kv_segments: Any = None
     stored_tiles: Any = None
     """int8 `[count, tile_kv, tile_q]`, left in HBM until a partial tile needs one."""
+    query_words: Any = None
+    key_bits: Any = None
+    """This and `query_words` are a block mask's `BlockBits`, with a leading axis for the words."""
+    terms: Any = None
+    """Of the mask function."""
 
 
 class StoredTileBuffers(NamedTuple):
@@ -53,7 +60,9 @@ class PreparedMask:
 
 def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
     tiling = grid.tiling
-    kinds = _possible_kinds(pattern, tiling)
+    bits = block_tiles.block_bits(pattern, tiling.tile_q, tiling.tile_kv)
+    # A block mask whose blocks are whole tiles makes no tile partial.
+    kinds = _possible_kinds(pattern if bits else dataclasses.replace(pattern, blocks=None), tiling)
     if pattern.is_band:
         return PreparedMask(pattern, MaskOperands(), MaskOperands(), None, kinds)
 
@@ -64,12 +73,16 @@ def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
         lambda step: (*_batch_and_head(codes.shape, step), step.q_block, step.kv_block, 0, 0),
         memory_space=pltpu.SMEM,
     )
-    parts = {"codes": (codes, codes_spec)}
+    parts: dict[str, tuple[Any, Any]] = {"codes": (codes, codes_spec)}
     if (intervals := pattern.key_intervals()) is not None:
         parts["key_start"], parts["key_stop"] = (_along_lanes(x, grid, of_keys=False) for x in intervals)
     if pattern.segments is not None:
         parts["q_segments"] = _along_lanes(pattern.segments.q, grid, of_keys=False)
         parts["kv_segments"] = _along_lanes(pattern.segments.kv, grid, of_keys=True)
+    if bits is not None:
+        parts["query_words"], parts["key_bits"] = _block_bits(bits, grid)
+    if pattern.function is not None:
+        parts["terms"] = term_operands(pattern.function.terms, grid)
     scratch = None
     if stored is not None:
         parts["stored_tiles"] = (
@@ -113,6 +126,18 @@ def _along_lanes(values: Array, grid: Grid, *, of_keys: bool) -> tuple[Array, pl
         lambda step: (*_batch_and_head(values.shape, step), 0, step.kv_block if of_keys else step.q_block),
     )
     return padded[:, :, None], spec
+
+
+def _block_bits(bits: block_tiles.BlockBits, grid: Grid) -> list[tuple[Array, pl.BlockSpec]]:
+    tiling, words = grid.tiling, len(bits.key_bits)
+    by_tile = pad_to(bits.query_words, tiling.kv_blocks * tiling.kv_tiles_per_block, axis=2)
+    query_words = by_tile.reshape(*by_tile.shape[:2], -1, 1, tiling.padded_q_len)
+    words_spec = grid.spec(
+        (None, None, tiling.kv_tiles_per_block * words, 1, tiling.block_q),
+        lambda step: (*_batch_and_head(by_tile.shape, step), step.kv_block, 0, step.q_block),
+    )
+    bits_spec = grid.spec((words, 1, tiling.block_kv), lambda step: (0, 0, step.kv_block))
+    return [(query_words, words_spec), (bits.key_bits[:, None], bits_spec)]
 
 
 def _batch_and_head(shape: tuple[int, ...], step: Step) -> tuple[Any, Any]:

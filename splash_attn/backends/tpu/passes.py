@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from splash_attn.backends.tpu.backward_tile import BackwardPass
 from splash_attn.backends.tpu.layouts import pad_to
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
 from splash_attn.masks.tiles import round_up
+from splash_attn.pair_functions.program import GeneralProgram
 
 _DIM_MULTIPLE = 8
 
@@ -23,15 +25,16 @@ _DIM_MULTIPLE = 8
 def unsupported(problem: Problem) -> str | None:
     if problem.dtype not in ("bfloat16", "float16", "float32"):
         return f"the TPU kernels take bfloat16, float16 or float32, not {problem.dtype}"
-    functions = problem.score_function, problem.mask_function, problem.mask_block_shape
-    if any(functions) or problem.has_dropout or problem.returns_max_logit:
-        return "they take no bias, function, block mask, dropout or max logits"
+    if problem.score_function and isinstance(program := problem.score_function.program, GeneralProgram):
+        return program.obstacle
     return None
 
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
     with _kernel_numerics():
-        outputs = forward_kernel.forward(_widened_inputs(inputs), settings)
+        outputs = forward_kernel.forward(
+            _widened_inputs(inputs), settings, with_remainder=inputs.needs_remainder
+        )
     return padding.blank_outputs(inputs, outputs._replace(out=_narrowed(outputs.out, inputs.v)))
 
 
@@ -58,6 +61,10 @@ def _kernel_numerics() -> Any:
 
 def _widened_inputs(inputs: Inputs) -> Inputs:
     inputs = padding.blank_inputs(inputs)
+    if inputs.q.dtype != jnp.float32:  # `precision` is for the user's float32, and not for widened float16.
+        inputs = inputs._replace(
+            scoring=dataclasses.replace(inputs.scoring, precision=jax.lax.Precision.HIGHEST)
+        )
     return inputs._replace(q=_widened(inputs.q), k=_widened(inputs.k), v=_widened(inputs.v))
 
 

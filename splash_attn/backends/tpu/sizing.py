@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +13,13 @@ from splash_attn.backends.tpu.tiling import FIELDS, LANES
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
 from splash_attn.masks.tiles import round_up
+from splash_attn.pair_functions.terms import TermKind
 
 _MOST_HEADS = 32
 _MOST_HEADS_SEARCHED = 16
 """A search also tries the count that it starts from, which small tiles take beyond this."""
+_BIAS_BLOCK = {"block_q": 512, "block_kv": 2048}
+"""A step copies its whole block of a bias, dead tiles too, and nothing hides the first step's copy."""
 _CHOICES = ("use_fused_bwd_kernel", *LAYOUT_FIELDS)
 _CANDIDATES = {
     "block_q": (256, 512, 1024, 2048, 4096),
@@ -80,15 +84,27 @@ def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Pro
         for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
             values[names["tile_q"]] = math.gcd(values[names["tile_q"]], values[names["block_q"]])
     for names in (FIELDS[Kernel.FORWARD], FIELDS[Kernel.DKV]):
-        # A short sequence shrinks the tile, and more heads make up for it.
+        # A short sequence or a block mask shrinks the tile, and more heads make up for it.
         queries, keys = values[names["tile_q"]], values[names["tile_kv"]]
-        filled = min(queries, round_up(problem.q_len, LANES)) * min(keys, round_up(problem.kv_len, LANES))
+        if problem.mask_block_shape is not None:
+            for part, side in zip(("tile_q", "tile_kv"), problem.mask_block_shape, strict=True):
+                values[names[part]] = _tile_within(side, values[names[part]])
+        filled = min(values[names["tile_q"]], round_up(problem.q_len, LANES))
+        filled *= min(values[names["tile_kv"]], round_up(problem.kv_len, LANES))
         values[names["heads"]] = min(
             _MOST_HEADS, values[names["heads"]] * math.isqrt(queries * keys // filled)
         )
+    if problem.score_function and any(term.kind == TermKind.PAIR for term in problem.score_function.terms):
+        for names, (part, most) in itertools.product(FIELDS.values(), _BIAS_BLOCK.items()):
+            values[names[part]] = min(values[names[part]], most)
     if requested is not None:
         values = values | {name: getattr(requested, name) for name in _CHOICES}
     return BlockSizes(**values)
+
+
+def _tile_within(mask_block: int, most: int) -> int:
+    """The largest tile that divides a block mask's block, so that none is partial. Else the smallest."""
+    return max((size for size in range(LANES, most + 1, LANES) if mask_block % size == 0), default=LANES)
 
 
 def _rule_of_thumb(problem: Problem) -> BlockSizes:

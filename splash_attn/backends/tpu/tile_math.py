@@ -2,7 +2,7 @@
 
 Scores are `[keys, queries]`. Row statistics then lie along the lanes, and reducing over keys is
 elementwise. More important, every product that consumes scores takes them as its right operand, which
-the matrix unit holds still while `head_dim` rows stream past: a small head dim costs fewer cycles,
+the MXU (matrix unit) holds still while `head_dim` rows stream past: a small head dim costs fewer cycles,
 where streaming the scores would cost the unit's full width.
 """
 
@@ -25,29 +25,32 @@ from splash_attn.scoring.scoring import Scoring
 LOG2_E = math.log2(math.e)
 
 
-def multiplier(settings: Settings) -> Callable[..., jax.Array]:
+def multiplier(settings: Settings, scoring: Scoring) -> Callable[..., jax.Array]:
     # Before 0.12, JAX's CPU runtime lacks some bfloat16 products. Widening the operands is exact.
     widen = bool(settings.interpret) and jax.__version_info__ < (0, 12)
+    # HIGH, three bfloat16 passes, is not known to compile on every chip, so it gets the next one up.
+    is_rounded = scoring.precision == lax.Precision.DEFAULT
 
     def product(left: jax.Array, right: jax.Array, *, transpose_right: bool = False) -> jax.Array:
-        """Summed in float32. float32 operands keep all their bits, at the price of more passes."""
+        """Summed in float32. At full precision, float32 operands take several passes of the MXU."""
         right = right.astype(left.dtype)
         if widen:
             left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-        precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+        is_exact = left.dtype == jnp.float32 and not is_rounded
+        precision = lax.Precision.HIGHEST if is_exact else lax.Precision.DEFAULT
         axes = (((1,), (int(transpose_right),)), ((), ()))
         return lax.dot_general(left, right, axes, precision, jnp.float32)
 
     return product
 
 
-def exp_of_scores(scoring: Scoring, scores: jax.Array) -> jax.Array:
-    """The scale rides on the exponent's multiply."""
-    return jnp.exp2(scores * (scoring.unit * LOG2_E))
+def exp_in_units(values: jax.Array, unit: float) -> jax.Array:
+    """`exp(values * unit)`, with one multiply."""
+    return jnp.exp2(values * (unit * LOG2_E))
 
 
 class Piece(NamedTuple):
-    """The part of a tile that goes through the matrix unit in one product."""
+    """The part of a tile that goes through the MXU in one product."""
 
     head: int
     queries: range
@@ -80,7 +83,7 @@ def for_each_piece[Started](
 ) -> None:
     """Starts each piece of a tile about `shape.lead` scores before finishing it.
 
-    The matrix unit works in program order, so this gives it products to do during each softmax.
+    The MXU works in program order, so this gives it products to do during each softmax.
     """
     pending: collections.deque[tuple[Piece, Started]] = collections.deque()
     for keys in parts(tiling.tile_kv, shape.keys):

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from splash_attn.backends.tpu.grid import Step
-from splash_attn.backends.tpu.layouts import tile_slice
+from splash_attn.backends.tpu.layouts import down_the_keys, tile_slice
 from splash_attn.backends.tpu.mask_operands import (
     KIND_BITS,
     ROW_HEADER,
@@ -24,9 +24,12 @@ from splash_attn.backends.tpu.mask_operands import (
     PreparedMask,
     StoredTileBuffers,
 )
-from splash_attn.backends.tpu.tiling import LANES, Tiling
+from splash_attn.backends.tpu.term_operands import TermReader, Tile
+from splash_attn.backends.tpu.tile_math import Piece
+from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.masks.pattern import TileKind
 from splash_attn.masks.tiles import tile_count
+from splash_attn.pair_functions.program import Program
 
 type Visit = Callable[[jax.Array, jax.Array | None], None]
 """Takes a key tile's number in its block, and the allowed `[keys, queries]` (None for a full tile)."""
@@ -51,7 +54,7 @@ class TileWalk:
             return self._word(row, 0), self._word(row, 1)
         band, tiling = self.mask.pattern.band, self.tiling
         first_key = self._first_key(0)
-        start = 0 if band.low is None else self._first_query(row) + band.low - first_key
+        start = 0 if band.low is None else self.first_query(row) + band.low - first_key
         stop = self.mask.pattern.kv_len - first_key
         if band.high is not None:
             stop = jnp.minimum(stop, self._last_query(row) + band.high + 1 - first_key)
@@ -82,7 +85,7 @@ class TileWalk:
         pattern, tiling = self.mask.pattern, self.tiling
         if pattern.band.is_open and TileKind.PARTIAL not in self.mask.kinds:
             return True, False
-        first_query, first_key = self._first_query(row), self._first_key(column)
+        first_query, first_key = self.first_query(row), self._first_key(column)
         is_full = first_key + tiling.tile_kv <= pattern.kv_len
         if pattern.band.low is not None:
             is_full &= first_key - self._last_query(row) >= pattern.band.low
@@ -96,7 +99,7 @@ class TileWalk:
         queries, first_key = tile_slice(row, tiling.tile_q), self._first_key(column)
 
         # The band, the intervals and the end of the keys meet in one interval for each query.
-        query = lax.broadcasted_iota(np.int32, (1, tiling.tile_q), 1) + self._first_query(row)
+        query = lax.broadcasted_iota(np.int32, (1, tiling.tile_q), 1) + self.first_query(row)
         starts = [] if pattern.band.low is None else [query + pattern.band.low]
         stops = [] if pattern.band.high is None else [query + (pattern.band.high + 1)]
         if refs.key_start is not None:
@@ -113,12 +116,33 @@ class TileWalk:
 
         if refs.q_segments is not None:
             along_lanes = refs.kv_segments[:, tile_slice(column, tiling.tile_kv)]
-            along_keys = jnp.broadcast_to(along_lanes, (LANES, tiling.tile_kv)).T
-            tests.append(jnp.tile(along_keys, (1, tiling.tile_q // LANES)) == refs.q_segments[:, queries])
+            tests.append(down_the_keys(along_lanes, tiling.tile_q) == refs.q_segments[:, queries])
+        if refs.key_bits is not None:
+            tests.append(self._blocks_allow(row, column))
+        if pattern.function is not None:
+            tests.append(self._function_allows(row, column))
         if self.buffers is not None:
             self._stored_tile_copy(row, column).wait()
             tests.append(self.buffers.tiles[column & 1].astype(np.int32) != 0)
         return functools.reduce(operator.and_, tests)
+
+    def _blocks_allow(self, row: jax.Array, column: jax.Array) -> jax.Array:
+        refs, tiling, words = self.refs, self.tiling, self.refs.key_bits.shape[0]
+        queries, keys = tile_slice(row, tiling.tile_q), tile_slice(column, tiling.tile_kv)
+        shared = (
+            down_the_keys(refs.key_bits[word, :, keys], tiling.tile_q)
+            & refs.query_words[column * words + word, :, queries]
+            for word in range(words)
+        )
+        return functools.reduce(operator.or_, shared) != 0
+
+    def _function_allows(self, row: jax.Array, column: jax.Array) -> jax.Array:
+        function, tiling = self.mask.pattern.function, self.tiling
+        assert function is not None and isinstance(function.program, Program)
+        terms = TermReader(function.terms, self.refs.terms, Tile(tiling, self.step, row, column))
+        read = functools.partial(terms, Piece(0, range(tiling.tile_q), range(tiling.tile_kv)))
+        allowed = function.program.evaluator(None, read)(function.program.result)
+        return jnp.broadcast_to(allowed, (tiling.tile_kv, tiling.tile_q))
 
     def _fetch_stored_tile(self, row: jax.Array, column: jax.Array, stop: jax.Array) -> None:
         """Starts the copy one tile ahead of its use."""
@@ -137,12 +161,12 @@ class TileWalk:
     def _word(self, row: jax.Array, offset: jax.Array | int) -> jax.Array:
         return self.refs.codes[0, row * (ROW_HEADER + self.tiling.kv_tiles_per_block) + offset]
 
-    def _first_query(self, row: jax.Array) -> jax.Array:
+    def first_query(self, row: jax.Array) -> jax.Array:
         return self.step.q_block * self.tiling.block_q + row * self.tiling.tile_q
 
     def _last_query(self, row: jax.Array) -> jax.Array:
         """Padding does not count, or it would bring tiles to life that the schedule calls empty."""
-        return jnp.minimum(self._first_query(row) + self.tiling.tile_q, self.mask.pattern.q_len) - 1
+        return jnp.minimum(self.first_query(row) + self.tiling.tile_q, self.mask.pattern.q_len) - 1
 
     def _first_key(self, column: jax.Array | int) -> jax.Array:
         return self.step.kv_block * self.tiling.block_kv + column * self.tiling.tile_kv

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from splash_attn.backends.tpu.tiling import LANES, Tiling
+import math
+
+from splash_attn.backends.tpu.term_layouts import TermLayout
+from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.core.chips import tpu_info
-from splash_attn.masks.tiles import round_up
+from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.pair_functions.terms import TermKind
 
 MIB = 1 << 20
+_ROW = 4 * SUBLANES
+"""Bytes for each element of a 32-bit `[1, n]`, which may be padded to whole vregs."""
 
 
 def capacity_bytes(chip: str) -> int:
@@ -27,7 +33,7 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
     q, k = (per_position(problem.head_dim, layout) for layout in (sizes.q_layout, sizes.k_layout))
     v = per_position(problem.head_dim_v, sizes.v_layout)
     sum_qk, sum_v = (4 * round_up(dim, 8) for dim in (problem.head_dim, problem.head_dim_v))
-    statistic = 4 * 8
+    statistic = _ROW
     # Operands and results are double-buffered.
     if kernel == Kernel.FORWARD:
         per_query, per_key = 2 * (q + v + statistic) + sum_v + 2 * statistic, 2 * (k + v)
@@ -37,6 +43,8 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
             per_query += 2 * q + sum_qk
         if kernel != Kernel.DQ:
             per_key += 2 * (k + v) + sum_qk + sum_v
+    has_remainder = problem.score_function is not None or problem.dtype == "float32"
+    per_query += 2 * statistic * (has_remainder + (problem.returns_max_logit and kernel == Kernel.FORWARD))
     blocks = tiling.heads * tiling.block_q * per_query + tiling.kv_heads * tiling.block_kv * per_key
     mask_rows = (
         2
@@ -47,7 +55,37 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
     tile = tiling.tile_q * tiling.tile_kv
     prepared = tiling.heads * tiling.tile_q * (q + v + 2 * statistic)
     spills = 8 * tile + min(tiling.heads * tile, MIB) * 4 * itemsize + MIB
-    return blocks + mask_rows + prepared + spills
+    programmable = _function_bytes(kernel, tiling) + _dropout_bytes(tiling) + _block_mask_bytes(tiling)
+    return blocks + mask_rows + prepared + spills + programmable
+
+
+def _function_bytes(kernel: Kernel, tiling: Tiling) -> int:
+    problem, total = tiling.problem, 0
+    for function in filter(None, (problem.score_function, problem.mask_function)):
+        for term in function.terms:
+            layout = TermLayout.of(tiling, term)
+            rows, columns = layout.block_shape
+            total += 2 * layout.heads * round_up(rows, SUBLANES) * columns * layout.dtype.itemsize
+            if term.needs_gradient and kernel in (Kernel.FUSED, Kernel.DKV):
+                total += 4 * layout.heads * math.prod(layout.sum_shape)
+        # A tile of each term and of one value derived from them may spill, as heads share them.
+        wide = sum(term.kind not in (TermKind.SCALAR, TermKind.QUERY) for term in function.terms)
+        total += 4 * (wide + 1) * tiling.tile_q * tiling.tile_kv
+    return total
+
+
+def _dropout_bytes(tiling: Tiling) -> int:
+    seeds = 2 * _ROW * (tiling.heads * tiling.block_q + tiling.block_kv) + 4 * LANES * tiling.tile_kv
+    return seeds * tiling.problem.has_dropout
+
+
+def _block_mask_bytes(tiling: Tiling) -> int:
+    """`BlockBits`, which a tile that lies within one of the mask's blocks does not need."""
+    queries, keys = tiling.problem.mask_block_shape or (tiling.tile_q, tiling.tile_kv)
+    if queries % tiling.tile_q == 0 and keys % tiling.tile_kv == 0:
+        return 0
+    words = tile_count(tile_count(tiling.tile_kv, keys) + (tiling.tile_kv % keys != 0), 32)
+    return 2 * _ROW * words * (tiling.kv_tiles_per_block * tiling.block_q + tiling.block_kv)
 
 
 def limit_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes, chip: str) -> int:

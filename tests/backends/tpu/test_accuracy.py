@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import hypothesis
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,81 +9,18 @@ from hypothesis import strategies as st
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from splash_attn import BlockSizes, ChunkedCausalMask, NumpyMask, QKVLayout, SegmentIds
-from splash_attn.backends import tpu
+from splash_attn import BlockSizes
 from splash_attn.backends.tpu import step_table
-from splash_attn.core.backend import Problem, Settings
-from splash_attn.masks import to_pattern
-from splash_attn.masks.pattern import Band, KeyIntervals, Pattern
+from splash_attn.masks.pattern import Band, Pattern
 from tests import helpers
+from tests.backends.tpu.cases import PARTS, block_sizes, for_seeded_examples, random_pattern, run
 
 SCALE = 0.2
-PARTS = ("intervals", "segments", "dense", "dense by head", "chunks", "fixed array")
-
-
-def run(inputs, sizes, *, interpret=True, logsumexp=True):
-    resolved = tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), "v6e")
-    settings = Settings(resolved, "v6e", interpret)
-    cotangents = helpers.random_cotangents(inputs, logsumexp=logsumexp)
-
-    @jax.jit
-    def both(inputs, cotangents):
-        outputs = tpu.forward(inputs, settings)
-        return outputs, tpu.backward(inputs, outputs, cotangents, settings)
-
-    outputs, gradients = both(inputs, cotangents)
-    return outputs, cotangents, gradients
 
 
 def check(inputs, sizes, *, scale=SCALE, soft_cap=None, **options):
     inputs = inputs._replace(scoring=dataclasses.replace(inputs.scoring, scale=scale, soft_cap=soft_cap))
     helpers.assert_passes_accurate(inputs, *run(inputs, sizes, **options))
-
-
-def random_pattern(parts, band, batch, heads, q_len, kv_len, seed=0):
-    rng, fields = np.random.default_rng(seed), {}
-    if "intervals" in parts:
-        start = np.sort(rng.integers(0, kv_len, (batch, 1, q_len), np.int32)) // 2
-        stop = start + rng.integers(0, kv_len + 1, (batch, 1, 1), np.int32)
-        fields["intervals"] = KeyIntervals(jnp.asarray(start), jnp.asarray(stop))
-    if "segments" in parts:
-        names = np.array([7, -2, 7, 40], np.int32)
-        ids = (names[np.sort(rng.integers(0, 4, (batch, 1, length)))] for length in (q_len, kv_len))
-        fields["segments"] = SegmentIds(*map(jnp.asarray, ids))
-    if "dense" in parts or "dense by head" in parts:
-        shape = (batch, heads if "dense by head" in parts else 1, q_len, kv_len)
-        fields["dense"] = jnp.asarray(patchy(rng, shape))
-    if "chunks" in parts:
-        fields["fixed"] = to_pattern(ChunkedCausalMask((q_len, kv_len), 200)).fixed
-    elif "fixed array" in parts:
-        fields["fixed"] = to_pattern(NumpyMask(patchy(rng, (q_len, kv_len)))).fixed
-    return Pattern(q_len, kv_len, band, **fields)
-
-
-def patchy(rng, shape):
-    """Tiles of 128 that are empty, random or full."""
-    density = rng.choice([0, 0.5, 1], (*shape[:-2], -(-shape[-2] // 128), -(-shape[-1] // 128)))
-    return rng.random(shape) < density.repeat(128, -2).repeat(128, -1)[..., : shape[-2], : shape[-1]]
-
-
-@st.composite
-def block_sizes(draw):
-    def block_and_tile():
-        tile = draw(st.sampled_from([128, 256]))
-        return tile * draw(st.integers(1, 3)), tile
-
-    (q, q_tile), (kv, kv_tile), (q_dkv, q_dkv_tile), (kv_dkv, kv_dkv_tile) = (
-        block_and_tile() for _ in range(4)
-    )
-    return BlockSizes(
-        *(q, kv, kv_tile, q_dkv, kv_dkv, kv_dkv_tile, block_and_tile()[0], block_and_tile()[0]),
-        draw(st.booleans()),
-        *(draw(st.sampled_from(QKVLayout)) for _ in "qkv"),
-        block_q_compute=q_tile,
-        block_q_dkv_compute=q_dkv_tile,
-        heads_per_step=draw(st.integers(1, 4)),
-        heads_per_step_bwd=draw(st.integers(1, 4)),
-    )
 
 
 @st.composite
@@ -119,20 +54,11 @@ def cases(draw):
 
 @pytest.mark.parametrize("examples", [12, pytest.param(150, marks=pytest.mark.slow)])
 def test_random_shapes_masks_and_sizes(examples):
-    @hypothesis.seed(examples)
-    @hypothesis.settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(cases())
     def holds(case):
         inputs, sizes, options = case
         check(inputs, sizes, **options)
 
-    holds()
+    for_seeded_examples(examples, cases(), holds)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])

@@ -13,7 +13,7 @@ import pytest
 from jax.experimental import topologies
 
 import splash_attn
-from splash_attn import BlockSizes, CausalMask, LocalMask, MultiHeadMask, NumpyMask, QKVLayout
+from splash_attn import BlockMask, BlockSizes, CausalMask, LocalMask, MultiHeadMask, NumpyMask, QKVLayout
 
 # Each chip's device kind and cores, and its smallest topology.
 TPU_CHIPS = {
@@ -87,6 +87,55 @@ def test_every_kernel_with_every_feature(chip, build_step):
         return call(block_sizes=FUSED), call(block_sizes=seq_minor)
 
     text = build_step(chip, attend, (2, 300, 2, 40), (2, 300, 1, 40), (2, 300, 1, 72), (2,)).as_text()
+    assert all(f"splash_attn_{kernel}" in text for kernel in ("fused", "dq", "dkv"))
+
+
+def every_operation(score, batch, head, q, kv):
+    size = jnp.abs(score) + 1
+    mixed = (q * kv // 7 % 5 ^ q | ~kv & 3) - jnp.maximum(-q, jnp.abs(kv - q * kv))
+    smooth = jnp.log(size) + jnp.log1p(size) * jnp.sqrt(size) - jax.lax.rsqrt(size) / jnp.exp(-size)
+    return jnp.where((score <= 0) ^ (mixed != 1), jnp.tanh(smooth), jnp.minimum(score, mixed))
+
+
+def top_blocks(x, shape):
+    return BlockMask(
+        jnp.broadcast_to(x[:, :1, None, :2], (2, 1, -(-300 // shape[0]), 2)).astype(jnp.int32), shape
+    )
+
+
+# Each takes a differentiated array of [2, 300, 300].
+FEATURES = {
+    "bias": lambda x: {"bias": x[None], "return_max_logits": True},
+    "float16 bias for each row": lambda x: {"bias": x[:, None].astype(jnp.float16)},
+    "key bias": lambda x: {"bias": x[:, None, :1], "sinks": x[:, 0, 0]},
+    "vectors": lambda x: {"score_mod": lambda s, b, h, q, kv: s * x[h, 0, 0] + x[b, 0, q] - x[b, 1, kv]},
+    "table by distance": lambda x: {"score_mod": lambda s, b, h, q, kv: s + x[h, 0, jnp.abs(kv - q) // 2]},
+    "every operation": lambda x: {"score_mod": every_operation, "logits_soft_cap": 30.0},
+    "dropout": lambda x: {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
+    "mask function": lambda x: {"mask_mod": lambda b, h, q, kv: ((q - kv) % 3 == 0) | (x[b, h, kv] > 0)},
+    "whole blocks": lambda x: {"mask": top_blocks(x, (128, 128))},
+    "small blocks": lambda x: {"mask": top_blocks(x, (1, 2))},
+    "default precision": lambda x: {"precision": "default"},
+}
+
+
+@pytest.mark.parametrize(
+    ("chip", "feature"),
+    [
+        pytest.param(chip, feature, marks=() if i == j % len(TPU_CHIPS) else pytest.mark.slow)
+        for i, chip in enumerate(TPU_CHIPS)
+        for j, feature in enumerate(FEATURES)
+    ],
+)
+def test_programmable_features(chip, feature, build_step):
+    def attend(q, k, v, x):
+        call = functools.partial(splash_attn.dot_product_attention, q, k, v, **FEATURES[feature](x))
+        return call(implementation="tpu"), call(implementation="tpu", block_sizes=SMALL)
+
+    dtype = jnp.float32 if "precision" in feature else jnp.bfloat16
+    text = build_step(
+        chip, attend, (2, 300, 2, 64), *[(2, 300, 1, 64)] * 2, (2, 300, 300), dtype=dtype
+    ).as_text()
     assert all(f"splash_attn_{kernel}" in text for kernel in ("fused", "dq", "dkv"))
 
 

@@ -1,0 +1,60 @@
+"""What a kernel tells XLA of its cost. Without it, XLA sees no time to hide collectives behind."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from splash_attn.core.backend import Kernel, Problem, Settings
+from splash_attn.masks import schedule
+from splash_attn.masks.pattern import Pattern
+
+_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
+"""The matrix products in a tile: those over the queries' head dim, and those over the values'."""
+
+
+def live_pairs(problem: Problem, pattern: Pattern, tile_q: int, tile_kv: int) -> int:
+    """In the live tiles of every batch row and head. A traced mask counts as far as its share is known."""
+    fixed = pattern.host_part
+    tiles = float(schedule.schedule_by_query(fixed, tile_q, tile_kv).live_tiles.mean())
+    share = 1 if pattern.expected_keys is None else problem.keys_per_query / fixed.keys_per_query()
+    batch = problem.batch if isinstance(problem.batch, int) else 1  # XLA takes no symbolic cost.
+    return round(batch * problem.q_heads * tiles * share * tile_q * tile_kv)
+
+
+def estimate(
+    kernel: Kernel, problem: Problem, settings: Settings, pairs: int, arrays: Any
+) -> pl.CostEstimate:
+    """`arrays` is a pytree of the kernel's operands and results, or of their shapes.
+
+    The caller's own estimate is of a whole pass, so a split backward's two kernels share it.
+    """
+    if (given := settings.cost_estimate) is not None:
+        return _share_of(given, kernel, problem)
+    sizes = (
+        math.prod(n for n in x.shape if isinstance(n, int)) * x.dtype.itemsize
+        for x in jax.tree.leaves(arrays)
+    )
+    return pl.CostEstimate(
+        flops=pairs * _flops_per_pair(kernel, problem), transcendentals=pairs, bytes_accessed=sum(sizes)
+    )
+
+
+def _flops_per_pair(kernel: Kernel, problem: Problem) -> int:
+    over_keys, over_values = _PRODUCTS[kernel]
+    return 2 * (over_keys * problem.head_dim + over_values * problem.head_dim_v)
+
+
+def _share_of(whole: pl.CostEstimate, kernel: Kernel, problem: Problem) -> pl.CostEstimate:
+    if kernel in (Kernel.FORWARD, Kernel.FUSED):
+        return whole
+    dq, dkv = (_flops_per_pair(each, problem) for each in (Kernel.DQ, Kernel.DKV))
+
+    def share(total: int) -> int:
+        of_dq = total * dq // (dq + dkv)
+        return of_dq if kernel == Kernel.DQ else total - of_dq
+
+    return pl.CostEstimate(**{name: share(total) for name, total in vars(whole).items()})
