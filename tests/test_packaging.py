@@ -71,8 +71,8 @@ def test_every_requirement_has_a_floor_and_its_known_good_version_meets_it():
         for requirement in map(Requirement, texts):
             if requirement.name != PROJECT["name"]:
                 assert [bound.operator for bound in requirement.specifier] == [">="], requirement
-                # No make target installs the benchmarks' peers.
-                assert group == "benchmarks" or known_good[requirement.name] in requirement.specifier
+                # JAX pins libtpu, and no make target installs the benchmarks' peers.
+                assert group in ("tpu", "benchmarks") or known_good[requirement.name] in requirement.specifier
 
 
 def readme_tune_command():
