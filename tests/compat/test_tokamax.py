@@ -184,7 +184,7 @@ def test_the_cost_estimates_and_the_checkpoint_name_reach_the_program(is_ring):
     traced = jax.jit(jax.grad(lambda *qkv: attend(*qkv).sum())).trace(*operands())
     assert "name=context" in str(traced.jaxpr)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert set(re.findall(r"flops\D*(\d+)", text)) == {"1234567", "7654321"}
+    assert set(re.findall(r"flops\\22: *(\d+)", text)) == {"1234567", "7654321"}
 
 
 # These stand in for tokamax's own classes, which are told by their names.
