@@ -9,15 +9,30 @@ from tuner.support.errors import NothingFits, TunerError
 
 if TYPE_CHECKING:
     from tuner.api.layouts import LayoutCost, relayout
-    from tuner.api.result import Result
+    from tuner.api.program import tune_calls, tune_program
+    from tuner.api.result import ProgramResult, Result
     from tuner.api.tuning import tune
     from tuner.workload.description import Workload
 
-__all__ = ["LayoutCost", "NothingFits", "Result", "TunerError", "Workload", "relayout", "tune"]
+__all__ = [
+    "LayoutCost",
+    "NothingFits",
+    "ProgramResult",
+    "Result",
+    "TunerError",
+    "Workload",
+    "relayout",
+    "tune",
+    "tune_calls",
+    "tune_program",
+]
 
 _HOMES = {
     "LayoutCost": "api.layouts",
     "relayout": "api.layouts",
+    "ProgramResult": "api.result",
+    "tune_calls": "api.program",
+    "tune_program": "api.program",
     "Result": "api.result",
     "tune": "api.tuning",
     "Workload": "workload.description",

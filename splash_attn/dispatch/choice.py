@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 
+from splash_attn.calls.signature import Signature
 from splash_attn.core import chips
-from splash_attn.core.backend import Backend, Gradients, Outputs, Problem, Settings
+from splash_attn.core.backend import Backend, Gradients, Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.dispatch import defaults
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.dispatch.target import CHIP_VARIABLE, Target, named_chip
@@ -71,10 +74,42 @@ def choose(options: Options, target: Target, problem: Problem) -> Choice:
     return Choice("xla", target.platform, fallback_reason=reason)
 
 
+def block_sizes_for(choice: Choice, options: Options, inputs: Inputs) -> tuple[BlockSizes, str]:
+    """Complete sizes, and their source: "tuned", "argument" or "default"."""
+    problem, given, tuned = Problem.of(inputs), options.block_sizes, options.tuned
+    nearest = defaults.nearest(choice.chip, problem)
+
+    def resolved(requested: BlockSizes | None) -> BlockSizes:
+        return choice.backend.resolve_block_sizes(requested, nearest, problem, choice.chip)
+
+    found = None if tuned is None else tuned.sizes_for(Signature.of(inputs), choice.chip)
+    if tuned is None or (tuned.path and not found):
+        return resolved(given), "default" if given is None else "argument"
+    try:
+        sizes = resolved(found)
+    except ValueError as error:
+        raise ValueError(f"{tuned.path} has sizes that this call cannot take: {error} Tune again.") from None
+    # A GPU's fused backward sums dq in no fixed order, so users ask for the split one to get repeatable runs.
+    if choice.name == "gpu" and given and not given.use_fused_bwd_kernel and sizes.use_fused_bwd_kernel:
+        sizes = resolved(with_other_backward(sizes))
+    return sizes, "tuned" if found else "default"
+
+
+def with_other_backward(sizes: BlockSizes) -> BlockSizes:
+    """Split in place of fused, or the reverse, with the backward pass's sizes left to the back end."""
+    unset: dict[str, Any] = dict.fromkeys((*KERNEL_FIELDS[Kernel.DKV], *KERNEL_FIELDS[Kernel.DQ]))
+    return dataclasses.replace(sizes, use_fused_bwd_kernel=not sizes.use_fused_bwd_kernel, **unset)
+
+
+def note_tuned(choice: Choice, options: Options, inputs: Inputs) -> None:
+    """A call that passes over the platform's kernels has no sizes to take."""
+    is_by_choice = options.implementation == "xla" or choice.fallback_reason
+    if options.tuned is not None and not is_by_choice:
+        options.tuned.note_call(Signature.of(inputs), choice.chip)
+
+
 def settings_for(choice: Choice, options: Options, target: Target, operands: Operands) -> Settings:
-    problem = Problem.of(operands.inputs)
-    tuned = defaults.nearest(choice.chip, problem)
-    sizes = choice.backend.resolve_block_sizes(options.block_sizes, tuned, problem, choice.chip)
+    sizes, _ = block_sizes_for(choice, options, operands.inputs)
     cost = options.cost_estimates[operands.is_backward]
     return Settings(sizes, choice.chip, options.interpret, target.multiprocessors, cost)
 

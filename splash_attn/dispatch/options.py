@@ -10,6 +10,7 @@ import jax
 
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch.tuned import Tuned
 from splash_attn.support.dtypes import sum_dtype
 
 
@@ -62,6 +63,8 @@ class Options:
     partitioner: Partitioner | None = None
     hides_infinities: bool = False
     """Whether the residuals must be finite, since `jax.debug_infs` looks at those that leave a `jit`."""
+    tuned: Tuned | None = None
+    """What `use_tuned` had in force when the call was traced."""
 
     @property
     def requested(self) -> str | None:

@@ -6,6 +6,8 @@ that the jaxpr shows them and mistakes surface early. Lowering traces again only
 
 from __future__ import annotations
 
+import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,13 +17,18 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem
-from splash_attn.dispatch import choice, primitives
+from splash_attn.dispatch import choice, primitives, recording, tuned
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.dispatch.symbolic_batch import needs_known_batch, row_by_row
 from splash_attn.dispatch.target import Target, expected_target, mesh_of
 from splash_attn.support import jax_internals
 from splash_attn.support.varying import vary_together
+
+stand_in = contextvars.ContextVar[Callable[[Operands, Options, Operands], Any] | None](
+    "stand_in", default=None
+)
+"""Lowered in place of each device's pass. It takes the whole pass's types, its options, and that share."""
 
 
 def forward(inputs: Inputs, options: Options) -> Outputs:
@@ -44,6 +51,8 @@ def _results(operands: Operands, options: Options) -> Any:
 
 
 def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
+    if options.tuned is None and (in_force := tuned.current()) is not None:
+        options = dataclasses.replace(options, tuned=in_force)
     leaves, tree = primitives.flatten(vary_together(operands))
     mesh = mesh_of(leaves)
     expected, call = expected_target(options, mesh), None
@@ -66,8 +75,16 @@ def _flat_pass(tree: Any, options: Options, target: Target) -> Any:
     return jax.jit(run_pass, inline=True)
 
 
+def _announce(options: Options, target: Target, inputs: Inputs) -> None:
+    chosen = choice.choose(options, target, Problem.of(inputs))
+    chosen.warn()
+    choice.note_tuned(chosen, options, inputs)
+
+
 def _run(options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
-    choice.choose(options, target, Problem.of(operands.inputs)).warn()
+    _announce(options, target, operands.inputs)
+    if (recorder := recording.current()) is not None:
+        recorder.watch(operands, options)
     leaves, tree = primitives.flatten(operands)
     return _flat_pass(tree, options, target)(*leaves)
 
@@ -100,12 +117,14 @@ def _lower(
     types = tree.unflatten(ctx.avals_in)
     if options.interpret or options.implementation == "xla":
         target = expected
-    elif options.implementation not in (None, target.platform):
+    elif options.implementation not in (None, target.platform) and stand_in.get() is None:
         choice.refuse_platform(options, target, types)
     run: Callable[[Operands], Any] = functools.partial(_run, options, target)
+    if (observe := stand_in.get()) is not None:
+        run, call = functools.partial(observe, types, options), None
     split = options.partitioner and options.partitioner(ctx, run, types, mesh_of(types))
-    if split is None and call is not None and target == expected:
-        choice.choose(options, target, Problem.of(types.inputs)).warn()
+    if split is None and call is not None and target == expected and recording.current() is None:
+        _announce(options, target, types.inputs)
         return primitives.lower_inline(ctx, core.jaxpr_as_fun(call), *values)
     return primitives.lower_inline(
         ctx, lambda *leaves: jax.tree.leaves((split or run)(tree.unflatten(leaves))), *values

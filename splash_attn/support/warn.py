@@ -6,6 +6,8 @@ import functools
 import warnings
 
 
-@functools.lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(f"splash_attn: {message}", stacklevel=2)
+
+
+warn_once = functools.lru_cache(maxsize=256)(warn)

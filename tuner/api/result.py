@@ -6,11 +6,15 @@ import collections
 import dataclasses
 import math
 import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from splash_attn.calls.signature import Signature
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.support.text import table
 from tuner.search.studies import Trial
 from tuner.support import files
+from tuner.support.units import format_bytes
 from tuner.workload.description import Workload
 
 
@@ -24,7 +28,11 @@ class Result:
       method: `"measured"`, `"estimated"` or `"modelled"`.
       estimator: `"replay"` or `"cost model"` when estimated.
       compiler_flags: What `LIBTPU_INIT_ARGS` must hold. Only JAX's kernel ever needs any.
+      workload: None for a call that was found in a program.
+      signature: The calls that `splash_attn.use_tuned` gives these sizes to.
       default: The step with the default sizes.
+      given: The step with the sizes that the program passes, if it does.
+      model: Every kind of layer, if the workload has several. The rest of this result is for the first.
       trials: All of them, with the reason for each failure.
     """
 
@@ -35,7 +43,7 @@ class Result:
     estimator: str | None
     compiler_flags: tuple[str, ...]
     chip: str
-    workload: Workload
+    workload: Workload | None
     kernel: str
     producer: str
     forward_only: bool
@@ -43,7 +51,10 @@ class Result:
     versions: dict[str, str]
     default: Trial = dataclasses.field(repr=False)
     trials: tuple[Trial, ...] = dataclasses.field(repr=False)
+    signature: Signature = dataclasses.field(repr=False)
     vmem_bytes: int | None = None
+    given: Trial | None = dataclasses.field(default=None, repr=False)
+    model: ProgramResult | None = dataclasses.field(default=None, repr=False)
 
     @property
     def front(self) -> list[Trial]:
@@ -80,7 +91,7 @@ class Result:
         )
         return {
             "format_version": FORMAT_VERSION,
-            "workload": self.workload.to_dict(),
+            "workload": self.workload and self.workload.to_dict(),
             **{name: getattr(self, name) for name in plain},
             "ms": self.ms,
             "hbm_bytes": self.hbm_bytes,
@@ -91,11 +102,113 @@ class Result:
             "front": [_summary(trial) for trial in self.front],
             "trials": len(self.trials),
             "failures": [{"stage": trial.stage, **_summary(trial)} for trial in self.failures],
+            "signature": dataclasses.asdict(self.signature),
+            "given": self.given and _summary(self.given),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes, atomically, the JSON that `BlockSizes.load` reads."""
+        """Writes, atomically, the JSON that `BlockSizes.load` and `splash_attn.use_tuned` read."""
+        every_layer = {} if self.model is None else self.model.to_dict()
+        files.write_json(path, every_layer | self.to_dict())
+
+
+@dataclasses.dataclass(frozen=True)
+class TunedCall:
+    """One distinct call of a program.
+
+    Attributes:
+      share: Of the time that the program spends in the tuned calls.
+      assumptions: What stood in for the traced masks whose values were not given.
+    """
+
+    result: Result
+    share: float
+    forward_passes: int
+    backward_passes: int
+    assumptions: tuple[str, ...]
+
+    @property
+    def block_sizes(self) -> BlockSizes:
+        return self.result.block_sizes
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("share", "forward_passes", "backward_passes")}
+        return own | {"assumptions": list(self.assumptions)} | self.result.to_dict()
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramResult:
+    """It prints as a table.
+
+    Attributes:
+      calls: The largest share first.
+      left_out: Each call that the chip's kernels do not run, with the reason.
+    """
+
+    calls: tuple[TunedCall, ...]
+    left_out: tuple[str, ...] = ()
+
+    @classmethod
+    def ranked(cls, calls: Iterable[TunedCall], left_out: Iterable[str]) -> ProgramResult:
+        return cls(tuple(sorted(calls, key=lambda call: -call.share)), tuple(left_out))
+
+    @property
+    def chip(self) -> str:
+        return self.calls[0].result.chip
+
+    @property
+    def method(self) -> str:
+        return self.calls[0].result.method
+
+    def gain_over(self, baseline: Callable[[Result], Trial]) -> float | None:
+        """The speed of all the calls together over that of some other step of each. None if one failed."""
+        steps = [baseline(call.result).outcome for call in self.calls]
+        if any(step.failure for step in steps):
+            return None
+        return sum(
+            call.share * step.ms / call.result.ms for call, step in zip(self.calls, steps, strict=True)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        only = self.calls[0].result.to_dict() if len(self.calls) == 1 else {}  # For `BlockSizes.load`.
+        header = {"format_version": FORMAT_VERSION, "chip": self.chip, "method": self.method}
+        return (
+            header
+            | only
+            | {"calls": [call.to_dict() for call in self.calls], "left_out": list(self.left_out)}
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes, atomically, the JSON that `splash_attn.use_tuned` reads."""
         files.write_json(path, self.to_dict())
+
+    def __str__(self) -> str:
+        rows: list[tuple[str, ...]] = [
+            ("", "share", "passes", "call", "ms", "over defaults", "over given", "HBM", "trials")
+        ]
+        notes = []
+        for number, call in enumerate(self.calls):
+            result = call.result
+            gains = (
+                f"{step.outcome.ms / result.ms:.2f}" if step and not step.outcome.failure else "-"
+                for step in (result.default, result.given)
+            )
+            passes, memory = f"{call.forward_passes}+{call.backward_passes}", format_bytes(result.hbm_bytes)
+            described = (str(number), f"{call.share:.0%}", passes, str(result.signature))
+            rows.append((*described, f"{result.ms:.4g}", *gains, memory, str(len(result.trials))))
+            notes += [
+                f"{number}  {result.block_sizes}",
+                *(f"{number}  Assumed: {x}." for x in call.assumptions),
+            ]
+        notes += [f"Left out: {reason}" for reason in self.left_out]
+        return "\n".join([*table(rows), "", *notes, "", self._headline()])
+
+    def _headline(self) -> str:
+        gains = {"the defaults'": self.gain_over(lambda result: result.default)}
+        if any(call.result.given for call in self.calls):
+            gains["its own sizes'"] = self.gain_over(lambda result: result.given or result.default)
+        speeds = " and ".join(f"{gain:.2f} times {whose} speed" for whose, gain in gains.items() if gain)
+        return f"{self.chip}, {self.method}: the program's attention runs at {speeds or 'these times'}."
 
 
 def _summary(trial: Trial) -> dict[str, Any]:

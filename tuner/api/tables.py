@@ -18,7 +18,7 @@ import tqdm
 
 from splash_attn.core.backend import TPU_CHIPS, Kernel
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
-from tuner.api.tuning import conclude
+from tuner.api.tasks import conclude
 from tuner.libraries.ours import Kernels
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.bench import Bench, versions

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 import os
+import warnings
 
-import optuna
-import tqdm
-
-from tuner.api.result import Result
+from splash_attn.calls.signature import Signature
+from tuner.api.result import ProgramResult, Result
+from tuner.api.tasks import Task, limits_of, run_tasks
 from tuner.libraries import LIBRARIES
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
-from tuner.search import selection
-from tuner.search.stages import Limits, Search
-from tuner.search.storage import IN_MEMORY, open_storage
+from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
 from tuner.support.errors import TunerError
-from tuner.support.units import choice, parse_bytes, parse_count, parse_seconds
+from tuner.support.units import choice
 from tuner.workload.description import Workload
 from tuner.workload.producers import PRODUCERS
-
-TRIALS = 40
 
 
 def tune(
@@ -32,7 +27,7 @@ def tune(
     forward_only: bool = False,
     kernel: str = "splash_attn",
     producer: str = "none",
-    trials: int | str = TRIALS,
+    trials: int | str | None = None,
     timeout: float | str | None = None,
     trial_timeout: float | str = TRIAL_TIMEOUT_S,
     jobs: int | str | None = None,
@@ -45,8 +40,8 @@ def tune(
     Everything is compiled and run in worker processes, so this process's JAX is not set up or changed.
 
     Args:
-      workload: The attention call.
-      chip: A TPU to estimate for, offline. None measures on the attached device.
+      workload: The attention call. If it is a model's, every kind of layer is tuned: see `Result.model`.
+      chip: A TPU to tune for, offline. None measures on the attached device.
       method: `"measured"` on the attached device, `"estimated"` from libtpu's schedule, or `"modelled"` by
         arithmetic. None follows `chip`, and warns if it must model because libtpu is missing.
       hbm_budget: Bytes, or text such as `"2GiB"`, for one chip's arguments, outputs and temporaries.
@@ -54,6 +49,7 @@ def tune(
       kernel: `"splash_attn"`, or `"jax"` for JAX's own splash kernel.
       producer: The code around the attention, which counts towards time and memory; one of `PRODUCERS`.
       trials: The compiles to search with, earlier runs' included. The defaults and finalists add a few.
+        None is 40, and 20 more for each further kind of layer. They are shared out by time.
       timeout: Seconds after which no new trial starts.
       trial_timeout: Seconds after which a trial counts as hung.
       jobs: Worker processes. Offline, one for each core up to 8; on a device, one.
@@ -67,50 +63,31 @@ def tune(
     """
     if not isinstance(workload, Workload):
         raise TunerError(f"workload must be a tuner.Workload, not {type(workload).__name__}.")
-    if not isinstance(seed, int) or seed < 0:
-        raise TunerError(f"seed must be a whole number from 0 up, not {seed!r}.")
-    limits = Limits(
-        trials=parse_count("trials", trials),
-        hbm_budget=math.inf if hbm_budget is None else parse_bytes("hbm_budget", hbm_budget),
-        timeout_s=math.inf if timeout is None else parse_seconds("timeout", timeout),
-        seed=seed,
-    )
+    limits = limits_of(trials, hbm_budget, timeout, seed)
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
     with open_bench(chip, jobs, trial_timeout, method) as bench:
-        programs = AttentionPrograms(workload.per_chip(kernel), bench.chip, kernel, producer, forward_only)
-        search = Search(bench, programs, storage_for(bench, storage), limits)
-        with tqdm.tqdm(total=limits.trials, desc=bench.chip, unit="trial", disable=not progress) as bar:
-            search.on_progress = lambda done: bar.update(min(done, limits.trials) - bar.n)
-            return conclude(search, workload)
+        tasks: dict[str, Task] = {}
+        left_out = []
+        for layer, count in workload.each_layer():
+            programs = AttentionPrograms(layer.per_chip(kernel), bench.chip, kernel, producer, forward_only)
+            if tasks and (reason := _why_untunable(programs)):
+                left_out.append(f"{Signature.of(programs.attention.inputs)}: {reason}")
+                warnings.warn(f"a kind of layer is left out. {left_out[-1]}", stacklevel=2)
+                continue
+            # A window that the sequence does not exceed makes two kinds of layer one.
+            task = tasks.get(programs.fingerprint, Task(programs, 0, 0, layer))
+            passes = task.forward_passes + count
+            tasks[programs.fingerprint] = task._replace(
+                forward_passes=passes, backward_passes=0 if forward_only else passes
+            )
+        first, *_ = calls = run_tasks(bench, list(tasks.values()), limits, storage, progress)
+    model = ProgramResult.ranked(calls, left_out) if len(calls) + len(left_out) > 1 else None
+    return dataclasses.replace(first.result, workload=workload, model=model)
 
 
-def storage_for(bench: Bench, location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
-    """Modelled trials are quicker to make again than to store, so they stay out of the cache."""
-    return open_storage(IN_MEMORY if location is None and bench.method == "modelled" else location)
-
-
-def conclude(search: Search, workload: Workload) -> Result:
-    """Runs the search to its end."""
-    search.run()
-    best, budget = selection.winner(search), search.limits.hbm_budget
-    estimator = "cost model" if search.uses_cost_model else "replay"
-    return Result(
-        block_sizes=best.sizes,
-        ms=best.outcome.ms,
-        hbm_bytes=best.outcome.hbm_bytes,
-        method=search.bench.method,
-        estimator=estimator if search.bench.method == "estimated" else None,
-        compiler_flags=tuple(f"--{name}={value}" for name, value in best.outcome.compiler_options.items()),
-        chip=search.bench.chip,
-        workload=workload,
-        kernel=search.programs.library_name,
-        producer=search.programs.producer,
-        forward_only=search.programs.forward_only,
-        hbm_budget=None if budget == math.inf else int(budget),
-        versions=versions(),
-        default=search.steps([search.defaults])[0],
-        trials=tuple(
-            trial for trial in search.trials() if trial.stage != "step" or search.may_win(trial.sizes)
-        ),
-        vmem_bytes=best.outcome.vmem_bytes or None,
-    )
+def _why_untunable(programs: AttentionPrograms) -> str | None:
+    try:
+        programs.library.defaults()
+    except (TunerError, ValueError) as error:
+        return str(error)
+    return None

@@ -15,6 +15,10 @@ _ABOUT = {
   splash-tune --chip v6e --batch 2 --seq 8k --q-heads 32 --kv-heads 8 --head-dim 128 \\
       --mask causal --hbm-budget 2GiB --out tuned.json
 
+  SPLASH_ATTN_RECORD=calls.json python train.py
+  splash-tune --calls calls.json --out tuned.json
+  SPLASH_ATTN_TUNED=tuned.json python train.py
+
 other commands:
   splash-tune relayout   what each q, k and v layout costs in copies
   splash-tune defaults   makes the package's tables of defaults""",
@@ -51,6 +55,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _add_tune(parser: argparse.ArgumentParser) -> None:
     _add_program(parser)
+    whole = parser.add_argument_group("a whole program", "In place of a workload.")
+    whole.add_argument("--calls", metavar="FILE", help="from SPLASH_ATTN_RECORD=FILE python train.py")
     add = parser.add_argument_group("search").add_argument
     add(
         "--method",
@@ -60,7 +66,7 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
     add("--hbm-budget", nargs="+", metavar="SIZE", help="for one chip's step, such as 2GiB or 1.5 GB")
     _add_search(add)
     add = parser.add_argument_group("output").add_argument
-    add("--out", metavar="FILE", help="the result as JSON, for BlockSizes.load")
+    add("--out", metavar="FILE", help="the result as JSON, for SPLASH_ATTN_TUNED or BlockSizes.load")
     add("--report", metavar="FILE", nargs="?", const="report.html", help="an HTML page with plots")
     add("--quiet", action="store_true", help="no progress bar")
 
@@ -119,7 +125,11 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_search(add: Any) -> None:
-    add("--trials", metavar="N", help="compiles to search with, earlier runs' included (default: 40)")
+    add(
+        "--trials",
+        metavar="N",
+        help="compiles to search with, earlier runs' included (default: 40, and 20 for each further call)",
+    )
     add("--timeout", metavar="TIME", help="start no trial after this long, such as 90 or 10m")
     add("--seed", type=int, metavar="N")
     add("--storage", metavar="URL", help="an Optuna URL, a file or :memory: (default: a file in ~/.cache)")

@@ -10,9 +10,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from splash_attn.core.backend import TPU_CHIPS
 from splash_attn.core.block_sizes import BlockSizes
-from tuner.api import layouts, tables, tuning
+from tuner.api import layouts, program, tables, tasks, tuning
+from tuner.api.result import ProgramResult
 from tuner.report import page, summary
 from tuner.run.bench import TRIAL_TIMEOUT_S, open_compiling_bench
 from tuner.search.stages import Limits
@@ -26,10 +29,10 @@ from tuner.workload.description import MASK_PARAMETERS, MASKS, Workload
 
 
 def tune(options: argparse.Namespace) -> None:
-    flags, workload, outputs = _split(options)
+    flags, given, outputs = _split(options)
     if "hbm_budget" in flags:
         flags["hbm_budget"] = " ".join(flags["hbm_budget"])
-    result = tuning.tune(workload, **flags)
+    result = _tune_calls(flags, given) if "calls" in flags else tuning.tune(_workload(given), **flags)
     try:
         if "out" in outputs:
             result.save(outputs["out"])
@@ -40,7 +43,8 @@ def tune(options: argparse.Namespace) -> None:
 
 
 def relayout(options: argparse.Namespace) -> None:
-    flags, workload, outputs = _split(options)
+    flags, given, outputs = _split(options)
+    workload = _workload(given)
     if "block_sizes" in flags:
         try:
             flags["block_sizes"] = BlockSizes.load(flags["block_sizes"])
@@ -63,7 +67,7 @@ def defaults(options: argparse.Namespace) -> None:
             raise TunerError(f"workload {unknown[0]!r} is unknown; choose from {', '.join(known)}.")
     timeout_s = parse_seconds("timeout", options.timeout) if "timeout" in options else math.inf
     limits = Limits(
-        parse_count("trials", flag("trials", tuning.TRIALS), least=0),
+        parse_count("trials", flag("trials", tasks.TRIALS), least=0),
         timeout_s=timeout_s,
         seed=flag("seed", 0),
     )
@@ -78,8 +82,8 @@ def defaults(options: argparse.Namespace) -> None:
             tables.make_table(bench, wanted, limits, storage, path)
 
 
-def _split(options: argparse.Namespace) -> tuple[dict[str, Any], Workload, dict[str, str]]:
-    """The keywords of the Python function, the workload, and the files to write."""
+def _split(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+    """The keywords of the Python function, those of the workload, and the files to write."""
     flags = dict(vars(options))
     del flags["command"]
     flags["progress"] = not flags.pop("quiet", False)
@@ -87,10 +91,17 @@ def _split(options: argparse.Namespace) -> tuple[dict[str, Any], Workload, dict[
     for name, path in outputs.items():
         files.check_writable(f"--{name}", path)
     _refuse_overwriting(outputs, flags)
-    given = {
-        field.name: flags.pop(field.name) for field in dataclasses.fields(Workload) if field.name in flags
-    }
-    return flags, _workload(given, flags.pop("model_config", None)), outputs
+    described = ("model_config", *(field.name for field in dataclasses.fields(Workload)))
+    return flags, {name: flags.pop(name) for name in described if name in flags}, outputs
+
+
+def _tune_calls(flags: dict[str, Any], given: dict[str, Any]) -> ProgramResult:
+    if extra := [*given, *(name for name in ("kernel", "producer", "forward_only") if name in flags)]:
+        raise TunerError(f"--calls says what to tune; leave --{extra[0].replace('_', '-')} out.")
+    jax.config.update(
+        "jax_platforms", "cpu"
+    )  # Some masks' tiles are counted here. The device is the workers'.
+    return program.tune_calls(**flags)
 
 
 def _refuse_overwriting(outputs: dict[str, str], flags: dict[str, Any]) -> None:
@@ -104,7 +115,8 @@ def _refuse_overwriting(outputs: dict[str, str], flags: dict[str, Any]) -> None:
             raise TunerError(f"--{a} and --{b} must name different files.".replace("_", "-"))
 
 
-def _workload(given: dict[str, Any], config: str | None) -> Workload:
+def _workload(given: dict[str, Any]) -> Workload:
+    config = given.pop("model_config", None)
     if "mask" in given:
         name, *size = re.split("[:=]", given["mask"], maxsplit=1)
         given["mask"] = choice("mask", name, MASKS)

@@ -14,7 +14,7 @@ from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
-from splash_attn.dispatch import autodiff, defaults, passes
+from splash_attn.dispatch import autodiff, choice, defaults, passes
 from splash_attn.dispatch.options import Options
 from tuner.libraries.fields import inner_tile
 from tuner.support.errors import TunerError
@@ -47,10 +47,8 @@ class Kernels:
         sizes = self.defaults()
         if sizes.use_fused_bwd_kernel == fused:
             return sizes
-        backward = [name for name in vars(sizes) if "_dkv" in name or name.endswith(("_dq", "_bwd"))]
-        unset: dict[str, Any] = dict.fromkeys(backward)
         try:
-            other = self._resolve(dataclasses.replace(sizes, use_fused_bwd_kernel=fused, **unset))
+            other = self._resolve(choice.with_other_backward(sizes))
         except ValueError:
             return None
         return other if other.use_fused_bwd_kernel == fused else None

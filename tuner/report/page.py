@@ -7,9 +7,9 @@ import string
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from tuner.api.result import Result
+from tuner.api.result import ProgramResult, Result
 from tuner.report import summary
 from tuner.search.studies import Trial
 from tuner.support.chips import MIB
@@ -24,16 +24,28 @@ class _Point(NamedTuple):
     trial: Trial
 
 
-def render(result: Result) -> str:
-    template = string.Template((resources.files("tuner.report") / "page.html").read_text(encoding="utf-8"))
+def render(found: Result | ProgramResult) -> str:
+    program = found if isinstance(found, ProgramResult) else found.model
+    results = [call.result for call in program.calls] if program else [cast(Result, found)]
+    return _template("page.html").substitute(
+        chip=escape(found.chip),
+        ranking=f'<pre class="wide">{escape(str(program))}</pre>' if program else "",
+        calls="\n".join(map(_section, results)),
+        versions=escape(", ".join(f"{name} {version}" for name, version in results[0].versions.items())),
+    )
+
+
+def _template(name: str) -> string.Template:
+    return string.Template((resources.files("tuner.report") / name).read_text(encoding="utf-8"))
+
+
+def _section(result: Result) -> str:
     texts = {
-        "chip": result.chip,
-        "workload": summary.describe(result.workload),
-        "headline": summary.headline(result),
+        "workload": summary.subject(result),
+        "headline": " ".join([summary.headline(result), *summary.caveats(result)]),
         "settings": "\n".join(summary.settings(result)),
-        "versions": ", ".join(f"{name} {version}" for name, version in result.versions.items()),
     }
-    return template.substitute(
+    return _template("call.html").substitute(
         {name: escape(text) for name, text in texts.items()},
         front_plot=_front_plot(result),
         front_table=_table(summary.STEP_COLUMNS, summary.step_rows(result)),

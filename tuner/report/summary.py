@@ -6,8 +6,9 @@ import collections
 from collections.abc import Sequence
 
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes
+from splash_attn.support.text import table
 from tuner.api.layouts import LayoutCost
-from tuner.api.result import Result
+from tuner.api.result import ProgramResult, Result
 from tuner.offline.model import timing
 from tuner.search.studies import Trial
 from tuner.support.units import format_bytes
@@ -15,6 +16,7 @@ from tuner.workload.description import Workload
 
 STEP_COLUMNS = ("backward", "ms", "HBM", "")
 
+_USE = "To use the sizes, save them with --out FILE and run with SPLASH_ATTN_TUNED=FILE."
 _UNSEEN = (
     "Not seen: transposes that a matmul or a kernel does as it loads, copies under 64 KiB or inside loops, "
     "and moves between HBM and VMEM. The first kind still counts in the total."
@@ -90,14 +92,33 @@ def settings(result: Result) -> list[str]:
     return [*lines, "", "They need no compiler flag."]
 
 
-def of_search(result: Result) -> str:
+def subject(result: Result) -> str:
+    return str(result.signature) if result.workload is None else describe(result.workload)
+
+
+def of_search(result: Result | ProgramResult) -> str:
+    if isinstance(result, ProgramResult):
+        return "\n".join(
+            [str(result), *caveats(max(_results(result), key=lambda x: x.vmem_bytes or 0)), _USE]
+        )
+    if result.model is None:
+        return _of_one_call(result)
+    each_kind = [_of_one_call(each) for each in _results(result.model)]
+    return "\n\n".join([*each_kind, f"The whole model:\n{result.model}", *[_USE] * (result.kernel != "jax")])
+
+
+def _results(program: ProgramResult) -> list[Result]:
+    return [call.result for call in program.calls]
+
+
+def _of_one_call(result: Result) -> str:
     reasons = collections.Counter(str(trial.outcome.failure)[:100] for trial in result.failures)
     failures = [f"  {count} x {reason}" for reason, count in reasons.most_common(5)]
     tally = f"{len(result.trials)} trials, of which {len(result.failures)} failed{':' if failures else '.'}"
     front = table([STEP_COLUMNS, *step_rows(result)])
     return "\n".join(
         [
-            describe(result.workload),
+            subject(result),
             "",
             *front,
             "",
@@ -144,8 +165,3 @@ def of_layouts(costs: Sequence[LayoutCost]) -> str:
     return "\n".join(
         [*lines, *table(rows), "", f"Times are {how}. {_UNSEEN}", "", "Best:", repr(costs[0].block_sizes)]
     )
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 from tuner.support.errors import TunerError
 
+_UNSET = dict.fromkeys(("SPLASH_ATTN_TUNED", "SPLASH_ATTN_RECORD"))
+"""A trial must run the sizes that it is given, and is no call of the user's program."""
 _IDLE_GRACE_S = 30
 _BUSY_GRACE_S = 2
 """A compile or a kernel that is under way does not notice a signal."""
@@ -79,7 +81,7 @@ class Worker:
         scratch = Path(tempfile.mkdtemp(prefix="splash-tune-"))
         paths = dict.fromkeys(("TMPDIR", "SPLASH_TUNE_SCRATCH"), str(scratch))
         paths["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        environment = {**os.environ, **self._environment, **paths}
+        environment = {**os.environ, **_UNSET, **self._environment, **paths}
         with theirs, (scratch / "log").open("wb") as log:
             handle = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tuner.run.worker", str(theirs.fileno())],

@@ -49,6 +49,8 @@ class Limits(NamedTuple):
     """Whether to also search the form of the backward pass that the defaults do not use."""
     front: bool = True
     """Whether to also build the steps that cannot win, but show what more or less memory would give."""
+    split_only: bool = False
+    """Whether the backward pass must be the split one."""
 
 
 class Search:
@@ -59,7 +61,7 @@ class Search:
         self.on_progress: Callable[[int], object] = lambda trials_done: None
         self.uses_cost_model = False
         self._storage, self._library = storage, programs.library
-        self.defaults = self._library.defaults()
+        self.defaults = (limits.split_only and self._library.start(fused=False)) or self._library.defaults()
         self.model = StepModel(programs) if bench.method == "modelled" else None
         """Set when its word is final, because nothing will compile or run the result."""
         *self._outdated_revisions, self._revision = timing_revisions(bench.chip, bench.method)
@@ -82,6 +84,10 @@ class Search:
         self._search_kernels(shares, spent)
         self._assemble(forms)
 
+    def default_step(self) -> Trial:
+        self._try_defaults()
+        return self.steps([self.defaults])[0]
+
     def trials(self) -> list[Trial]:
         return [
             trial for study in self.studies.values() for trial in study.trials()
@@ -98,6 +104,8 @@ class Search:
         return [trials[sizes] for sizes in wanted]
 
     def may_win(self, sizes: BlockSizes) -> bool:
+        if self.limits.split_only and sizes.use_fused_bwd_kernel:
+            return False
         return sizes == self.defaults or all(self._is_safe(kernel, sizes) for kernel in self._kernels(sizes))
 
     def job(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Job:
@@ -105,7 +113,7 @@ class Search:
 
     def _try_defaults(self) -> list[Trial]:
         """One step for each form of the backward pass. If the replay cannot read these, it is not used."""
-        has_other = self.limits.both_forms and not self.programs.forward_only
+        has_other = self.limits.both_forms and not (self.limits.split_only or self.programs.forward_only)
         other = self._library.start(not self.defaults.use_fused_bwd_kernel) if has_other else None
         trials = self._starts(other)
         if unread := next((trial.outcome for trial in trials if trial.outcome.replay_failed), None):
@@ -125,7 +133,8 @@ class Search:
         """A study whose times are outdated hands on its fastest step with this form of the backward pass."""
         for revision in reversed(self._outdated_revisions):
             for earlier in fastest_steps(self._storage, study_name("step", revision, *self._identity())):
-                if earlier.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel:
+                still_runs = not any(self._library.why_invalid(x, earlier) for x in self._kernels(earlier))
+                if still_runs and earlier.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel:
                     return earlier
         return self.step_study.start_like(sizes)
 

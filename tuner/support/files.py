@@ -1,13 +1,12 @@
-"""Writes files so that a reader never meets half of one."""
+"""Writes results, and refuses the places where one would be lost or would destroy something."""
 
 from __future__ import annotations
 
-import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
+from splash_attn.support import json_files
 from tuner.support.errors import TunerError
 
 _SQLITE_HEADER = b"SQLite format 3\0"
@@ -41,22 +40,9 @@ def are_same(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> b
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     check_writable("the path", path)
-    target = Path(path).expanduser()
-    if target.exists() and not target.is_file():  # A pipe or a device, which must not be replaced.
-        target.write_text(text, encoding="utf-8")
-        return
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    json_files.write_text(path, text)
 
 
 def write_json(path: str | os.PathLike[str], value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+    check_writable("the path", path)
+    json_files.write(path, value)

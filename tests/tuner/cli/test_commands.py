@@ -16,7 +16,7 @@ SHAPE = "--seq 256 --q-heads 2 --head-dim 128"
 
 
 def workload(flags):
-    return commands._split(arguments.parse(flags.split()))[1]
+    return commands._workload(commands._split(arguments.parse(flags.split()))[1])
 
 
 @pytest.mark.libtpu

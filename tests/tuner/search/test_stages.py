@@ -16,7 +16,7 @@ from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import defaults
 from tuner import NothingFits, TunerError, Workload
 from tuner.api import tables
-from tuner.api.tuning import conclude
+from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Outcome
 from tuner.report import page, summary

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import relayout
 from splash_attn import BlockSizes
 from tuner import Workload
-from tuner.api.tuning import conclude
+from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.bench import OfflineBench, versions
 from tuner.search import stages, studies

@@ -10,7 +10,7 @@ import pytest
 
 from splash_attn.core.backend import Kernel
 from tuner import Workload
-from tuner.api.tuning import conclude
+from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Outcome
 from tuner.search.space import space_of

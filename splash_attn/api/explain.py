@@ -1,0 +1,160 @@
+"""Shows what each attention call in a function would run as."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from splash_attn.calls import known_mask
+from splash_attn.calls.call import Call
+from splash_attn.core import chips
+from splash_attn.core.backend import Problem
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch import census, choice
+from splash_attn.dispatch.target import Target
+from splash_attn.masks import tiles
+from splash_attn.masks.pattern import Pattern
+from splash_attn.support import checks, text
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One distinct call, as one chip runs it.
+
+    Attributes:
+      backend: `"tpu"`, `"gpu"` or `"xla"`.
+      source: Of `block_sizes`: `"argument"`, `"tuned"` or `"default"`.
+      count: How often the function makes the call. A `scan` counts its turns, while a `while_loop`'s body and
+        each branch of a `cond` count once.
+      batch: With any `vmap` folded in.
+      mask: Its form, such as `"window 1024, segments"`.
+      scoring: What else happens to the logits, such as `"dropout"`.
+      sharding: The manual mesh axes around the call, and how an automatic mesh splits it.
+      fallback_reason: Why the platform's kernels were passed over for the XLA path.
+      forward_passes: With those that `jax.checkpoint` repeats.
+    """
+
+    backend: str
+    chip: str
+    block_sizes: BlockSizes
+    source: str
+    count: int
+    batch: int
+    q_len: int
+    kv_len: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    dtype: str
+    mask: str
+    scoring: str
+    sharding: str
+    fallback_reason: str | None
+    forward_passes: int
+    backward_passes: int
+    _call: Call = dataclasses.field(repr=False, compare=False)
+
+    @functools.cached_property
+    def live_share(self) -> float:
+        """Of the pairs. If the mask comes from arguments that were given without values, an upper bound."""
+        bound = self._call.inputs.pattern.keys_per_query() / self.kv_len
+        return bound if self._call.unknown_arrays else known_mask.live_share(self._pattern)
+
+    def draw(self, width: int = 64) -> str:
+        """The tiles of the first batch row and head, with queries going down: full, partial and skipped.
+
+        Args:
+          width: The most characters a side. Each then stands for several of the forward kernel's tiles.
+        """
+        width, sizes = checks.integer("width", width, minimum=1), self.block_sizes
+        tile = sizes.block_q_compute or sizes.block_q, sizes.block_kv_compute or sizes.block_kv
+        lengths = self.q_len, self.kv_len
+        cell = [
+            side * tiles.tile_count(length, side * width) for side, length in zip(tile, lengths, strict=True)
+        ]
+        kinds = np.asarray(tiles.tile_kinds(known_mask.folded(self._pattern), *cell))[0, 0]
+        legend = f"# full, + partial, . skipped; each is {cell[0]} queries by {cell[1]} keys"
+        legend += ", before the traced masks" * bool(self._call.unknown_arrays)
+        return "\n".join([*("".join(".+#"[kind] for kind in row) for row in kinds), legend])
+
+    @property
+    def _pattern(self) -> Pattern:
+        pattern = self._call.inputs.pattern
+        return pattern.host_part if self._call.unknown_arrays else pattern
+
+
+class Explanation(tuple[Row, ...]):
+    """A sequence of `Row`s that prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "No attention call."
+        rows: list[Sequence[str]] = [
+            ("", "count", "shapes on one chip", "mask", "live", "scoring", "sharding", "back end", "sizes")
+        ]
+        notes = []
+        for number, row in enumerate(self):
+            live = f"{'<=' * bool(row._call.unknown_arrays)}{100 * row.live_share:.3g}%"
+            described = row._call.signature.shapes, row.mask, live, row.scoring or "-", row.sharding or "-"
+            rows.append((str(number), str(row.count), *described, f"{row.backend} on {row.chip}", row.source))
+            notes.append(f"{number}  {row.block_sizes}")
+            notes += [f"{number}  XLA, because {row.fallback_reason}"] * bool(row.fallback_reason)
+        return "\n".join([*text.table(rows), "", *notes])
+
+
+def explain(
+    function: Callable[..., Any], /, *args: Any, chip: str | None = None, **kwargs: Any
+) -> Explanation:
+    """Traces `function(*args, **kwargs)`, and gives a row for each distinct attention call in it.
+
+    It sees through `jit`, `grad`, `scan`, `checkpoint`, `vmap` and `shard_map`, and runs no attention.
+
+        rows = splash_attn.explain(train_step, state, batch, chip="v6e")
+        print(rows)
+        print(rows[0].draw())
+
+    Args:
+      function: Anything that `jax.jit` can trace.
+      *args: Arrays or `jax.ShapeDtypeStruct`s, in pytrees. Other leaves are static. Where the arrays behind a
+        traced mask have values, its live share and tiles are the real ones.
+      chip: Such as `"v6e"` or `"h100"`; it need not be attached. None is where the function would run.
+    """
+    target = None if chip is None else _target_of(chip)
+    found = census.find_calls(function, args, kwargs, None if target is None else target.platform)
+    return Explanation(_row(each, target) for each in found)
+
+
+def _target_of(name: str) -> Target:
+    if isinstance(name, str) and name.strip().lower() == "cpu":
+        return Target("cpu")
+    if not isinstance(name, str) or (chip := chips.find_chip(name)) is None:
+        raise ValueError(f"chip {name!r} is unknown; choose from {', '.join(chips.CHIPS)}.")
+    return Target("tpu" if chip in chips.TPU_CHIPS else "gpu", chip)
+
+
+def _row(found: census.Found, target: Target | None) -> Row:
+    call, options = found.call, found.options
+    target = target or found.expected or Target.of(jax.devices()[0])
+    chosen = choice.choose(options, target, Problem.of(call.inputs))
+    choice.note_tuned(chosen, options, call.inputs)
+    sizes, source = choice.block_sizes_for(chosen, options, call.inputs)
+    described = {name: value for name, value in vars(call.signature).items() if name != "keys_per_query"}
+    return Row(
+        chosen.name,
+        chosen.chip,
+        sizes,
+        source,
+        found.uses,
+        **described,
+        sharding=found.sharding,
+        fallback_reason=chosen.fallback_reason,
+        forward_passes=call.forward_passes,
+        backward_passes=call.backward_passes,
+        _call=call,
+    )

@@ -1,0 +1,87 @@
+"""What tells one chip's attention calls apart, as far as their best block sizes go."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from splash_attn.core.backend import Inputs, Problem
+from splash_attn.masks.pattern import Band, Pattern
+from splash_attn.pair_functions.terms import PairFunction, TermKind
+from splash_attn.scoring.scoring import Scoring
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """Tuned files store these fields and match calls by them, so their wording is a stored format.
+
+    In a file, None stands for any value.
+    """
+
+    batch: int
+    q_len: int
+    kv_len: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    dtype: str
+    mask: str | None = None
+    keys_per_query: int | None = None
+    scoring: str | None = None
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Signature:
+        """Reads no values, so it is the same when recording, on every host, and in both passes."""
+        problem = Problem.of(inputs)
+        shared = {
+            f.name: getattr(problem, f.name) for f in dataclasses.fields(cls) if hasattr(problem, f.name)
+        }
+        return cls(**shared, mask=mask_form(inputs.pattern), scoring=_scoring_form(inputs.scoring))
+
+    def covers(self, call: Signature) -> bool:
+        return all(value is None or value == getattr(call, name) for name, value in vars(self).items())
+
+    @property
+    def shapes(self) -> str:
+        """Of the queries and the keys, as `[batch, seq, heads, dim]`."""
+        dims = self.head_dim if self.head_dim == self.head_dim_v else f"{self.head_dim}/{self.head_dim_v}"
+        q = f"{self.batch},{self.q_len},{self.q_heads},{self.head_dim}"
+        return f"{self.dtype} q[{q}] kv[{self.batch},{self.kv_len},{self.kv_heads},{dims}]"
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, (self.shapes, self.mask, self.scoring)))
+
+
+def mask_form(pattern: Pattern) -> str:
+    parts = {
+        # Beside a fixed mask, a band may be part of it or not. `keys_per_query` counts it either way.
+        "fixed" if pattern.fixed else _band_form(pattern.band.within(pattern.q_len, pattern.kv_len)): True,
+        "intervals": pattern.intervals,
+        "segments": pattern.segments,
+        "lengths": pattern.lengths,
+        "array": pattern.dense,
+        f"blocks {pattern.blocks and 'x'.join(map(str, pattern.blocks.shape))}": pattern.blocks,
+        "mask_mod": pattern.function,
+        "by head": pattern.varies_by_head or None,
+    }
+    return ", ".join(name for name, part in parts.items() if name and part is not None) or "full"
+
+
+def _band_form(band: Band) -> str:
+    if band.high == 0:
+        return "causal" if band.low is None else f"window {1 - band.low}"
+    low, high = ("any" if bound is None else f"{bound:+}" for bound in (band.low, band.high))
+    return "" if band.is_open else f"keys {low} to {high}"
+
+
+def _scoring_form(scoring: Scoring) -> str:
+    """Every part that is not at its default. The scale costs nothing."""
+    names = []
+    for field in dataclasses.fields(scoring):
+        value = getattr(scoring, field.name)
+        if isinstance(value, PairFunction):
+            kinds = sorted({term.kind.value for term in value.terms})
+            names.append("bias" if kinds == [TermKind.PAIR] else f"score_mod({', '.join(kinds)})")
+        elif field.name != "scale" and value is not field.default:
+            names.append(field.name.replace("_", " "))
+    return ", ".join(names)

@@ -1,0 +1,103 @@
+"""`SPLASH_ATTN_RECORD=calls.json`: lists the calls that a program runs, for `splash-tune --calls`.
+
+Each pass reports to the host as it runs. That gives each chip's own shapes, true counts under loops and
+conditions, and the values of traced masks, at the price of a slower step.
+"""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import functools
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from splash_attn.calls import call as calls
+from splash_attn.calls.call import Call
+from splash_attn.dispatch.options import Operands, Options
+from splash_attn.support.warn import warn_once
+
+VARIABLE = "SPLASH_ATTN_RECORD"
+
+_SAVE_EVERY_S = 10
+
+
+@dataclasses.dataclass
+class _Pass:
+    call: Call
+    runs: int = 0
+    mask_values: tuple[np.ndarray, ...] | None = None
+    """The latest, since the first are often a dummy batch."""
+
+    def as_call(self) -> Call:
+        call = self.call if self.mask_values is None else self.call.with_mask_values(self.mask_values)
+        runs = max(self.runs, 1)  # A program that is only compiled is recorded too.
+        passes = {name: runs * getattr(call, name) for name in ("forward_passes", "backward_passes")}
+        return dataclasses.replace(call, **passes)
+
+
+class Recorder:
+    def __init__(self, path: Path) -> None:
+        self._path, self._saves = path, jax.process_index() == 0
+        self._passes: dict[object, _Pass] = {}
+        self._lock = threading.RLock()
+        self._saved_at = 0.0
+        atexit.register(self._save_at_exit)
+
+    def watch(self, operands: Operands, options: Options) -> None:
+        """Called while one device's pass is lowered."""
+        if jax.export.is_symbolic_dim(operands.inputs.q.shape[0]):
+            warn_once(f"a call with a symbolic batch has no one shape to tune, so {VARIABLE} leaves it out.")
+            return
+        call = Call.of_pass(operands.inputs, options, operands.is_backward)
+        types = jax.tree.structure(call.inputs), tuple(jax.tree.leaves(call.inputs))
+        key = types, call.block_sizes, call.implementation, operands.is_backward
+        with self._lock:
+            watched = self._passes.setdefault(key, _Pass(call))
+            self.save()
+        mask_arrays = [] if operands.is_backward else jax.tree.leaves(operands.inputs.pattern)
+        jax.debug.callback(functools.partial(self._ran, watched), *mask_arrays)
+
+    def save(self) -> None:
+        with self._lock:
+            if self._saves:
+                # Of the passes of one call, those that ran most have the values to keep.
+                passes = sorted(self._passes.values(), key=lambda each: -each.runs)
+                calls.save(self._path, calls.merge(each.as_call() for each in passes))
+            self._saved_at = time.monotonic()
+
+    def _ran(self, watched: _Pass, *mask_values: Any) -> None:
+        with self._lock:
+            watched.runs += 1
+            watched.mask_values = tuple(map(np.array, mask_values)) or None
+            if watched.runs == 1 or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+                self.save()
+
+    def _save_at_exit(self) -> None:
+        if self._path.parent.is_dir():  # A temporary folder may have gone.
+            self.save()
+
+
+def current() -> Recorder | None:
+    name = os.environ.get(VARIABLE, "").strip()
+    return _recorder(name) if name else None
+
+
+@functools.cache
+def _recorder(name: str) -> Recorder:
+    path = Path(name).expanduser().absolute()
+    if path.is_dir() or not os.path.basename(name):
+        raise ValueError(f"{VARIABLE}={name} is a folder; name a file, such as calls.json.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if b'"recorded"' not in file.read(256):
+                raise ValueError(
+                    f"{VARIABLE}={name} would overwrite a file that is no recording; name another."
+                )
+    return Recorder(path)

@@ -1,0 +1,122 @@
+"""Puts the sizes from a tuned file, or the defaults, in place of those that a program passes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from splash_attn.calls import tuned_file
+from splash_attn.calls.signature import Signature
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.support.warn import warn, warn_once
+
+VARIABLE = "SPLASH_ATTN_TUNED"
+
+_in_force = jax.make_user_context()
+"""Part of the key of every JAX cache, so that a function is traced again under other sizes."""
+
+
+@dataclasses.dataclass
+class _Usage:
+    matches: int = 0
+    misses: int = 0
+    last_miss: Signature | None = None
+    other_chips: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """Equal when the contents are. With no `path`, it stands for the defaults."""
+
+    path: str | None = None
+    chip: str | None = None
+    entries: tuple[tuned_file.Entry, ...] = dataclasses.field(default=(), repr=False)
+    is_from_environment: bool = dataclasses.field(default=False, repr=False)
+    usage: _Usage = dataclasses.field(default_factory=_Usage, compare=False, repr=False)
+
+    def sizes_for(self, call: Signature, chip: str) -> BlockSizes | None:
+        """Depends on nothing but the file and the call, so every host of a mesh chooses alike."""
+        covering = (entry for entry in self.entries if chip == self.chip and entry.signature.covers(call))
+        closest = min(covering, key=lambda entry: [*vars(entry.signature).values()].count(None), default=None)
+        return closest and closest.block_sizes
+
+    def note_call(self, call: Signature, chip: str) -> None:
+        """Warns of a file that has no effect, once that is clear."""
+        if self.path is None:
+            return
+        if chip != self.chip:
+            self.usage.other_chips += 1
+            warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}. Tune for {chip}.")
+        elif self.sizes_for(call, chip):
+            self.usage.matches += 1
+        else:
+            self.usage.misses, self.usage.last_miss = self.usage.misses + 1, call
+            # The program's end would be too late to hear of it.
+            if self.is_from_environment and not self.usage.matches and self.usage.misses == 1:
+                self.warn_of_no_match()
+
+    def warn_of_no_match(self) -> None:
+        tuned_for = f" It is for {self.entries[0].signature}" if self.entries else ""
+        met = f", and this program calls {self.usage.last_miss}" if self.usage.last_miss else ""
+        warn(f"{self.path} matches no call so far, and so has no effect.{tuned_for}{met}. Tune these calls.")
+
+
+def use_tuned(path: str | os.PathLike[str] | None = None) -> contextlib.AbstractContextManager[None]:
+    """Within the block, attention takes its block sizes from a file that `splash-tune` wrote.
+
+    The file wins over `block_sizes` in the code, for the calls that it matches. A jitted function is traced
+    again when the file's contents differ. `SPLASH_ATTN_TUNED=tuned.json` does the same for a whole program.
+    On a GPU, a call that asks for the split backward pass keeps it, since that one is repeatable.
+
+        with splash_attn.use_tuned("tuned.json"):
+            state = train_step(state, batch)
+
+    Args:
+      path: None puts this library's defaults in place of the sizes in the code.
+
+    Raises:
+      ValueError: If the file is damaged. One for another chip, or that matches no call, only warns.
+    """
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError(f"path must name a tuned file, not be a {type(path).__name__}. Save a result first.")
+    return _using(Tuned() if path is None else _read(os.fspath(path), is_from_environment=False))
+
+
+def current() -> Tuned | None:
+    if _in_force.value is not None:
+        return _in_force.value
+    if not (name := os.environ.get(VARIABLE, "").strip()):
+        return None
+    try:
+        return Tuned() if name.lower() in ("defaults", "default") else _read(name, is_from_environment=True)
+    except OSError as error:
+        raise type(error)(
+            f"{VARIABLE}={name} cannot be read ({error.strerror}); name a file, or defaults."
+        ) from None
+
+
+@contextlib.contextmanager
+def _using(tuned: Tuned) -> Iterator[None]:
+    before = dataclasses.replace(tuned.usage)
+    with _in_force(tuned):
+        yield
+    now = tuned.usage
+    # A function that was compiled under this file earlier makes no new match.
+    is_idle = now.misses > before.misses or not (now.matches or now.other_chips)
+    if tuned.path and now.matches == before.matches and is_idle:
+        tuned.warn_of_no_match()
+
+
+def _read(path: str, is_from_environment: bool) -> Tuned:
+    return _parsed(path, Path(path).expanduser().read_bytes(), is_from_environment)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(path: str, content: bytes, is_from_environment: bool) -> Tuned:
+    return Tuned(path, *tuned_file.parse(content, path), is_from_environment)

@@ -1,0 +1,128 @@
+"""`explain` sees each call as one chip runs it, through every transformation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import splash_attn
+from splash_attn import BlockSizes, dot_product_attention, explain
+
+X = jax.ShapeDtypeStruct((4, 512, 4, 64), jnp.bfloat16)
+IDS = np.tile(np.arange(512, dtype=np.int32) // 128, (4, 1))
+AUTO = (jax.sharding.AxisType.Auto,) * 2
+
+
+def attend(x, **options):
+    return dot_product_attention(x, x, x, **{"is_causal": True} | options)
+
+
+def gradient(function):
+    return jax.grad(lambda x, *rest: function(x, *rest).astype(jnp.float32).sum())
+
+
+def model(x, ids):
+    @jax.checkpoint
+    def block(x, _):
+        local = attend(attend(x, local_window_size=(63, 0)), local_window_size=(63, 0))
+        return attend(local, segment_ids=ids, block_sizes=BlockSizes(256, 256)), None
+
+    return jax.lax.scan(block, x, length=3)[0]
+
+
+def test_each_distinct_call_has_a_row_with_its_count():
+    local, packed = rows = explain(jax.jit(gradient(model)), X, IDS, chip="v6e")
+    assert (local.mask, local.count, local.backward_passes, local.source) == ("window 64", 6, 6, "default")
+    assert (packed.mask, packed.count, packed.source) == ("causal, segments", 3, "argument")
+    assert (packed.backend, packed.chip, packed.block_sizes.block_q) == ("tpu", "v6e", 256)
+    assert local.forward_passes == 12 and packed.live_share == pytest.approx(64.5 / 512)
+    assert "q[4,512,4,64]" in str(rows) and repr(local.block_sizes) in str(rows) and "12.6%" in str(rows)
+
+
+def test_the_sizes_are_those_that_the_kernels_get():
+    (row,) = explain(lambda x: attend(x, interpret=True), X)
+    given = functools.partial(attend, interpret=True, block_sizes=row.block_sizes)
+
+    def kernel(function):
+        (call,) = (eqn.params["call"] for eqn in jax.make_jaxpr(function)(X).eqns if "call" in eqn.params)
+        return str(call)
+
+    assert kernel(given) == kernel(functools.partial(attend, interpret=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*meant for a TPU")
+def test_a_mask_without_values_gives_a_bound_and_says_so():
+    _, row = rows = explain(model, X, jax.ShapeDtypeStruct(IDS.shape, IDS.dtype), chip="h100")
+    assert row.backend == "gpu" and row.live_share == pytest.approx(0.5, abs=0.01) and "<=50" in str(rows)
+    assert "before the traced masks" in row.draw()
+
+
+def test_it_draws_the_live_tiles_of_a_mask_that_the_program_computes():
+    def program(x, tokens, name):
+        ids = jnp.cumsum(tokens == 0, axis=1)
+        return attend(x, segment_ids=ids, block_sizes=BlockSizes(128, 128)), name
+
+    (row,) = explain(program, X, np.tile(np.arange(512) % 384, (4, 1)), name="static", chip="v5e")
+    assert row.draw().splitlines()[:4] == ["+...", "#+..", "##+.", "...+"]
+    assert row.draw(width=2).splitlines()[:2] == ["+.", "++"]
+
+
+def test_vmap_folds_into_the_batch_at_both_entry_points():
+    kernel = splash_attn.make_splash_mha_single_device(
+        splash_attn.MultiHeadMask([splash_attn.CausalMask((512, 512))] * 4)
+    )
+
+    def program(x):
+        heads_first = x.swapaxes(1, 2)
+        return jax.vmap(kernel)(heads_first, heads_first, heads_first), jax.vmap(attend)(jnp.stack([x, x]))
+
+    assert [(row.batch, row.mask) for row in explain(program, X, chip="v6e")] == [
+        (4, "causal"),
+        (8, "causal"),
+    ]
+
+
+def test_a_fallback_gives_its_reason():
+    (row,) = rows = explain(
+        lambda x: attend(x), jax.ShapeDtypeStruct((1, 128, 1, 1024), jnp.bfloat16), chip="h100"
+    )
+    assert row.backend == "xla" and "1024" in row.fallback_reason and row.fallback_reason in str(rows)
+    assert explain(attend, X)[0].backend == "xla" and str(explain(jnp.sin, X)) == "No attention call."
+    with pytest.raises(ValueError, match="chip 'v9' is unknown"):
+        explain(attend, X, chip="v9")
+
+
+@pytest.mark.parametrize("way", ["shard_map", "explicit", "automatic", "in_shardings"])
+def test_shapes_are_one_chips(way):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), None if way == "explicit" else AUTO)
+    specs = jax.P("data", None, "model"), jax.P("data")
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    x, ids = X.update(sharding=shardings[0]), jax.device_put(IDS, shardings[1])
+
+    def function(x, ids):
+        return attend(x, segment_ids=ids)
+
+    if way == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    step = gradient(function)
+    if way == "in_shardings":
+        step, x, ids = jax.jit(step, in_shardings=shardings), X, IDS
+    with jax.set_mesh(mesh if way == "explicit" else None):
+        (row,) = explain(step, x, ids, chip="v6e")
+    assert (row.batch, row.q_heads, row.count, row.backward_passes) == (2, 2, 1, 1)
+    assert row.sharding == ("data=2 model=2" if way in ("shard_map", "explicit") else "batch/2 heads/2")
+    assert row.live_share == pytest.approx(64.5 / 512)
+
+
+@pytest.mark.parametrize("differentiated", [False, True])
+def test_a_ring_shows_its_diagonal_and_its_full_blocks(differentiated):
+    mesh = jax.make_mesh((4,), ("seq",), AUTO[:1])
+
+    def ring(x):
+        return splash_attn.context_parallel_attention(x, x, x, axis_name="seq", is_causal=True)
+
+    with jax.set_mesh(mesh):
+        rows = explain(gradient(ring) if differentiated else ring, X, chip="v6e")
+    assert [(row.mask, row.q_len, row.count) for row in rows] == [("causal", 128, 1), ("full", 128, 3)]

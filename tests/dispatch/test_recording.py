@@ -1,0 +1,80 @@
+"""`SPLASH_ATTN_RECORD` writes down what each chip really runs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import splash_attn
+from splash_attn.calls import call, codec
+from splash_attn.dispatch import census, recording
+
+X = jnp.ones((2, 32, 2, 8))
+IDS = np.tile(np.arange(32, dtype=np.int32) // 10, (2, 1))
+
+
+def attend(x, **options):
+    return splash_attn.dot_product_attention(x, x, x, **options)
+
+
+@pytest.fixture
+def recorded(tmp_path, monkeypatch):
+    def read():
+        jax.effects_barrier()
+        recording.current().save()
+        return call.load(tmp_path / "calls.json")
+
+    monkeypatch.setenv("SPLASH_ATTN_RECORD", str(tmp_path / "calls.json"))
+    return read
+
+
+def test_it_counts_the_passes_that_run_and_keeps_the_latest_mask(recorded):
+    def loss(x, ids):
+        return jax.lax.scan(lambda x, _: (attend(x, segment_ids=ids), None), x, length=3)[0].sum()
+
+    step = jax.jit(jax.grad(loss))
+    for ids in (0 * IDS, IDS):
+        step(X, ids).block_until_ready()
+    (found,) = recorded()
+    assert (found.forward_passes, found.backward_passes, found.signature.mask) == (6, 6, "segments")
+    np.testing.assert_array_equal(found.inputs.pattern.segments.q[:, 0], IDS)
+
+
+def test_shapes_are_one_devices(recorded):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    jax.jit(attend)(jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))).block_until_ready()
+    assert [found.signature.batch for found in recorded()] == [1]
+
+
+def test_it_overwrites_nothing_else(tmp_path, monkeypatch):
+    (tmp_path / "tuned.json").write_text('{"calls": []}')
+    monkeypatch.setenv("SPLASH_ATTN_RECORD", str(tmp_path / "tuned.json"))
+    with pytest.raises(ValueError, match="would overwrite"):
+        jax.jit(lambda x: attend(x)).lower(X)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": splash_attn.NumpyMask(np.indices((32, 32)).sum(0) % 3 > 0), "sinks": jnp.ones(2)},
+        {"mask": splash_attn.ChunkedCausalMask((32, 32), 8), "bias": jnp.ones((1, 2, 32, 32))},
+        {"score_mod": lambda s, b, h, q, kv: jnp.where(q - kv > 3, -jnp.inf, s * h), "precision": "default"},
+        {"mask_mod": lambda b, h, q, kv: (q * kv) % 5 > 0, "key_value_seq_lengths": jnp.array([3, 9])},
+        {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0), "logits_soft_cap": 5.0},
+        {"mask": splash_attn.BlockMask(jnp.zeros((2, 1), int), (16, 16)), "return_max_logits": True},
+    ],
+)
+def test_every_kind_of_call_comes_back_from_its_file(options, tmp_path):
+    (found,) = census.find_calls(lambda x: attend(x, **options), [X], {}, None)
+    call.save(tmp_path / "calls.json", [found.call])
+    (loaded,) = call.load(tmp_path / "calls.json")
+    assert (
+        jax.tree.structure(loaded.inputs) == jax.tree.structure(found.call.inputs)
+        and not loaded.unknown_arrays
+    )
+    assert codec.encode(loaded.inputs) == codec.encode(found.call.inputs)
+
+
+def test_a_file_can_name_only_the_librarys_own_classes():
+    with pytest.raises(KeyError):
+        codec.decode({"class": "Path", "arguments": {}})

@@ -1,0 +1,172 @@
+"""Whole programs and whole models, from tracing or recording to sizes that take effect."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import splash_attn
+import tuner
+from splash_attn import BlockSizes, dot_product_attention, explain, use_tuned
+from splash_attn.core.backend import Kernel
+from splash_attn.dispatch import census
+from tuner.cli import main
+from tuner.programs.builders import AttentionPrograms
+from tuner.programs.jobs import Job
+from tuner.workload.recorded import attention_of
+
+X = jax.ShapeDtypeStruct((2, 1024, 1, 128), jnp.bfloat16)
+IDS = np.tile(np.arange(1024, dtype=np.int32) // 200, (2, 1))
+THEIRS = BlockSizes(128, 128, 128, 128, 128, 128, 128, 128)
+MODELLED = {"chip": "v6e", "method": "modelled"}
+
+
+@jax.grad
+def train_step(x, ids):
+    def local(x, _):
+        return dot_product_attention(x, x, x, local_window_size=(63, 0), block_sizes=THEIRS), None
+
+    x = dot_product_attention(x, x, x, is_causal=True, segment_ids=ids, block_sizes=THEIRS)
+    x = dot_product_attention(x, x, x, implementation="xla")
+    return jax.lax.scan(local, x, length=9)[0].astype(jnp.float32).sum()
+
+
+@pytest.fixture(scope="module")
+def result():
+    return tuner.tune_program(train_step, X, IDS, trials=16, hbm_budget="1GiB", **MODELLED)
+
+
+def test_calls_are_ranked_and_the_trials_follow_the_time(result):
+    local, packed = result.calls
+    assert (local.result.signature.mask, local.backward_passes, packed.assumptions) == ("window 64", 9, ())
+    assert local.share > 0.8 and local.share + packed.share == pytest.approx(1)
+    searched = [sum(trial.stage != "step" for trial in call.result.trials) for call in result.calls]
+    assert sum(searched) == 16 and searched[0] > 3 * searched[1] > 0
+    assert result.gain_over(lambda each: each.given) > 1.2
+    assert "its own sizes' speed" in str(result) and "Left out: bfloat16" in str(result)
+
+
+def test_the_saved_sizes_take_effect(result, tmp_path):
+    result.save(tmp_path / "tuned.json")
+    with use_tuned(tmp_path / "tuned.json"):
+        packed, plain, local = explain(train_step, X, IDS, chip="v6e")
+    assert [row.source for row in (packed, plain, local)] == ["tuned", "default", "tuned"]
+    assert [local.block_sizes, packed.block_sizes] == [call.block_sizes for call in result.calls]
+
+
+def test_a_mask_without_values_is_assumed_and_the_budget_holds_for_each_call():
+    abstract = jax.ShapeDtypeStruct(IDS.shape, IDS.dtype)
+    with pytest.raises(tuner.NothingFits, match=r"for bfloat16.*segments") as raised:
+        tuner.tune_program(train_step, X, abstract, trials=2, hbm_budget="1MiB", **MODELLED)
+    budget = raised.value.smallest_hbm_bytes
+    result = tuner.tune_program(train_step, X, abstract, trials=2, hbm_budget=budget, **MODELLED)
+    assert all(call.result.hbm_bytes <= budget for call in result.calls)
+    assert "Assumed: segment ids hold documents of 1,000 tokens." in str(result)
+
+
+def test_a_gpu_call_that_asks_for_the_split_backward_is_tuned_split(pretend, monkeypatch):
+    bench = pretend()
+    bench.chip = "h100"
+    monkeypatch.setattr("tuner.api.program.open_bench", lambda *_: bench)
+    result = tuner.tune_program(train_step, X, IDS, chip="h100", trials=6, storage=":memory:")
+    assert (
+        bench.ran and not any(job.sizes.use_fused_bwd_kernel for job in bench.ran) and len(result.calls) == 2
+    )
+
+
+def test_a_script_is_recorded_and_tuned_from_the_command_line(tmp_path, capsys):
+    script = (
+        "import jax.numpy as jnp, splash_attn\n"
+        "x = jnp.ones((1, 256, 1, 8))\n"
+        "splash_attn.dot_product_attention(x, x, x, segment_ids=jnp.arange(256)[None] // 100)"
+    )
+    calls, out, page = (str(tmp_path / name) for name in ("calls.json", "tuned.json", "page.html"))
+    environment = os.environ | {"SPLASH_ATTN_RECORD": calls, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    flags = ["--calls", calls, "--chip", "v5e", "--method", "modelled", "--trials", "3"]
+    assert main([*flags, "--out", out, "--report", page]) == 0
+    printed = capsys.readouterr().out
+    assert repr(BlockSizes.load(out)) in printed and "Assumed" not in printed and "1+0" in printed
+    assert "<svg" in (tmp_path / "page.html").read_text()
+    for more, message in ((["--seq", "8k"], "leave --seq out"), (["--calls", out], 'no "recorded" list')):
+        assert main([*flags, *more]) == 2 and message in capsys.readouterr().err
+
+
+def test_a_model_config_tunes_every_kind_of_layer(tmp_path, capsys):
+    config = {
+        "model_type": "gemma2",
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "sliding_window": 128,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = f"--model-config {tmp_path} --seq 512 --chip v6e --method modelled --trials 6".split()
+    assert main([*flags, "--out", str(tmp_path / "tuned.json")]) == 0 and "13+13" in capsys.readouterr().out
+
+    def model(x):
+        options = {"is_causal": True, "logits_soft_cap": 50.0}
+        return [
+            dot_product_attention(x, x, x, local_window_size=each, **options) for each in ((127, 0), None)
+        ]
+
+    with use_tuned(tmp_path / "tuned.json"):
+        rows = explain(model, jax.ShapeDtypeStruct((1, 512, 1, 256), jnp.bfloat16), chip="v6e")
+    assert [row.source for row in rows] == ["tuned"] * 2
+    assert rows[0].block_sizes == BlockSizes.load(tmp_path / "tuned.json")
+
+
+@pytest.mark.parametrize("size", [128, 1024])
+def test_a_gathered_workload_is_the_call_that_the_library_makes(size):
+    def gathered(x):
+        options = {"strategy": "all_gather", "is_causal": True, "local_window_size": (size - 1, 0)}
+        return splash_attn.context_parallel_attention(x, x, x, axis_name="seq", **options)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("seq",), (jax.sharding.AxisType.Auto,))):
+        (found,) = census.find_calls(gathered, [X], {}, "tpu")
+    described = {"batch": 2, "seq": 1024, "q_heads": 1, "head_dim": 128, "window": size}
+    attention = tuner.Workload(**described, seq_shards=4, seq_strategy="all_gather").per_chip()
+    assert (
+        attention.problem == attention_of(found.call)[0].problem and attention.problem.keys_per_query <= size
+    )
+    np.testing.assert_array_equal(attention.pattern.intervals, found.call.inputs.pattern.intervals)
+
+
+MASK = jax.ShapeDtypeStruct((1, 1, 256, 256), bool)
+COUNTS = jax.ShapeDtypeStruct((1,), jnp.int32)
+
+
+@pytest.mark.parametrize(
+    ("options", "argument", "assumed"),
+    [
+        (lambda x: {"mask": x}, MASK, "causal"),
+        (lambda x: {"key_value_seq_lengths": x}, COUNTS, "no row is padded"),
+        (lambda x: {"mask": splash_attn.KeyIntervals(0, x)}, COUNTS, "256 keys"),
+        (lambda x: {"mask": splash_attn.BlockMask(x[:, None], (128, 128))}, COUNTS, "one block in 2"),
+        (lambda x: {"mask_mod": lambda b, h, q, kv: (q * kv + x[b]) % 3 > 0}, COUNTS, "mask_mod"),
+        (
+            lambda x: {"bias": x, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
+            MASK.update(dtype="float32"),
+            "",
+        ),
+    ],
+)
+def test_every_kind_of_traced_operand_gives_programs_that_run(options, argument, assumed):
+    def loss(x, argument):
+        return dot_product_attention(x, x, x, **options(argument)).astype(jnp.float32).sum()
+
+    step = jax.grad(loss, (0, 1), allow_int=True)
+    (found,) = census.find_calls(
+        step, [jax.ShapeDtypeStruct((1, 256, 1, 128), jnp.bfloat16), argument], {}, "tpu"
+    )
+    attention, assumptions = attention_of(found.call)
+    assert assumed in " ".join(assumptions) and 0 < attention.tile_counts(128, 128).live <= 4
+    programs = AttentionPrograms(attention, "v6e", interpret=True)
+    for kernel in (None, Kernel.FUSED):
+        program = Job(programs, programs.library.defaults(), kernel).build()
+        results = jax.tree.leaves(jax.eval_shape(program.function, *program.args))
+        assert len(results) == 3 + (kernel is None) + (not assumed)

@@ -1,0 +1,133 @@
+"""Tunes every attention call of a program: traced here, or recorded where it ran."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from splash_attn.calls import call as call_files
+from splash_attn.calls.call import Call
+from splash_attn.calls.signature import Signature
+from splash_attn.core.backend import TPU_CHIPS, Problem
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.dispatch import census, choice
+from splash_attn.dispatch.options import Options
+from splash_attn.dispatch.target import Target
+from tuner.api.result import ProgramResult
+from tuner.api.tasks import Task, limits_of, run_tasks
+from tuner.programs.builders import AttentionPrograms
+from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
+from tuner.support.chips import chip_name
+from tuner.support.errors import TunerError
+from tuner.workload.recorded import attention_of
+
+
+def tune_program(
+    function: Callable[..., Any], /, *args: Any, chip: str | None = None, **options: Any
+) -> ProgramResult:
+    """Tunes each distinct attention call in `function(*args)` once, as one chip runs it.
+
+        tuner.tune_program(train_step, state, batch, chip="v6e", hbm_budget="2GiB").save("tuned.json")
+        with splash_attn.use_tuned("tuned.json"):
+            state = train_step(state, batch)
+
+    Args:
+      function: Anything that `jax.jit` can trace. It is not run. A call's backward pass is tuned if the
+        function has one.
+      *args: Arrays or `jax.ShapeDtypeStruct`s, in pytrees. Give values for those that make a mask, such as
+        segment ids; otherwise the result says what was assumed.
+      chip: As for `tune`.
+      **options: Those of `tune_calls`.
+    """
+    if not callable(function):
+        raise TunerError(
+            f"function must be callable, not a {type(function).__name__}; for a Workload, use tune."
+        )
+    found = census.find_calls(function, args, {}, None if chip is None else _target(chip_name(chip)).platform)
+    return tune_calls([each.call for each in found], chip=chip, **options)
+
+
+def tune_calls(
+    calls: str | os.PathLike[str] | Sequence[Call],
+    *,
+    chip: str | None = None,
+    method: str | None = None,
+    hbm_budget: int | str | None = None,
+    trials: int | str | None = None,
+    timeout: float | str | None = None,
+    trial_timeout: float | str = TRIAL_TIMEOUT_S,
+    jobs: int | str | None = None,
+    seed: int = 0,
+    storage: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+) -> ProgramResult:
+    """Tunes the calls in a file that `SPLASH_ATTN_RECORD` wrote.
+
+    The keywords are `tune`'s. `hbm_budget` holds for each call, while `trials` and `timeout` are for all.
+    """
+    # The code around a call decides what a layout costs, and it is not here. The defaults suit most.
+    limits = limits_of(trials, hbm_budget, timeout, seed)._replace(layouts=False)
+    listed = _load(calls) if isinstance(calls, str | os.PathLike) else calls
+    if not listed:
+        raise TunerError("the program makes no call to splash_attn, so there is nothing to tune.")
+    with open_bench(chip, jobs, trial_timeout, method) as bench:
+        alike: dict[Signature, list[Call]] = {}
+        left_out = []
+        for call in listed:
+            if reason := _why_untunable(call, bench.chip):
+                left_out.append(f"{call.signature}: {reason}")
+            else:
+                alike.setdefault(call.signature, []).append(call)
+        if not alike:
+            raise TunerError(f"no call runs on the {bench.chip} kernels. The first is {left_out[0]}.")
+        tasks = [_task(each, bench.chip, bench.interpret) for each in alike.values()]
+        return ProgramResult.ranked(run_tasks(bench, tasks, limits, storage, progress), left_out)
+
+
+def _load(path: str | os.PathLike[str]) -> list[Call]:
+    try:
+        return call_files.load(path)
+    except OSError as error:
+        raise TunerError(
+            f"{path} cannot be read ({error.strerror}); record it with SPLASH_ATTN_RECORD."
+        ) from None
+    except ValueError as error:
+        raise TunerError(str(error)) from None
+
+
+def _target(chip: str) -> Target:
+    return Target("tpu" if chip in TPU_CHIPS else "gpu", chip)
+
+
+def _why_untunable(call: Call, chip: str) -> str | None:
+    if call.implementation not in (None, _target(chip).platform):
+        return f'it asks for implementation="{call.implementation}"'
+    return choice.choose(Options(), _target(chip), Problem.of(call.inputs)).fallback_reason
+
+
+def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
+    """The calls differ at most in the sizes that they pass, and one entry of a tuned file serves them all."""
+    call, *others = sorted(alike, key=lambda call: -call.forward_passes)
+    for other in others:
+        call = call.joined(other)
+    attention, assumptions = attention_of(call)
+    programs = AttentionPrograms(attention, chip, forward_only=not call.backward_passes, interpret=interpret)
+    asks_for_split = all(x.block_sizes and not x.block_sizes.use_fused_bwd_kernel for x in alike)
+    return Task(
+        programs,
+        call.forward_passes,
+        call.backward_passes,
+        given=_as_run(programs, call.block_sizes),
+        split_only=asks_for_split and chip not in TPU_CHIPS,
+        assumptions=tuple(assumptions),
+    )
+
+
+def _as_run(programs: AttentionPrograms, sizes: BlockSizes | None) -> BlockSizes | None:
+    with warnings.catch_warnings(action="ignore"):  # That a GPU replaces a TPU's sizes, the program has said.
+        try:
+            return sizes and programs.library.completed(sizes)
+        except ValueError:
+            return None
