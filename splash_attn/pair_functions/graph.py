@@ -64,9 +64,10 @@ class Node:
         return self._slope(0, Source.QUERY), self._slope(1, Source.KEY)
 
     def _slope(self, which: int, source: Source) -> float | None:
-        if source not in self.sources:
-            return 0
-        found: list[Any] = [node.slopes[which] for node in self.inputs]
+        return self._linear([node.slopes[which] for node in self.inputs]) if source in self.sources else 0
+
+    def _linear(self, found: list[Any]) -> float | None:
+        """How much the value grows when its inputs grow by `found`, if the operation is linear."""
         if self.aval.shape or None in found or not _counts_exactly(self.aval.dtype):
             return None
         match self.operation:
@@ -85,13 +86,27 @@ class Node:
                 return found[0]
         return found[0] if self.operation in COPIES and len(found) == 1 else None
 
-    @functools.cached_property
+    @property
     def is_by_distance(self) -> bool:
         """Whether `q` and `kv` bear on the value only through `kv - q`."""
+        return self._drift == 0
+
+    @functools.cached_property
+    def _drift(self) -> float | None:
+        """How much the value grows when `q` and `kv` both grow by 1, if that is a known constant."""
         by_query, by_key = self.slopes
         if by_query is not None and by_key is not None:
-            return by_query == -by_key
-        return self.equation is not None and all(node.is_by_distance for node in self.inputs)
+            return by_query + by_key
+        drifts = [node._drift for node in self.inputs]
+        if self.equation is None or None in drifts:
+            return None
+        if not any(drifts):
+            return 0
+        if self.operation in ("eq", "ne", "lt", "le", "gt", "ge"):
+            return 0 if drifts[0] == drifts[1] else None
+        if self.operation in ("max", "min", "clamp") or (self.operation == "select_n" and drifts.pop(0) == 0):
+            return drifts[0] if len(set(drifts)) == 1 else None
+        return self._linear(drifts)
 
 
 def _counts_exactly(dtype: Any) -> bool:

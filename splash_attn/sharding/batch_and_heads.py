@@ -13,7 +13,7 @@ from splash_attn.dispatch import autodiff
 from splash_attn.dispatch.options import Options
 from splash_attn.dispatch.target import mesh_of
 from splash_attn.sharding.automatic import AutomaticSplit
-from splash_attn.sharding.devices import map_over_devices
+from splash_attn.sharding.devices import map_over_devices, without_own_residuals
 from splash_attn.sharding.placement import MeshAxes, Placement, as_axes, stated_axes
 from splash_attn.support.modes import user_watches_infinities
 from splash_attn.support.varying import vary_together
@@ -41,8 +41,11 @@ def attend(
     def on_device(inputs: Inputs) -> Outputs:
         return placement.with_own_masks(on_shard, vary_together(placement.with_own_kv(inputs)))
 
-    specs = (placement.specs(inputs),)
-    return map_over_devices(on_device, mesh, specs, placement.rows_spec(), mesh.explicit_axes)(inputs)
+    specs = placement.specs(inputs)
+    is_split_alike = all(spec[:2] == specs.q[:2] for spec in jax.tree.leaves(specs))
+    is_plain = is_split_alike and not jax.tree.leaves(inputs.scoring) and not options.hides_infinities
+    run = on_device if is_plain else without_own_residuals(on_device, mesh)
+    return map_over_devices(run, mesh, (specs,), placement.rows_spec(), mesh.explicit_axes)(inputs)
 
 
 def _check_sequence_is_whole(inputs: Inputs, mesh: Any) -> None:

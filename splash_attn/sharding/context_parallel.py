@@ -15,9 +15,11 @@ from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.dispatch.primitives import CACHED_CALLS
 from splash_attn.masks.pattern import Blocks, Pattern, SegmentIds
 from splash_attn.sharding.all_gather import all_gather_attention
+from splash_attn.sharding.automatic import AutomaticSplit
 from splash_attn.sharding.balance import balance_sequence
 from splash_attn.sharding.cutting import take_chunks
-from splash_attn.sharding.devices import map_over_devices
+from splash_attn.sharding.devices import map_over_devices, without_own_residuals
+from splash_attn.sharding.placement import Placement
 from splash_attn.sharding.plan import Plan
 from splash_attn.sharding.ring import ring_attention
 from splash_attn.support import jax_internals
@@ -64,10 +66,20 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable
         whole = (_with_blocks_in_chunks(plan, inputs.pattern), inputs.scoring)
         inputs = Inputs(*inputs[:3], *map_with_axes(in_shards_order, whole))
         placement, sequence = plan.placement, () if is_manual else plan.axes
+        if is_manual and not mesh.explicit_axes:
+            # Each pass is split over the other axes when it is lowered, so no second `shard_map` is needed.
+            options = dataclasses.replace(
+                plan.options, partitioner=AutomaticSplit((placement.batch, placement.q_heads))
+            )
+            unsplit = dataclasses.replace(plan, placement=Placement((), (), ()), options=options)
+            return STRATEGIES[strategy](unsplit, *vary_together((inputs, segments)))
         ids_specs = jax.tree.map(lambda spec: jax.P(*spec[:2], sequence or None), placement.specs(segments))
         specs = (placement.specs(inputs, sequence), ids_specs)
-        out_specs = placement.rows_spec(sequence)
-        return map_over_devices(on_device, mesh, specs, out_specs, check_vma=check_vma)(inputs, segments)
+        is_plain = strategy == "ring" and not placement.group and not jax.tree.leaves((inputs[3:], segments))
+        run = on_device if is_plain else without_own_residuals(on_device, mesh)
+        return map_over_devices(run, mesh, specs, placement.rows_spec(sequence), check_vma=check_vma)(
+            inputs, segments
+        )
 
     return jax.jit(context_parallel_attention)
 

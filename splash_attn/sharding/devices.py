@@ -12,6 +12,12 @@ from splash_attn.sharding.placement import MeshAxes, as_axes
 from splash_attn.support import jax_internals
 
 
+def without_own_residuals[Function: Callable[..., Any]](function: Function, mesh: Any) -> Any:
+    """In a `shard_map` inside another, JAX misshapes any residual but an input or a result.
+    So a function that has any other is computed again in the backward pass."""
+    return jax.checkpoint(function) if mesh.manual_axes else function
+
+
 def map_over_devices(
     function: Callable[..., Any],
     mesh: Any,

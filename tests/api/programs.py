@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +89,9 @@ def kept_pairs(shape, rate, query_offset=0, seed=KEY, **how):
             q, k, one_hot, dropout_rate=rate, dropout_rng=jax.random.key(seed), **options
         )
 
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return np.asarray(jax.jit(weights).lower().compile()()).swapaxes(1, 2) > 0
+    # A thread of its own is outside whatever is being traced, and whatever mesh is in force.
+    with ThreadPoolExecutor(1) as pool:
+        return np.asarray(pool.submit(jax.jit(weights)).result()).swapaxes(1, 2) > 0
 
 
 def integers(seed, low, high, shape):
@@ -100,13 +102,13 @@ def documents(shape, length):
     return jnp.asarray(np.arange(length) // (17 + 40 * np.arange(shape[0])[:, None]), jnp.int32)
 
 
-def t5_bucket(distance, buckets=8, farthest=64):
-    magnitude, exact = jnp.abs(distance), buckets // 2
+def t5_bucket(q, kv, buckets=8, farthest=64):
+    magnitude, exact = jnp.maximum(q, kv) - jnp.minimum(q, kv), buckets // 2
     ratio = jnp.maximum(magnitude, 1).astype(jnp.float32) / exact
     far = exact + (jnp.log(ratio) / np.float32(np.log(farthest / exact)) * exact + np.float32(1e-3)).astype(
         jnp.int32
     )
-    return (distance > 0) * buckets + jnp.where(magnitude < exact, magnitude, jnp.minimum(far, buckets - 1))
+    return (kv > q) * buckets + jnp.where(magnitude < exact, magnitude, jnp.minimum(far, buckets - 1))
 
 
 def scored(function, parameters=lambda shape: {}, **others):
@@ -171,7 +173,7 @@ def same_document(shape, b, h, q, kv):
 LINEAR = {
     "alibi": scored(lambda p, s, b, h, q, kv: s + p["w"][h] / 32 * (kv - q), per_head, is_causal=True),
     "t5": scored(
-        lambda p, s, b, h, q, kv: s + p["w"][t5_bucket(kv - q), h], lambda shape: {"w": (16, shape[1])}
+        lambda p, s, b, h, q, kv: s + p["w"][t5_bucket(q, kv), h], lambda shape: {"w": (16, shape[1])}
     ),
     "temperature": scored(lambda p, s, b, h, q, kv: s * jnp.exp(p["w"][h]), per_head),
     "decay": Program(decay, lambda shape: {"gates": (*shape[:2], max(shape[2:]))}),

@@ -13,8 +13,8 @@ def test_balanced_shards_have_the_same_live_tiles():
     assert min(balanced) > 0.95 * max(balanced) and min(in_order) < 0.2 * max(in_order)
 
 
+@pytest.mark.libtpu
 def test_a_million_causal_tokens_compile_for_sixteen_v5p_chips():
-    pytest.importorskip("libtpu")
     traced = ring.trace_step(16, strategy="ring", balanced=True)
     compiled = traced.lower().compile()
     shard = ring.TOKENS // 16 * ring.HEAD_DIM * 2
