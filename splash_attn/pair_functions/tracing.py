@@ -19,6 +19,7 @@ from splash_attn.pair_functions import graph
 from splash_attn.pair_functions.graph import PAIR, Node, Source
 from splash_attn.pair_functions.terms import Term, TermKind
 from splash_attn.pair_functions.translation import NotElementwise, check_elementwise
+from splash_attn.pair_functions.unrolling import unrolled
 from splash_attn.support.warn import warn_once
 
 _CHEAP = {
@@ -94,7 +95,7 @@ class Tracing:
         if not isinstance(result, Node) or result.aval.shape:
             found = result.aval.str_short() if isinstance(result, Node) else type(result).__name__
             raise TypeError(f"{name} must return one scalar for each {signature}, but it returns {found}.")
-        return result
+        return unrolled(result)
 
     def tabulate(
         self, nodes: Sequence[Node], kind: TermKind, combine: Callable[..., Any] = lambda x: x

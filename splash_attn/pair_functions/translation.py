@@ -144,18 +144,9 @@ def check_elementwise(node: Node) -> None:
     """Whether `Translator.equation` takes this one operation, whatever its inputs come from."""
     name, dtypes = str(node.operation), [x.aval.dtype for x in (node, *node.inputs)]
     kinds = list(map(kind_of, dtypes))
-    known = (
-        *OPERATIONS,
-        *_COMPOSED,
-        *_RENAMED,
-        *graph.COPIES,
-        "convert_element_type",
-        "integer_pow",
-        "stop_gradient",
-    )
     if any(x.aval.shape for x in (node, *node.inputs)):
         raise NotElementwise(f"{name} on an array")
-    if not (name in known or (name == "rem" and kinds[0] == "int")):
+    if not (name in ELEMENTWISE or (name == "rem" and kinds[0] == "int")):
         raise NotElementwise(name)
     if name == "select_n" and (len(kinds) != 4 or kinds[1] != "bool"):
         raise NotElementwise("a choice among more than two")
@@ -207,3 +198,14 @@ _ON_BOOLEANS: Mapping[str, _Rule] = {
     "min": lambda do, x, y: do("and", x, y),
 }
 """Kernels hold booleans as masks, which have only logical operations."""
+
+ELEMENTWISE = {
+    *OPERATIONS,
+    *_COMPOSED,
+    *_RENAMED,
+    *graph.COPIES,
+    "convert_element_type",
+    "integer_pow",
+    "stop_gradient",
+}
+"""The JAX operations that a `Translator` takes."""

@@ -17,6 +17,7 @@ from tests.plain import over_pairs
 
 SHAPE = (2, 2, 90, 110)
 IDS, PREFIX, BIG = np.arange(200) // 23, np.array([7, 50]), 2**31 - 1
+GRID = np.stack(np.divmod(np.arange(200), 8), axis=1)
 
 
 def at(array, index):
@@ -85,6 +86,8 @@ def test_the_query_offset_moves_every_part(query_offset):
         (lambda b, h, q, kv: (q + 40000) * (kv * 900) > 0, 0),
         (lambda b, h, q, kv: ~(jnp.log(q - kv * 0.5) > 3.01), 0),
         (lambda b, h, q, kv: (q + kv) // 50 != 1, 0),
+        (lambda b, h, q, kv: jnp.all(jnp.abs(at(GRID, q) - at(GRID, kv)) <= jnp.array([2, 3])), 1),
+        (lambda b, h, q, kv: (at(GRID, q) == kv // 24).any(), 0.3),
     ],
 )
 def test_other_conditions_are_classified_without_visiting_pairs(mask_mod, exact_share):
