@@ -70,7 +70,8 @@ def _sweep() -> Iterator[Row]:
     programs = _programs(
         Workload(batch=4, seq=4096, q_heads=32, kv_heads=8, head_dim=128), "v5e", "jax", True
     )
-    for number, row in enumerate(_read("tuner_search_offline.json")["sweep"]["forward"]):
+    (sweep,) = _read("tuner_search_offline.json")["sweeps"].values()
+    for number, row in enumerate(sweep["forward"]):
         if row["ms"]:
             yield Row("JAX, v5e sweep", programs, BlockSizes(**row["values"]), row["ms"], number % 2 == 1)
 

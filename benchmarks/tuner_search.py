@@ -1,17 +1,18 @@
-"""The search against an exhaustive sweep, and against random search with as many compiles.
+"""The search against an exhaustive sweep, and against other searches with as many compiles.
 
-    python -m benchmarks.tuner_search offline --sweep     # JAX's kernel for v5e: about 10 minutes
-    python -m benchmarks.tuner_search h100 --sweep        # our kernels, on an attached H100
-    python -m benchmarks.tuner_search offline             # from the recorded sweep, in seconds
+    python -m benchmarks.tuner_search                           # from the recorded sweeps, with no device
+    python -m benchmarks.tuner_search h100 --sweep --jobs 14    # times our kernels again, on an attached H100
+    python -m benchmarks.tuner_search offline --sweep           # JAX's kernel for v5e: 10 minutes of libtpu
 
 Each configuration is timed once, and every search then reads those timings, so that noise favours no one.
-A step's time is the sum of its kernels'. Both searches start from the rule of thumb, since the default
-tables may already hold the answer.
+A step's time is the sum of its kernels'. All start from the rule of thumb, since the default tables may
+already hold the answer.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import math
 from pathlib import Path
@@ -19,35 +20,47 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import optuna
 
+from benchmarks import model_accuracy, model_data
+from benchmarks.reporting import markdown
 from splash_attn import BlockSizes
 from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import defaults
+from tuner import Workload
 from tuner.api.tables import WORKLOADS
 from tuner.libraries.fields import step_kernels
+from tuner.offline.model import timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
+from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench, versions
 from tuner.search import selection, surrogate
 from tuner.search.space import Space, space_of
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.support import files
-from tuner.workload.description import Workload
 
-CASES = {
-    "offline": AttentionPrograms(
-        Workload(batch=4, seq=4096, q_heads=32, kv_heads=8, head_dim=128).per_chip(),
-        "v5e",
-        "jax",
-        forward_only=True,
-    ),
-    "h100": AttentionPrograms(WORKLOADS["oss-window"].per_chip(), "h100"),
+RESULTS = Path(__file__).parent / "results"
+CAUSAL_4K = Workload(batch=4, seq=4096, q_heads=32, kv_heads=8, head_dim=128)
+ON_H100 = {
+    "oss-window": WORKLOADS["oss-window"],
+    "causal-80": Workload(batch=4, seq=3072, q_heads=32, kv_heads=16, head_dim=80),
+    "packed-128": Workload(batch=4, seq=8192, q_heads=24, kv_heads=6, head_dim=128, documents=(700, 90, 330)),
 }
 SEEDS = 20
 
 type Sweep = dict[str, list[dict[str, Any]]]
-"""For each kernel, each configuration's values and its ms, or None if it failed."""
+"""For each kernel, each configuration's values and its ms, or None if it failed. The start is first."""
+
+
+def cases(target: str) -> dict[str, AttentionPrograms]:
+    if target == "offline":
+        return {
+            "JAX's forward kernel, v5e": AttentionPrograms(
+                CAUSAL_4K.per_chip(), "v5e", "jax", forward_only=True
+            )
+        }
+    return {name: AttentionPrograms(workload.per_chip(), "h100") for name, workload in ON_H100.items()}
 
 
 def spaces(programs: AttentionPrograms) -> list[Space]:
@@ -58,18 +71,20 @@ def spaces(programs: AttentionPrograms) -> list[Space]:
     return list(found.values())
 
 
-def run_sweep(programs: AttentionPrograms, jobs: str | None) -> Sweep:
-    with open_bench(programs.chip, jobs, TRIAL_TIMEOUT_S) as bench:
-        running = {
-            space.kernel: [
-                (x, bench.submit(Job(programs, space.sizes(x), space.kernel))) for x in space.candidates
-            ]
+def run_sweeps(named: dict[str, AttentionPrograms], jobs: str | None) -> dict[str, Sweep]:
+    chip = next(iter(named.values())).chip
+    with open_compiling_bench("a sweep", chip, jobs, TRIAL_TIMEOUT_S) as bench:
+        running = [
+            (name, space.kernel, values, bench.submit(Job(programs, sizes, space.kernel)))
+            for name, programs in named.items()
             for space in spaces(programs)
-        }
-        return {
-            kernel: [{"values": values, "ms": future.result().ms or None} for values, future in trials]
-            for kernel, trials in running.items()
-        }
+            for values, sizes in zip(space.candidates, space.configurations, strict=True)
+        ]
+        sweeps: dict[str, Sweep] = {name: {} for name in named}
+        for name, kernel, values, future in running:
+            ms = round(future.result().ms, 5) or None
+            sweeps[name].setdefault(kernel, []).append({"values": values, "ms": ms})
+    return sweeps
 
 
 class Recorded(Bench):
@@ -92,11 +107,41 @@ class Recorded(Bench):
         return next((row["ms"] for row in rows), None) or math.inf
 
 
-def at_random(
-    candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: np.random.Generator
-) -> int:
-    untried = [row for row in range(len(candidates.points)) if row not in costs and row not in pending]
+def at_random(candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: Any) -> int:
+    untried = np.setdiff1d(np.arange(len(candidates.points)), [*costs, *pending])
     return 0 if untried[0] == 0 else int(rng.choice(untried))
+
+
+def by_tpe(
+    candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: Any, **options: Any
+) -> int:
+    """Each size is an ordered integer. A suggestion that is invalid or was tried costs nothing: the nearest
+    new candidate stands in."""
+    untried = np.setdiff1d(np.arange(len(candidates.points)), [*costs, *pending])
+    if untried[0] == 0:
+        return 0
+    steps = np.stack([np.unique(column, return_inverse=True)[1] for column in candidates.points.T], axis=1)
+    axes: dict[str, Any] = {
+        str(i): optuna.distributions.IntDistribution(0, int(x)) for i, x in enumerate(steps.max(0))
+    }
+    study = optuna.create_study(
+        sampler=optuna.samplers.TPESampler(seed=int(rng.integers(1 << 31)), **options)
+    )
+    for row, cost in costs.items():
+        params = dict(zip(axes, steps[row].tolist(), strict=True))
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=axes, value=cost))
+    asked = study.ask(axes).params
+    distances = np.abs(steps[untried] - [asked[name] for name in axes]).sum(1)
+    return int(rng.choice(untried[distances == distances.min()]))
+
+
+SEARCHES = {
+    "ours": surrogate.propose,
+    "the model's order alone": surrogate.in_forecast_order,
+    "TPE": by_tpe,
+    "TPE, 3 start-up trials": functools.partial(by_tpe, n_startup_trials=3),
+    "random": at_random,
+}
 
 
 def searched(programs: AttentionPrograms, sweep: Sweep, trials: int, seed: int) -> tuple[float, int]:
@@ -114,8 +159,8 @@ def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:
     count = sum(map(len, sweep.values()))
     trials = count // 4 - 2 * len(set(forms))  # Each form's first and last steps are compiles too.
     summary: dict[str, Any] = {"sweep_compiles": count, "best_ms": best}
-    summary["defaults_excess"] = round(searched(programs, sweep, 0, 0)[0] / best - 1, 4)
-    for name, propose in (("search", surrogate.propose), ("random", at_random)):
+    summary["start_excess"] = round(searched(programs, sweep, 0, 0)[0] / best - 1, 4)
+    for name, propose in SEARCHES.items():
         with mock.patch.object(surrogate, "propose", propose):
             ms, compiles = np.array([searched(programs, sweep, trials, seed) for seed in range(SEEDS)]).T
         excess = ms / best - 1
@@ -123,26 +168,48 @@ def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:
             "most_compiles": int(compiles.max()),
             "mean_excess": round(float(excess.mean()), 4),
             "worst_excess": round(float(excess.max()), 4),
-            "seeds_within_2_percent": f"{(excess <= 0.02).sum()} of {SEEDS}",
+            "seeds_within_2_percent": int((excess <= 0.02).sum()),
         }
     return summary
+
+
+def fits_without_the_sweep() -> dict[str, timing.Fit]:
+    """The shipped model has seen half of the v5e sweep, which would flatter the searches that it guides."""
+    rows = [x for x in model_data.rows() if x.programs.library_name == "jax" and "v5e sweep" not in x.source]
+    return {"jax": timing.fits()["jax"]._replace(constants=model_accuracy.fit(rows))}
+
+
+def table(summaries: dict[str, dict[str, Any]]) -> str:
+    rows = [["Sweep", "Compiles", "Start", *SEARCHES]]
+    for name, summary in summaries.items():
+        cells = (
+            "{mean_excess:.1%}, {worst_excess:.1%}, {seeds_within_2_percent}".format(**summary[x])
+            for x in SEARCHES
+        )
+        compiles = f"{summary['ours']['most_compiles']} of {summary['sweep_compiles']}"
+        rows.append([name, compiles, f"{summary['start_excess']:.1%}", *cells])
+    return markdown(rows)
 
 
 @mock.patch.object(defaults, "nearest", lambda chip, problem: None)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=CASES)
-    parser.add_argument("--sweep", action="store_true", help="time every configuration again")
+    parser.add_argument("target", nargs="?", choices=("offline", "h100"), help="default: both")
+    parser.add_argument("--sweep", action="store_true", help="time every configuration again, and only that")
     parser.add_argument("--jobs")
-    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results", metavar="FOLDER")
-    options = parser.parse_args()
-    programs, path = CASES[options.case], options.results / f"tuner_search_{options.case}.json"
-    if options.sweep:
-        files.write_json(path, {"versions": versions(), "sweep": run_sweep(programs, options.jobs)})
-    record = json.loads(path.read_text())
-    record["summary"] = compare(programs, record["sweep"])
-    files.write_json(path, record)
-    print(json.dumps(record["summary"], indent=2))
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="FOLDER")
+    options, summaries = parser.parse_args(), {}
+    for target in [options.target] if options.target else ["offline", "h100"]:
+        named, path = cases(target), options.results / f"tuner_search_{target}.json"
+        if options.sweep:
+            files.write_json(path, {"versions": versions(), "sweeps": run_sweeps(named, options.jobs)})
+            continue
+        record = json.loads(path.read_text())
+        with mock.patch.dict(timing.fits(), fits_without_the_sweep() if target == "offline" else {}):
+            record["summaries"] = {name: compare(named[name], x) for name, x in record["sweeps"].items()}
+        files.write_json(path, record)
+        summaries |= record["summaries"]
+    print(table(summaries) if summaries else "Swept. Run again without --sweep to compare the searches.")
 
 
 if __name__ == "__main__":

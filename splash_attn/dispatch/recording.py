@@ -61,6 +61,9 @@ class Recorder:
         with self._lock:
             watched = self._passes.setdefault(key, _Pass(call))
             self.save()
+        if "cpu" not in (jax.config.jax_platforms or "cpu"):  # JAX's callbacks need that back end.
+            warn_once(f"{VARIABLE} gets no masks or counts, since JAX_PLATFORMS lacks cpu. Add ',cpu' to it.")
+            return
         mask_arrays = [] if operands.is_backward else jax.tree.leaves(operands.inputs.pattern)
         jax.debug.callback(functools.partial(self._ran, watched), *mask_arrays)
 

@@ -5,6 +5,8 @@ import math
 import jax
 import pytest
 
+from splash_attn import BlockSizes, dot_product_attention
+from splash_attn.dispatch import census
 from tuner import Workload
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
@@ -14,6 +16,7 @@ from tuner.run.bench import DeviceBench
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
+from tuner.workload.recorded import attention_of
 
 WORKLOAD = Workload(seq=128, q_heads=1, head_dim=128, window=50)
 PROGRAMS = AttentionPrograms(WORKLOAD.per_chip(), "v5e", interpret=True)
@@ -84,3 +87,20 @@ def test_a_worker_on_one_host_of_a_slice_takes_one_chip_and_waits_for_no_other(m
     environment = benches._device_environment(jobs=1)
     assert [environment[name] for name in of_slice] == ["2", "1,1,1", None]
     assert environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1" and environment["TPU_WORKER_ID"] == "0"
+
+
+def test_a_call_with_dropout_is_timed_and_held_to_the_default_sizes():
+    def loss(x, key):
+        return dot_product_attention(x, x, x, dropout_rate=0.5, dropout_rng=key).astype("float32").sum()
+
+    x = jax.ShapeDtypeStruct((1, 256, 1, 128), "bfloat16")
+    (found,) = census.find_calls(jax.grad(loss), [x, jax.random.key(0)], {}, "tpu")
+    programs = AttentionPrograms(attention_of(found.call)[0], "v5e", forward_only=True, interpret=True)
+    job = Job(programs, programs.library.completed(BlockSizes(128, 128)))
+    measure.prepare("dropout", job)
+    assert (
+        measure.time_prepared("dropout", job, "v5e").ms > 0 and measure.check_prepared("dropout", job) is None
+    )
+    assert "differs from the default sizes'" in accuracy.disagreement(
+        lambda x: 1.1 * x, abs, [jax.numpy.ones(3)]
+    )
