@@ -3,62 +3,78 @@
 from __future__ import annotations
 
 import json
+import statistics
 from typing import Any
 
-from benchmarks.gpu_peers import OURS
 from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 
+OURS = "splash-attn"
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100.json"
 CHART_FILE = ROOT / "docs/figures/gpu-h100.png"
+_CHARTED = (OURS, "FlashAttention-4", "cuDNN (PyTorch)", "cuDNN (JAX)")
 
 
-def teraflops(entry: dict[str, Any], library: str, which: str) -> float | None:
-    found = entry["libraries"][library]
-    return None if "failure" in found else entry["flops"][which] / found[f"{which}_ms"] / 1e9
+def times(entry: dict[str, Any], which: str, clock: str = "device") -> dict[str, float]:
+    """The milliseconds of each library that ran this pass, and was right."""
+    right = {library: found for library, found in entry["libraries"].items() if "failure" not in found}
+    return {
+        library: found[f"{clock}_ms"][which] for library, found in right.items() if which in found["host_ms"]
+    }
 
 
-def table(entries: dict[str, Any], which: str) -> str:
-    """Milliseconds and TFLOP/s for each library, and our speed over the best peer's."""
-    libraries = _libraries(entries)
-    lines = [["Workload", *libraries, "Over best peer"]]
+def lead(entry: dict[str, Any], which: str, clock: str = "device") -> tuple[str, float] | None:
+    """The fastest peer, and our speed over its."""
+    peers = times(entry, which, clock)
+    if (ours := peers.pop(OURS, None)) is None or not peers:
+        return None
+    best = min(peers, key=peers.__getitem__)
+    return best, peers[best] / ours
+
+
+def table(entries: dict[str, Any]) -> str:
+    heading = ["Workload", "Both passes", "Best peer", "Ratio", "On the host"]
+    lines, ratios = [[*heading, "Forward", *heading[2:]]], dict[tuple[str, str], list[float]]()
     for name, entry in entries.items():
-        ours, *peers = rates = [teraflops(entry, library, which) for library in libraries]
-        cells = [f"{entry['flops'][which] / rate / 1e9:.2f} ({rate:.0f})" if rate else "-" for rate in rates]
-        best = max(filter(None, peers), default=None)
-        lines.append([name, *cells, f"{ours / best:.2f}" if ours and best else "-"])
-    return markdown(lines)
+        lines.append([name])
+        for which in PASSES:
+            found, device, host = times(entry, which), lead(entry, which), lead(entry, which, "host")
+            if device is None or host is None:
+                lines[-1] += [f"{found[OURS]:.3g}" if OURS in found else "-", "-", "-", "-"]
+                continue
+            lines[-1] += [f"{found[OURS]:.3g}", f"{found[device[0]]:.3g} {device[0]}"]
+            for clock, (_, ratio) in {"device": device, "host": host}.items():
+                ratios.setdefault((which, clock), []).append(ratio)
+                lines[-1].append(f"{ratio:.2f}")
+    means = {key: f"{statistics.geometric_mean(values):.2f}" for key, values in ratios.items()}
+    cells = [means.get((which, clock), "") for which in PASSES for clock in ("", "", "device", "host")]
+    return markdown([*lines, ["Geometric mean", *cells]])
 
 
-def details(entries: dict[str, Any]) -> str:
-    """Each library's largest error or why it did not run, then both tables."""
-    notes = []
-    for name, entry in entries.items():
+def details(report: dict[str, Any]) -> str:
+    """Why any library did not run where it should have, each one's largest error, then the tables."""
+    parts, notes, errors = ("suite", "models", "neighbours"), [], dict[str, float]()
+    for name, entry in (item for part in parts for item in report[part].items()):
         for library, found in entry["libraries"].items():
-            notes.append(
-                f"{name}, {library}: "
-                + (found.get("failure") or f"error {max(found['errors'].values()):.4f}")
-            )
-    tables = [f"{title}, ms (TFLOP/s)\n\n{table(entries, which)}" for which, title in PASSES.items()]
-    return "\n\n".join(["\n".join(notes), *tables]) if entries else ""
+            if "failure" not in found and not entry["workload"].get("dropout"):
+                errors[library] = max(errors.get(library, 0), *found["errors"].values())
+            elif not found.get("failure", "Unsupported").startswith(("Unsupported", "ModuleNotFound")):
+                notes.append(f"{name}, {library}: {found['failure']}")
+    notes += [f"{library}: largest error {error:.4f}" for library, error in errors.items()]
+    return "\n\n".join(["\n".join(notes), *(table(report[part]) for part in parts if report[part])])
 
 
 def draw(report: dict[str, Any]) -> None:
-    entries = report["suite"]
+    def teraflops(workload: str, library: str, which: str) -> float | None:
+        entry = report["suite"][workload]
+        milliseconds = times(entry, which).get(library)
+        return milliseconds and entry["flops"][which] / milliseconds / 1e9
 
-    def rate(workload: str, library: str, which: str) -> float | None:
-        return teraflops(entries[workload], library, which)
-
-    draw_rates(CHART_FILE, report["card"], list(entries), _libraries(entries), rate)
-
-
-def _libraries(entries: dict[str, Any]) -> list[str]:
-    names = {library for entry in entries.values() for library in entry["libraries"]}
-    return [OURS, *sorted(names - {OURS}, key=str.lower)]
+    draw_rates(CHART_FILE, report["card"], list(report["suite"]), _CHARTED, teraflops)
 
 
 def main() -> None:
     report = json.loads(RESULT_FILE.read_text())
-    print(details(report["suite"]), details(report["neighbours"]), sep="\n\n")
+    print(details(report))
     draw(report)
 
 

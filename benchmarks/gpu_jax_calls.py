@@ -1,0 +1,144 @@
+"""This library and its JAX peers on a GPU. Each is given the mask in the form that it runs fastest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import splash_attn
+from benchmarks.gpu_report import OURS
+from benchmarks.gpu_samples import Unsupported, checked_part, copies
+from benchmarks.workloads import WORKLOADS, Workload
+
+type Attention = tuple[Callable[..., Any], dict[str, Any]]
+"""Takes q, k, v and any bias, and these further arrays by name."""
+
+
+def _ours(w: Workload) -> Attention:
+    arrays = {
+        "segment_ids": w.segment_ids(),
+        "key_value_seq_lengths": w.key_lengths() if w.padded else None,
+        "mask": np.tile(np.tri(w.seq, dtype=bool), (w.batch, 1, 1, 1)) if w.as_array else None,
+        "dropout_rng": jax.random.key(0) if w.dropout else None,
+        "prefixes": w.prefix_lengths() if w.prefix else None,
+    }
+
+    def attention(*primals: Any, prefixes: Any, **arrays: Any) -> Any:
+        options: dict[str, Any] = _band_and_cap(w) | {"implementation": "gpu", "dropout_rate": w.dropout}
+        options["is_causal"] &= not (w.as_array or w.prefix)
+        if w.prefix:
+            options["mask_mod"] = lambda b, h, q, kv: (kv <= q) | (kv < prefixes[b])
+        if w.alibi:
+            options["score_mod"] = lambda score, b, h, q, kv: score + jnp.asarray(w.slopes())[h] * (kv - q)
+        return splash_attn.dot_product_attention(*primals, **options, **arrays)
+
+    return attention, arrays
+
+
+def _cudnn(w: Workload) -> Attention:
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    if w.soft_cap or w.prefix or w.alibi or w.dtype == "float32":
+        raise Unsupported("no soft cap, prefix, ALiBi or float32")
+    cudnn = functools.partial(
+        dot_product_attention,
+        scale=w.head_dim**-0.5,
+        mask_type=MaskType.CAUSAL if w.causal else MaskType.PADDING if w.padded else MaskType.NO_MASK,
+        sliding_window_length=w.window,
+        dropout_rate=w.dropout,
+    )
+    if w.padded:
+        return cudnn, {"q_seqlen": np.full(w.batch, w.seq, np.int32), "kv_seqlen": w.key_lengths()}
+    if w.documents is None:
+        return cudnn, {}
+    rows = (w.documents, (*np.cumsum((0, *w.documents[:-1])), -1))
+    lengths, offsets = (np.tile(np.asarray(row, np.int32), (w.batch, 1)) for row in rows)
+    return cudnn, {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
+
+
+def _tokamax(w: Workload) -> Attention:
+    if w not in WORKLOADS.values():
+        raise Unsupported("only timed on the suite")
+    from absl import flags, logging
+    from tokamax._src.ops.attention import api, base
+
+    flags.FLAGS.mark_as_parsed()  # Or it reads this program's arguments as its own.
+    logging.set_verbosity(logging.ERROR)
+    if w.documents is None:
+        return functools.partial(api.dot_product_attention, implementation="mosaic", **_band_and_cap(w)), {}
+
+    def packed(q: Any, k: Any, v: Any, starts: Any) -> Any:
+        return api.IMPLEMENTATIONS["mosaic_gpu"](q, k, v, mask=base.Mask(k_start=starts, is_causal=True))
+
+    starts = np.repeat(np.cumsum((0, *w.documents[:-1])), w.documents).astype(np.int32)
+    return packed, {"starts": np.tile(starts, (w.batch, 1, 1))}
+
+
+def _band_and_cap(w: Workload) -> dict[str, Any]:
+    window = w.window and (w.window - 1, 0)
+    return {"is_causal": w.causal, "local_window_size": window, "logits_soft_cap": w.soft_cap}
+
+
+LIBRARIES = {OURS: _ours, "cuDNN (JAX)": _cudnn, "tokamax": _tokamax}
+
+
+class Calls:
+    """Compiled from shapes alone, so that it takes no GPU memory before its turn."""
+
+    def __init__(self, library: str, workload: Workload, samples: Sequence[np.ndarray]) -> None:
+        attention, self.further = LIBRARIES[library](workload)
+
+        def forward(arrays: Sequence[Any], further: dict[str, Any]) -> list[Any]:
+            return [attention(*arrays[1:], **further)]
+
+        def both(arrays: Sequence[Any], further: dict[str, Any]) -> list[Any]:
+            out, pull_back = jax.vjp(functools.partial(attention, **further), *arrays[1:])
+            return [out, *pull_back(arrays[0])]
+
+        def repeat(samples: Sequence[Any]) -> list[Any]:
+            pairs = zip(samples, copies(workload), strict=True)
+            return _swap_bias([jnp.tile(x.astype(workload.dtype), times) for x, times in pairs])
+
+        def checked(results: list[Any]) -> list[Any]:
+            return [checked_part(workload, x.astype(jnp.float32)) for x in _swap_bias(results)]
+
+        arrays = jax.eval_shape(repeat, samples)
+        passes = {"forward": forward} | ({} if workload.forward_only else {"both": both})
+        self.passes = {
+            name: jax.jit(run).lower(arrays, self.further).compile() for name, run in passes.items()
+        }
+        self.samples, self.repeat = samples, jax.jit(repeat).lower(samples).compile()
+        self.checked = jax.jit(checked).lower(arrays[:1] if workload.forward_only else arrays).compile()
+
+    def on_device(self) -> dict[str, Callable[[], Any]]:
+        arguments = self.repeat(self.samples), jax.device_put(self.further)
+        return {name: functools.partial(run, *arguments) for name, run in self.passes.items()}
+
+    def checked_parts(self, results: list[Any]) -> list[np.ndarray]:
+        return jax.device_get(self.checked(results))
+
+
+def _swap_bias(arrays: list[Any]) -> list[Any]:
+    """A bias has its heads before its queries, unlike the other arrays."""
+    return [*arrays[:4], *(bias.swapaxes(1, 2) for bias in arrays[4:])]
+
+
+wait = jax.block_until_ready
+
+
+def free_memory() -> None:
+    """JAX keeps its pool, which grows only to the largest workload."""
+
+
+def kernel_milliseconds(run: Callable[[], None]) -> float:
+    """The sum over the kernels that `run` launches. Mosaic's public profiler takes only one jitted call."""
+    from jax._src.lib import mosaic_gpu
+
+    mosaic_gpu._mosaic_gpu_ext._cupti_init()
+    run()
+    return sum(time for _, time in mosaic_gpu._mosaic_gpu_ext._cupti_get_timings(False))
