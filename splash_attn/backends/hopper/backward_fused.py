@@ -9,19 +9,20 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.backends.hopper import pipeline, wgmma
+from splash_attn.backends.hopper.housekeeping import Housekeeping, counters_needed
 from splash_attn.backends.hopper.key_rows import Scratch, for_each_step, order_of, sum_over_queries
 from splash_attn.backends.hopper.mask import Steps, Tables
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
 from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
-from splash_attn.backends.hopper.row_statistics import BackwardOperands, weight_gain
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, weight_gain
 from splash_attn.backends.hopper.smem import Matrix, Ref, panel_width
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel, time_to_finish
 from splash_attn.core.backend import Inputs
@@ -30,6 +31,7 @@ from splash_attn.masks.tiles import round_up, tile_count
 _FEW_WAVES = 8  # With more items than this for each block, the last wave's idle blocks hardly matter.
 _ADDING_STEPS = 2  # What an item pays to add its dk and dv in float32, in steps.
 _MOST_PARTS = 16
+_FEWEST_TO_KEEP_HOUSE = 2**22  # Values in q. With fewer, all the SMs would start and end by waiting for it.
 
 
 def spread(plan: Plan, inputs: Inputs) -> Plan:
@@ -53,55 +55,104 @@ def spread(plan: Plan, inputs: Inputs) -> Plan:
     )
 
 
-def gradients(operands: BackwardOperands, plan: Plan, dtype: Any) -> Sequence[jax.Array]:
-    """dq, which is in `dtype`, and dk and dv."""
-    q, k, v = operands[:3]
+def with_housekeeping(plan: Plan, inputs: Inputs) -> Plan:
+    """Has the kernel find `delta`, and zero and cast dq, where it can and where that pays."""
+    can = inputs.q.dtype == plan.dtype and inputs.pattern.kv_len > plan.block_kv and not plan.interpret
+    return dataclasses.replace(plan, sums_delta=can and inputs.q.size >= _FEWEST_TO_KEEP_HOUSE)
 
+
+class _Results(NamedTuple):
+    dk: Any
+    dv: Any
+    dq: Any
+    sums: Any = None
+    """With housekeeping, the float32 dq. It and the row statistics are only the kernel's own to use."""
+    statistics: Any = None
+
+
+def gradients(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequence[jax.Array]:
+    """dq, dk and dv."""
+    order, steps = order_of(plan, operands.q.shape[:3], operands.k.shape[1]), operands.tables.step_counts
+    results = _result_types(operands, plan, out.dtype)
+    staged = (results.sums or results.dq).dtype
+    staging = Matrix.of((2 * plan.staging_slots, ROWS, panel_width(staged)), staged, interpret=plan.interpret)
+    inputs = (
+        (operands._replace(statistics=None), Operand.of(out, plan)) if plan.sums_delta else (operands, None)
+    )
+    dk, dv, dq, *_ = run_kernel(
+        _kernel,
+        plan,
+        order,
+        inputs,
+        results=jax.tree.leaves(results),
+        scratch=(Scratch.of(plan), staging),
+        timetable=order.timetable(steps, plan.multiprocessors),
+        more_counters=counters_needed(order) if plan.sums_delta else 0,
+    )
+    return (dq * _dq_factor(operands, plan) if order.rows > 1 and not plan.sums_delta else dq), dk, dv
+
+
+def _result_types(operands: BackwardOperands, plan: Plan, dtype: Any) -> _Results:
     def zeros_like(operand: Operand, block: int, dtype: Any = jnp.float32) -> jax.Array:
         batch, length, heads, dim = operand.shape
         length = round_up(length, block) if plan.interpret else length  # Its plain additions are not clipped.
         return jnp.zeros((batch, length, heads, dim), dtype)
 
-    order = order_of(plan, q.shape[:3], k.shape[1])
-    steps = operands.tables.step_counts
-    # With a single tile of keys, each piece of dq is complete, and is written in its final form.
-    adds = order.rows > 1
-    is_fixed = isinstance(steps, np.ndarray) and not jax.tree.leaves(operands.tables.lengths)
-    if not adds and is_fixed and (steps == tile_count(q.shape[1], plan.block_q)).all():
-        results: list[Any] = [jax.ShapeDtypeStruct(q.shape, dtype)]
-    else:
-        results = [zeros_like(q, plan.block_q, jnp.float32 if adds else dtype)]
-    for operand in (k, v):
-        whole = jax.ShapeDtypeStruct(operand.shape, plan.result_dtype)
-        results.append(zeros_like(operand, plan.block_kv) if plan.partial_results else whole)
-    slots, staged = 2 * plan.staging_slots, results[0].dtype
-    staging = Matrix.of((slots, ROWS, panel_width(staged)), staged, interpret=plan.interpret)
-    timetable = order.timetable(steps, plan.multiprocessors)
-    dq, dk, dv = run_kernel(
-        _kernel,
-        plan,
-        order,
-        operands,
-        results=results,
-        scratch=(Scratch.of(plan), staging),
-        timetable=timetable,
+    (q, k, v), steps = operands[:3], operands.tables.step_counts
+    dk, dv = (
+        zeros_like(x, plan.block_kv) if plan.partial_results else jax.ShapeDtypeStruct(x.shape, dtype)
+        for x in (k, v)
     )
-    return (dq * _dq_factor(operands, plan) if adds else dq), dk, dv
+    batch, q_len, heads, dim = q.shape
+    if plan.sums_delta:
+        sums = jax.ShapeDtypeStruct((batch, heads, q_len, dim), jnp.float32)
+        return _Results(dk, dv, jax.ShapeDtypeStruct(q.shape, dtype), sums, operands.statistics)
+    if k.shape[1] > plan.block_kv:
+        return _Results(dk, dv, zeros_like(q, plan.block_q))
+    # With a single tile of keys, each piece of dq is complete, and is written in its final form.
+    is_fixed = isinstance(steps, np.ndarray) and not jax.tree.leaves(operands.tables.lengths)
+    writes_all = is_fixed and (steps == tile_count(q_len, plan.block_q)).all()
+    return _Results(
+        dk, dv, jax.ShapeDtypeStruct(q.shape, dtype) if writes_all else zeros_like(q, plan.block_q, dtype)
+    )
 
 
 def _dq_factor(operands: BackwardOperands, plan: Plan) -> float:
     return operands.scoring.scale / weight_gain(plan)
 
 
-def _kernel(
-    launch: Launch, operands: BackwardOperands, results: Sequence[Ref], scratch: tuple[Scratch, Matrix]
-) -> None:
-    assist = functools.partial(_sum_dq, launch, operands, Operand((results[0],)), *scratch)
-    sum_over_queries(launch, operands, results[1:], scratch[0], assist)
+def _kernel(launch: Launch, inputs: Any, refs: Sequence[Ref], scratch: tuple[Scratch, Matrix]) -> None:
+    (operands, out), results = inputs, _Results(*refs)
+    dq, chores = Operand((results.dq,)), None
+    if launch.plan.sums_delta:
+        operands, dq = (
+            operands._replace(statistics=results.statistics),
+            Operand((results.sums,), heads_first=True),
+        )
+        chores = Housekeeping(
+            launch.order,
+            launch.counter,
+            out=out.terms[0],
+            d_out=operands.d_out.terms[0],
+            minus_delta=results.statistics.at[:, :, MINUS_DELTA],
+            q_lengths=operands.tables.lengths.q,
+            sums=results.sums,
+            dq=results.dq,
+            factor=_dq_factor(operands, launch.plan),
+        )
+        launch = dataclasses.replace(launch, gate=chores.wait_until_prepared)
+    sum_dq = functools.partial(_sum_dq, launch, operands, dq, chores, *scratch)
+    assistants = pipeline.Assistants(sum_dq, None if chores is None else chores.run_in_background)
+    sum_over_queries(launch, operands, (results.dk, results.dv), scratch[0], assistants)
 
 
 def _sum_dq(
-    launch: Launch, operands: BackwardOperands, dq: Operand, scratch: Scratch, staging: Matrix
+    launch: Launch,
+    operands: BackwardOperands,
+    dq: Operand,
+    chores: Housekeeping | None,
+    scratch: Scratch,
+    staging: Matrix,
 ) -> None:
     plan, ring, resident_ring, adds = launch.plan, scratch.ds, scratch.queue.ring, launch.order.rows > 1
     assert ring is not None
@@ -126,9 +177,15 @@ def _sum_dq(
 
     def run(item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
         k, _ = resident_ring.at(resident)
+        if chores is not None:
+            chores.help_prepare(item)
         slot = for_each_step(operands.tables, item, functools.partial(visit, k), slot)
         resident_ring.release(resident)
+        if chores is not None:
+            chores.finish(item)
         return slot
 
     ring.open()
     scratch.queue.consume(launch.order, run, FIRST_SLOT)
+    if chores is not None:
+        chores.help_cast()

@@ -58,14 +58,28 @@ def order_of(plan: Plan, queries: Sequence[int], kv_len: int) -> Order:
 
 def for_each_step[C](tables: Tables, item: Item, visit: Callable[[Steps, jax.Array, C], C], carry: C) -> C:
     """Visits the live query tiles of each of the item's heads."""
+    heads = tables.plan.heads
+
+    def steps_of(head: jax.Array) -> Steps:
+        return tables.steps(item.batch, head, item.row).share(item.part, tables.plan.parts)
 
     def visit_head(head: jax.Array, carry: C) -> C:
-        steps = tables.steps(item.batch, head, item.row).share(item.part, tables.plan.parts)
+        steps = steps_of(head)
         return lax.fori_loop(steps.start, steps.stop, functools.partial(visit, steps), carry)
 
-    if (heads := tables.plan.heads) == 1:
+    if heads == 1:
         return visit_head(item.head, carry)
-    return lax.fori_loop(item.head, item.head + heads, visit_head, carry)
+    if tables.bounds.shape[1] > 1 or tables.band.low is not None:
+        return lax.fori_loop(item.head, item.head + heads, visit_head, carry)
+    # Causal rows differ in where they start, but not in where they end. So from the last tile back, with the
+    # heads innermost, neighbouring items read the same tiles at about the same time, and find them in L2.
+    steps = steps_of(item.head)
+
+    def visit_pair(number: jax.Array, carry: C) -> C:
+        back, head = divide(number, heads)
+        return visit(steps._replace(head=item.head + head), steps.stop - 1 - back, carry)
+
+    return lax.fori_loop(0, (steps.stop - steps.start) * heads, visit_pair, carry)
 
 
 def sum_over_queries(
@@ -73,7 +87,7 @@ def sum_over_queries(
     operands: BackwardOperands,
     results: Sequence[Ref],
     scratch: Scratch,
-    assist: Callable[[], None] | None = None,
+    assist: pipeline.Assistants | None = None,
 ) -> None:
     """Writes dk and dv to `results`, or adds to them if the plan's results are partial."""
     plan = launch.plan

@@ -36,9 +36,10 @@ def _fused(
     plan = _plan(Kernel.FUSED, inputs, settings)
     if settings.block_sizes.heads_per_step_bwd is None:
         plan = backward_fused.spread(plan, inputs)
+    plan = backward_fused.with_housekeeping(plan, inputs)
     statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
-    return backward_fused.gradients(operands, plan, inputs.q.dtype)
+    return backward_fused.gradients(operands, outputs.out, plan)
 
 
 def _split(

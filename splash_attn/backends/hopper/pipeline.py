@@ -122,17 +122,20 @@ class Turns:
             ptx.pair_barrier("arrive", _FIRST_FREE_BARRIER + following)
 
 
-def specialise(
-    plan: Plan,
-    copy: Callable[[], None],
-    compute: Callable[[jax.Array], None],
-    assist: Callable[[], None] | None = None,
-) -> None:
-    """Runs `compute` on the plan's warpgroups, `copy` on one warp of the next, and `assist` on one more.
+class Assistants(NamedTuple):
+    warpgroup: Callable[[], None]
+    spare_warps: Callable[[jax.Array], None] | None = None
+    """Takes the number of each warp that the copying warpgroup has no other use for."""
 
-    Registers move between warpgroups only if the assembler sees each role as one branch of a single choice.
+
+def specialise(
+    plan: Plan, copy: Callable[[], None], compute: Callable[[jax.Array], None], assist: Any = None
+) -> None:
+    """Runs `compute` on the plan's warpgroups, `copy` on one warp of the next, and any `Assistants`.
+
+    Registers move between warpgroups only if ptxas sees each role as one branch of a single choice.
     """
-    warpgroup = lax.axis_index("warpgroup")
+    warpgroup, spare = lax.axis_index("warpgroup"), assist and assist.spare_warps
 
     def role(work: Callable[[], None], registers: int, action: Any) -> None:
         if plan.warpgroups > 1:
@@ -141,15 +144,15 @@ def specialise(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def copy_on_one_warp() -> None:
-        plgpu.warp_map(lambda warp: pl.when(warp == 0)(copy))
+        plgpu.warp_map(lambda warp: lax.cond(warp == 0, copy, lambda: spare and spare(warp)))
 
     def lend_registers() -> None:
-        copier = functools.partial(role, copy_on_one_warp, 24 if plan.warpgroups == 2 else 32, "decrease")
+        registers = 24 if plan.warpgroups == 2 and assist is None else 32
+        copier = functools.partial(role, copy_on_one_warp, registers, "decrease")
         if assist is None:
             return copier()
-        return lax.cond(
-            warpgroup == plan.warpgroups, copier, lambda: role(assist, _ASSISTANT_REGISTERS, "decrease")
-        )
+        assistant = functools.partial(role, assist.warpgroup, _ASSISTANT_REGISTERS, "decrease")
+        return lax.cond(warpgroup == plan.warpgroups, copier, assistant)
 
     computer = functools.partial(role, lambda: compute(warpgroup), plan.register_limit, "increase")
     lax.cond(warpgroup < plan.warpgroups, computer, lend_registers)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -16,37 +17,34 @@ from splash_attn.backends.hopper.softmax import PER_ROW
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR)
 
-_TAKE_TICKET = """{
-.reg .pred first; .reg .b32 lane, ticket;
-mov.u32 lane, %laneid; setp.eq.u32 first, lane, 0; mov.u32 ticket, 0;
-@first atom.relaxed.gpu.add.u32 ticket, [$1], 1;
-shfl.sync.idx.b32 $0, ticket, 0, 31, 0xffffffff;
-}"""
+
+def run(text: str, *operands: Any, returns: bool = False) -> Any:
+    """Runs PTX on int32 scalars, and on the addresses of refs in global memory.
+
+    They are `$0` onwards, unless it `returns` an int32, which comes first.
+    """
+    is_scalar = [isinstance(operand, jax.Array) for operand in operands]
+    arg_types = tuple(_SCALAR if scalar else plgpu.RefType() for scalar in is_scalar)
+
+    @plgpu.inline_mgpu(arg_types=arg_types, return_type=_INTEGER if returns else None)
+    def assemble(_: Any, *arguments: Any) -> Any:
+        pairs = zip(arguments, is_scalar, strict=True)
+        values = [x.registers.item() if scalar else mgpu.utils.memref_ptr(x) for x, scalar in pairs]
+        constraints = ",".join(["=r"] * returns + ["r" if scalar else "l" for scalar in is_scalar])
+        kind = ir.IntegerType.get_signless(32) if returns else ir.Type.parse("!llvm.void")
+        result = llvm.inline_asm(kind, values, f"{{\n{text}\n}}", constraints, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True) if returns else None
+
+    return assemble(*operands)
 
 
-def take_ticket(counter: Any) -> jax.Array:
-    """Adds one to a counter in global memory, once for the whole warp, and returns what it held."""
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=_INTEGER)
-    def take(_: Any, ref: Any) -> Any:
-        int32 = ir.IntegerType.get_signless(32)
-        ticket = llvm.inline_asm(
-            int32, [mgpu.utils.memref_ptr(ref)], _TAKE_TICKET, "=r,l", has_side_effects=True
-        )
-        return mgpu.FragmentedArray.splat(ticket, (), is_signed=True)
-
-    return take(counter)
+def float32(value: float) -> str:
+    return f"0f{np.float32(value).view(np.uint32):08X}"
 
 
 def pair_barrier(action: str, number: jax.Array) -> None:
     """Does `"arrive"` or `"sync"` on a hardware barrier that two warpgroups share."""
-
-    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
-    def barrier(_: Any, number: Any) -> None:
-        void = ir.Type.parse("!llvm.void")
-        llvm.inline_asm(void, [number.registers.item()], f"bar.{action} $0, 256;", "r", has_side_effects=True)
-
-    barrier(number)
+    run(f"bar.{action} $0, 256;", number)
 
 
 _ANY_BELOW_ONE = """{

@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
+from splash_attn.backends.hopper import default_sizes
 from splash_attn.backends.hopper.plan import (
     FIELDS,
     ROWS,
     SHARED_BYTES,
     Plan,
     heads_to_pack,
-    padded_dim,
     terms_of,
 )
 from splash_attn.backends.hopper.wgmma import DEPTH
@@ -29,8 +29,6 @@ _MAX_BLOCK = 256
 _MAX_STAGES = 8
 _TPU_MULTIPLE = 128
 _SCALAR_REGISTERS = 26
-_NARROW = 512
-"""With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
 
 _MULTIPLES = {
     Kernel.FORWARD: (ROWS, DEPTH),
@@ -91,13 +89,16 @@ def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) 
 def search_space(kernel: Kernel, problem: Problem, chip: str) -> Mapping[str, Sequence[Any]]:
     q_field, kv_field, heads_field, stages_field = FIELDS[kernel]
 
-    def blocks(length: int, most: int) -> list[int]:
-        return list(range(ROWS, min(round_up(length, ROWS), most) + 1, ROWS))
+    def blocks(length: int, most: int, multiple: int) -> list[int]:
+        step, most = max(multiple, 32), min(round_up(length, multiple), most)
+        return [*range(step, most, step), most]
 
     holds_keys = kernel in (Kernel.FUSED, Kernel.DKV)
     space = {
-        q_field: blocks(problem.q_len, 128 if holds_keys else 256),
-        kv_field: blocks(problem.kv_len, 128 if kernel in (Kernel.FUSED, Kernel.DQ) else 192),
+        q_field: blocks(problem.q_len, 128 if holds_keys else 256, _MULTIPLES[kernel][0]),
+        kv_field: blocks(
+            problem.kv_len, 128 if kernel in (Kernel.FUSED, Kernel.DQ) else 192, _MULTIPLES[kernel][1]
+        ),
     }
     if stages_field:
         space[stages_field] = [2, 3, 4]
@@ -111,9 +112,7 @@ def resolve_block_sizes(
     requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
 ) -> BlockSizes:
     deciding = requested or tuned
-    fused = _fusing_pays(problem) if deciding is None else deciding.use_fused_bwd_kernel
-    if requested is None and not _fits_fused_registers(problem):
-        fused = False
+    fused = default_sizes.fuses(problem) if deciding is None else deciding.use_fused_bwd_kernel
     fused = fused and bool(_default(Kernel.FUSED, None, problem))
     kernels = [Kernel.FORWARD, Kernel.FUSED] if fused else [Kernel.FORWARD, Kernel.DKV, Kernel.DQ]
     defaults = {kernel: _default(kernel, tuned, problem) for kernel in kernels}
@@ -159,43 +158,16 @@ def _warn_replaced(reason: str, _: Problem) -> None:
 
 
 def _default(kernel: Kernel, tuned: BlockSizes | None, problem: Problem) -> Fields:
-    """The first that fits, of the tuned sizes and the rules of thumb. Empty if none does."""
+    """The first that fits, of any tuned sizes and the rule's. Empty if none does."""
     candidates = [
-        dict(zip(map(str, FIELDS[kernel]), shape, strict=False)) for shape in _rules_of_thumb(kernel, problem)
+        dict(zip(map(str, FIELDS[kernel]), shape, strict=False))
+        for shape in default_sizes.candidates(kernel, problem)
     ]
     if tuned and (kernel == Kernel.FORWARD or tuned.use_fused_bwd_kernel == (kernel == Kernel.FUSED)):
         candidates.insert(0, _fields_of(kernel, tuned))
-        if kernel == Kernel.DQ and _has_wide_heads(problem):
-            candidates[0]["block_q_dq"] = ROWS
     blocks = set(FIELDS[kernel][:2])
     complete = (_clamped(kernel, fields, problem) for fields in candidates if blocks <= set(fields))
     return next((fields for fields in complete if _why_invalid(kernel, fields, problem) is None), {})
-
-
-def _rules_of_thumb(kernel: Kernel, problem: Problem) -> list[tuple[int, ...]]:
-    """`(block_q, block_kv)` and perhaps heads, best first. The last fits every problem."""
-    narrow = problem.keys_per_query < _NARROW
-    if kernel == Kernel.FORWARD:
-        first = [(64, 64, 4), (64, 64, 2), (128, 64)] if narrow else [(192, 128), (64, 128, 2), (128, 128)]
-        return [*first, (64, 64, 2), (128, 64), (128, 32), (64, 64), (64, 32)]
-    if kernel == Kernel.DQ:
-        small = _has_wide_heads(problem) or (narrow and heads_to_pack(problem, 2) > 1)
-        return [*([] if small else [(128, 128), (128, 64)]), (64, 64), (64, 32), (64, 16)]
-    return [*([] if narrow else [(128, 128)]), (64, 128), (64, 64), (32, 64), (16, 64)]
-
-
-def _has_wide_heads(problem: Problem) -> bool:
-    """Whether 128 queries would leave the dq kernel room for only one stage."""
-    return problem.head_dim + problem.head_dim_v > 384
-
-
-def _fusing_pays(problem: Problem) -> bool:
-    return problem.keys_per_query >= _NARROW
-
-
-def _fits_fused_registers(problem: Problem) -> bool:
-    """Whether a warpgroup can sum both dk and dv. If not, the split kernels are faster."""
-    return terms_of(problem) * (padded_dim(problem.head_dim) + padded_dim(problem.head_dim_v)) <= 256
 
 
 def _fields_of(kernel: Kernel, sizes: BlockSizes) -> Fields:

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper import ptx
+from splash_attn.backends.hopper import counters
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ring, Source, copies, copies_per_slot
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.smem import Ref
@@ -125,6 +125,7 @@ class Queue(NamedTuple):
         def load_item(state: tuple[jax.Array, jax.Array, C]) -> tuple[jax.Array, jax.Array, C]:
             ticket, slot, carry = state
             number = ticket if launch.timetable is None else launch.timetable[ticket]
+            item = order.item(number)
 
             def begin(*sources: Source) -> None:
                 if ring.slots == 1 and not launch.plan.interpret:  # The slot frees late: fetch as far as L2.
@@ -133,11 +134,13 @@ class Queue(NamedTuple):
                             plgpu.async_prefetch(window)
                 announce(slot, number)
                 ring.fill(slot, sources)
+                if launch.gate is not None:
+                    launch.gate(item)
 
-            carry = load(order.item(number), begin, carry)
+            carry = load(item, begin, carry)
             return launch.ticket_after(ticket), ring.after(slot), carry
 
-        state = (lax.axis_index("block"), FIRST_SLOT, carry)
+        state = (launch.first_ticket(), FIRST_SLOT, carry)
         ticket, slot, _ = lax.while_loop(lambda state: state[0] < order.count, load_item, state)
         announce(slot, ticket)
         for _ in range(copies_per_slot(ring.buffers)):
@@ -174,10 +177,18 @@ class Launch:
     order: Order
     blocks: int
     counter: Ref | None
+    """Starts at 0. The first numbers the items, and any others are the kernel's own."""
     timetable: Ref | None
+    gate: Callable[[Item], None] | None = None
+    """Holds back an item's streamed tiles until other blocks' work allows them."""
+
+    def first_ticket(self) -> jax.Array:
+        # Blocks that wait for one another must own no item before they run: some may not get an SM.
+        return lax.axis_index("block") if self.gate is None else counters.take_ticket(self.counter)
 
     def ticket_after(self, ticket: jax.Array) -> jax.Array:
-        return self.blocks + (ticket if self.counter is None else ptx.take_ticket(self.counter))
+        taken = ticket if self.counter is None else counters.take_ticket(self.counter)
+        return taken + (self.blocks if self.gate is None else 0)
 
 
 def run_kernel(
@@ -189,13 +200,14 @@ def run_kernel(
     results: Sequence[Any],
     scratch: Any,
     timetable: Array | None = None,
+    more_counters: int = 0,
 ) -> list[jax.Array]:
     """Calls `body(launch, operands, results, scratch)` with refs, on every warpgroup of every block.
 
     A result given as an array starts with that array's values, and one given as a type starts undefined.
     """
     blocks = min(order.count, 1 if plan.interpret else plan.multiprocessors)
-    competes = order.count > blocks and not plan.interpret
+    competes = (order.count > blocks or more_counters) and not plan.interpret
     tables = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (operands, timetable))
     is_new = [isinstance(result, jax.ShapeDtypeStruct) for result in results]
 
@@ -229,4 +241,4 @@ def run_kernel(
             ref[...] = value
 
     initial = [jnp.zeros_like(result) if new else result for result, new in zip(results, is_new, strict=True)]
-    return update((jnp.zeros(1, jnp.int32) if competes else None, initial))[1]
+    return update((jnp.zeros(1 + more_counters, jnp.int32) if competes else None, initial))[1]

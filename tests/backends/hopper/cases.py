@@ -154,6 +154,11 @@ LARGE_CASES = {
         padded(band(600), q=list(range(20, 600, 50)), kv=list(range(599, 0, -50))),
         {"batch": 12, "q_heads": 8},
     ),
+    "housekeeping": Case(band(2100, band=CAUSAL), {"batch": 3, "q_heads": 10, "kv_heads": 2, "head_dim": 72}),
+    "padded-housekeeping": Case(
+        padded(band(700), q=list(range(0, 720, 45)), kv=list(range(720, 0, -45))),
+        {"batch": 16, "q_heads": 6, "head_dim": 64, "head_dim_v": 136, "dtype": jnp.float16},
+    ),
     "many-widest-items": Case(band(1100, band=CAUSAL), {"q_heads": 10, "kv_heads": 5, "head_dim": 512}),
     "many-float32-items": Case(band(4000), {"q_heads": 6, "dtype": jnp.float32}),
 }

@@ -55,7 +55,8 @@ SLOW_CALLS = {
 }
 
 # Bytes of spill stores a thread, by call and kernel, under the ptxas of constraints.txt. The rest have none.
-KNOWN_SPILLS = {}
+# The fused kernel's housekeeping warps have 32 registers, and set a few addresses aside between chunks.
+KNOWN_SPILLS = {(name, "splash_fused"): 40 for name in CALLS | SLOW_CALLS}
 
 
 def program(call):

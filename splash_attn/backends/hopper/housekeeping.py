@@ -1,0 +1,155 @@
+"""The fused backward's passes over memory, run inside it by warps that would otherwise idle.
+
+Before a head's first step, its `delta` must be known and its float32 dq zeroed. After its last, dq must be
+cast. As kernels of their own these take up to a sixth of the backward pass, with the tensor cores idle.
+
+Both jobs are cut into chunks of rows, which warps claim in order from a counter. Preparing waits for
+nothing, and nothing waits for casting, so no order of blocks can deadlock.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from splash_attn.backends.hopper import counters, row_passes
+from splash_attn.backends.hopper.smem import Ref
+from splash_attn.backends.hopper.work import Item, Order, divide
+from splash_attn.masks.tiles import tile_count
+
+_CHUNK_ROWS = 32  # A few microseconds of one warp's time.
+_PREPARE, _CAST, _JOBS = 0, 1, 2
+_SPACING = 32  # Each counter has a cache line to itself, after the one that numbers the items.
+_PREPARING_WARPS = 2  # A third would take the memory's whole bandwidth from the main loop.
+
+
+def counters_needed(order: Order) -> int:
+    """For each job, one that numbers its chunks. Then one for each head block: its chunks that are
+    prepared, or its items that are finished."""
+    return _SPACING * (1 + _JOBS * (1 + order.batch * order.head_blocks))
+
+
+@dataclasses.dataclass(frozen=True)
+class Housekeeping:
+    order: Order
+    counters: Ref
+    out: Ref
+    d_out: Ref
+    minus_delta: Ref
+    """`[batch, heads, seq]`."""
+    q_lengths: Ref | None
+    sums: Ref
+    """float32 `[batch, heads, seq, dim]`, which times `factor` is dq."""
+    dq: Ref
+    factor: float
+
+    def run_in_background(self, warp: jax.Array) -> None:
+        """For warps 1 to 3 of the warpgroup whose first issues the copies."""
+        pl.when(warp <= _PREPARING_WARPS)(lambda: self._prepare_until(np.int32(self._total)))
+        self._cast_the_rest()
+
+    def wait_until_prepared(self, item: Item) -> None:
+        counters.wait_for(
+            self._progress(_PREPARE, self._head_block(item)), self._chunks_per_block, every_ns=300
+        )
+
+    def help_prepare(self, item: Item) -> None:
+        """For a warpgroup that is about to wait for the item anyway."""
+        end = (self._head_block(item) + 1) * self._chunks_per_block
+        plgpu.warp_map(lambda _: self._prepare_until(end))
+
+    def finish(self, item: Item) -> None:
+        """For the warpgroup that has issued all of the item's additions to `sums`."""
+        plgpu.wait_smem_to_gmem(0)
+        finished = self._progress(_CAST, self._head_block(item))
+        plgpu.warp_map(lambda warp: pl.when(warp == 0)(lambda: counters.signal(finished)))
+
+    def help_cast(self) -> None:
+        plgpu.warp_map(lambda _: self._cast_the_rest())
+
+    def _prepare_until(self, end: jax.Array | np.int32) -> None:
+        def prepare(
+            block: jax.Array, _: jax.Array, batch: jax.Array, head: jax.Array, first: jax.Array
+        ) -> None:
+            for ref in (self.out, self.d_out):
+                plgpu.async_prefetch(ref.at[batch, pl.ds(first, self._rows), head])
+            rows = live = jnp.minimum(self.dq.shape[1] - first, self._rows)
+            row_passes.zero(self.sums.at[batch, head, pl.ds(first, self._rows)], rows)
+            if (lengths := self.q_lengths) is not None:  # What lies past them may be NaN.
+                live = jnp.minimum(
+                    rows, jnp.maximum(lengths[batch if lengths.shape[0] > 1 else 0, 0], 0) - first
+                )
+            out, d_out = (ref.at[batch, pl.ds(first, self._rows), head] for ref in (self.out, self.d_out))
+            row_passes.subtract_dots(
+                self.minus_delta.at[batch, head, pl.ds(first, self._rows)], out, d_out, live
+            )
+            counters.signal(self._progress(_PREPARE, block))
+
+        self._claim_chunks(_PREPARE, end, prepare)
+
+    def _cast_the_rest(self) -> None:
+        def cast(
+            block: jax.Array, is_new: jax.Array, batch: jax.Array, head: jax.Array, first: jax.Array
+        ) -> None:
+            @pl.when(is_new)
+            def _() -> None:
+                counters.wait_for(
+                    self._progress(_CAST, block),
+                    self.order.rows * self.order.parts,
+                    every_ns=2000,
+                )
+
+            rows = pl.ds(first, self._rows)
+            sums, dq = self.sums.at[batch, head, rows], self.dq.at[batch, rows, head]
+            plgpu.async_prefetch(sums)
+            row_passes.cast(dq, sums, self.factor, jnp.minimum(self.dq.shape[1] - first, self._rows))
+
+        self._claim_chunks(_CAST, np.int32(self._total), cast)
+
+    def _claim_chunks(self, job: int, end: Any, do: Callable[..., None]) -> None:
+        """Until all before `end` are claimed, by this warp or by others."""
+
+        def claim(last: Any) -> jax.Array:
+            chunk = counters.take_ticket(self._counter(job))
+
+            @pl.when(chunk < self._total)
+            def _() -> None:
+                row_of_heads, tile = divide(chunk, tile_count(self.dq.shape[1], self._rows))
+                block, _ = divide(row_of_heads, self.order.heads)
+                is_new = last < block * self._chunks_per_block  # To this warp.
+                do(block, is_new, *divide(row_of_heads, self.dq.shape[2]), tile * self._rows)
+
+            return chunk
+
+        @pl.when(counters.peek(self._counter(job)) < end)
+        def _() -> None:
+            lax.while_loop(lambda last: last + 1 < end, claim, np.int32(-1))
+
+    def _head_block(self, item: Item) -> jax.Array:
+        return item.batch * self.order.head_blocks + divide(item.head, self.order.heads)[0]
+
+    def _progress(self, job: int, head_block: jax.Array) -> Ref:
+        return self._counter(_JOBS * (1 + head_block) + job)
+
+    def _counter(self, number: Any) -> Ref:
+        return self.counters.at[pl.ds(_SPACING * (1 + number), 1)]
+
+    @property
+    def _rows(self) -> int:
+        return min(_CHUNK_ROWS, self.dq.shape[1])
+
+    @property
+    def _chunks_per_block(self) -> int:
+        return self.order.heads * tile_count(self.dq.shape[1], self._rows)
+
+    @property
+    def _total(self) -> int:
+        return self.order.batch * self.order.head_blocks * self._chunks_per_block
