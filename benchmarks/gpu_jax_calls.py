@@ -28,14 +28,14 @@ def _ours(w: Workload) -> Attention:
         "prefixes": w.prefix_lengths() if w.prefix else None,
     }
 
-    def attention(*primals: Any, prefixes: Any, **arrays: Any) -> Any:
+    def attention(q: Any, k: Any, v: Any, bias: Any = None, *, prefixes: Any, **arrays: Any) -> Any:
         options: dict[str, Any] = _band_and_cap(w) | {"implementation": "gpu", "dropout_rate": w.dropout}
         options["is_causal"] &= not (w.as_array or w.prefix)
         if w.prefix:
             options["mask_mod"] = lambda b, h, q, kv: (kv <= q) | (kv < prefixes[b])
         if w.alibi:
             options["score_mod"] = lambda score, b, h, q, kv: score + jnp.asarray(w.slopes())[h] * (kv - q)
-        return splash_attn.dot_product_attention(*primals, **options, **arrays)
+        return splash_attn.dot_product_attention(q, k, v, bias, **options, **arrays)
 
     return attention, arrays
 

@@ -32,7 +32,7 @@ def draw(workload: Workload) -> list[np.ndarray]:
     return [rng.standard_normal((1, *shape), np.float32).astype(dtype).astype(np.float32) for shape in shapes]
 
 
-def copies(workload: Workload) -> list[tuple[int, ...]]:
+def copies(workload: Workload) -> Sequence[tuple[int, ...]]:
     """How often each of `draw`'s arrays repeats along each axis."""
     return [(workload.batch, 1, workload.kv_heads, 1)] * 4 + [(1, 1, workload.kv_heads, 1)] * workload.bias
 

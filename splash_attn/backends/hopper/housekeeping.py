@@ -117,7 +117,7 @@ class Housekeeping:
     def _claim_chunks(self, job: int, end: Any, do: Callable[..., None]) -> None:
         """Until all before `end` are claimed, by this warp or by others."""
 
-        def claim(last: Any) -> jax.Array:
+        def claim(last: Any) -> Any:
             chunk = counters.take_ticket(self._counter(job))
 
             @pl.when(chunk < self._total)

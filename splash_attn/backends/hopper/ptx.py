@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from splash_attn.backends.hopper.softmax import PER_ROW
 
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # From JAX 0.12.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR)
 
@@ -21,10 +22,11 @@ _INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR)
 def run(text: str, *operands: Any, returns: bool = False) -> Any:
     """Runs PTX on int32 scalars, and on the addresses of refs in global memory.
 
-    They are `$0` onwards, unless it `returns` an int32, which comes first.
+    They are `$0` onwards, unless it `returns` an int32, which comes first. It may write only to the first.
     """
     is_scalar = [isinstance(operand, jax.Array) for operand in operands]
-    arg_types = tuple(_SCALAR if scalar else plgpu.RefType() for scalar in is_scalar)
+    ref_types = [plgpu.RefType(), *[plgpu.RefType(**_READ_ONLY)] * (len(operands) - 1)]
+    arg_types = tuple(_SCALAR if scalar else kind for scalar, kind in zip(is_scalar, ref_types, strict=True))
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=_INTEGER if returns else None)
     def assemble(_: Any, *arguments: Any) -> Any:
