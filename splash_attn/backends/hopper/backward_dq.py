@@ -16,32 +16,38 @@ from splash_attn.backends.hopper import pipeline, wgmma
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
 from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.programmable.scorer import dropped
 from splash_attn.backends.hopper.query_rows import (
     Queries,
     Scratch,
     Share,
     key_corner,
+    load_terms,
     order_of,
     resident_corners,
 )
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts, weight_gain
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, diagonal, times_slope, weights_of
+from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, diagonal
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 
 
 def dq(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequence[jax.Array]:
-    """Also returns the row statistics, which now include `delta`."""
+    """Also returns the row statistics, which now include `delta`, and then the terms' gradients."""
     results = [jax.ShapeDtypeStruct(operands.q.shape, plan.result_dtype), operands.statistics]
     inputs = operands._replace(statistics=None), Operand.of(out, plan) if plan.sums_delta else None
     order = order_of(plan, operands.q, operands.k)
-    return run_kernel(_kernel, plan, order, inputs, results=results, scratch=Scratch.of(plan))
+    results += operands.scorer.zeros()
+    dq, statistics, *sums = run_kernel(
+        _kernel, plan, order, inputs, results=results, scratch=Scratch.of(plan)
+    )
+    return dq, statistics, *operands.scorer.finish(sums)
 
 
 def _kernel(
     launch: Launch, inputs: tuple[BackwardOperands, Any], results: Sequence[Ref], scratch: Scratch
 ) -> None:
-    operands, out = inputs[0]._replace(statistics=results[1]), inputs[1]
+    operands, out = inputs[0]._replace(statistics=results[1]).adding_to(results[2:]), inputs[1]
     plan, tables = launch.plan, operands.tables
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
@@ -53,6 +59,7 @@ def _kernel(
         def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
             column, q_heads = tables.column(steps, step), operands.q.shape[2]
             scratch.values.load(slot, key_corner(plan, item, operands.v, column, q_heads))
+            load_terms(operands.scorer, scratch, item, slot, column)
             return scratch.keys.load(slot, key_corner(plan, item, operands.k, column, q_heads))
 
         return lax.fori_loop(steps.start, steps.stop, load_step, slot)
@@ -77,7 +84,7 @@ class _Worker:
     share: Share
 
     def run(self, item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
-        plan, tables, scoring = self.plan, self.operands.tables, self.operands.scoring
+        plan, tables, scorer = self.plan, self.operands.tables, self.operands.scorer
         keys, values = self.scratch.keys, self.scratch.values
         queries = Queries.of(plan, item, self.share.block)
         steps = tables.steps(item.batch, item.head, item.row)
@@ -88,10 +95,12 @@ class _Worker:
             for x in shifts(plan, functools.partial(self._statistic, queries))
         ]
         minus_delta = across_columns(self._minus_delta(queries, d_out), plan.block_kv)
+        terms = scorer.rows(self.scratch.terms, queries.place, self.share.block)
 
         def visit(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             total, slot = state
             (v,) = values.wait(slot)
+            tile = terms.tile(slot, lambda: tables.column(steps, step))
             if plan.stages == 1 and steps.lengths.kv is None:  # The keys' slot freed last, so they come late.
                 d_weights = wgmma.multiply(d_out, v.T)
                 (k,) = keys.wait(slot)
@@ -101,11 +110,14 @@ class _Worker:
                 tables.blank_streamed(steps, step, k, v)
                 issued, d_weights = wgmma.multiply(q, k.T), wgmma.multiply(d_out, v.T)
                 products = issued.wait(in_flight=1)
-            scores = tables.apply(scoring.scores(products), steps, step, queries.offset)
-            weights = times_slope(scoring, weights_of(scoring, scores, *shift), scores)
-            centred = d_weights.wait() + minus_delta
+            scores = scorer.scoring.scores(products)
+            _, sloped = tile.weights(scores, lambda x: tables.apply(x, steps, step, queries.offset), shift)
+            centred = dropped(d_weights.wait(), tile.dropout_factors()) + minus_delta
             values.release(slot)
-            ds = wgmma.split(weights * centred, plan.dtype, plan.terms)
+            ds = wgmma.split(
+                tile.cotangents(scores, sloped, centred, self.share.first_panel), plan.dtype, plan.terms
+            )
+            tile.release()
             total = wgmma.multiply(ds, self.share.columns(k), total).wait()
             keys.release(slot)
             return total, keys.after(slot)
@@ -113,7 +125,7 @@ class _Worker:
         total, slot = lax.fori_loop(steps.start, steps.stop, visit, (wgmma.zeros(self.share.width), slot))
         self.scratch.queue.ring.release(resident)
         result = (
-            total * (scoring.scale / weight_gain(plan)),
+            total * (scorer.scoring.scale / plan.weight_gain),
             queries.corner(self.result, self.share.first_panel),
         )
         pipeline.store(self.scratch.staging[self.warpgroup], result)

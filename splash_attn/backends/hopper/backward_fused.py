@@ -22,7 +22,7 @@ from splash_attn.backends.hopper.mask import Steps, Tables
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
 from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, weight_gain
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands
 from splash_attn.backends.hopper.smem import Matrix, Ref, panel_width
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel, time_to_finish
 from splash_attn.core.backend import Inputs
@@ -58,6 +58,7 @@ def spread(plan: Plan, inputs: Inputs) -> Plan:
 def with_housekeeping(plan: Plan, inputs: Inputs) -> Plan:
     """Has the kernel find `delta`, and zero and cast dq, where it can and where that pays."""
     can = inputs.q.dtype == plan.dtype and inputs.pattern.kv_len > plan.block_kv and not plan.interpret
+    can = can and not plan.features.shares_bias  # Its chores go in another order than such a call's items.
     return dataclasses.replace(plan, sums_delta=can and inputs.q.size >= _FEWEST_TO_KEEP_HOUSE)
 
 
@@ -71,7 +72,7 @@ class _Results(NamedTuple):
 
 
 def gradients(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequence[jax.Array]:
-    """dq, dk and dv."""
+    """dq, dk, dv and the gradients of the terms."""
     order, steps = order_of(plan, operands.q.shape[:3], operands.k.shape[1]), operands.tables.step_counts
     results = _result_types(operands, plan, out.dtype)
     staged = (results.sums or results.dq).dtype
@@ -79,17 +80,19 @@ def gradients(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequenc
     inputs = (
         (operands._replace(statistics=None), Operand.of(out, plan)) if plan.sums_delta else (operands, None)
     )
-    dk, dv, dq, *_ = run_kernel(
+    zeros = operands.scorer.zeros()
+    found = run_kernel(
         _kernel,
         plan,
         order,
         inputs,
-        results=jax.tree.leaves(results),
+        results=jax.tree.leaves((zeros, results)),
         scratch=(Scratch.of(plan), staging),
         timetable=order.timetable(steps, plan.multiprocessors),
         more_counters=counters_needed(order) if plan.sums_delta else 0,
     )
-    return (dq * _dq_factor(operands, plan) if order.rows > 1 and not plan.sums_delta else dq), dk, dv
+    terms, (dk, dv, dq, *_) = operands.scorer.finish(found[: len(zeros)]), found[len(zeros) :]
+    return (dq * _dq_factor(operands, plan) if order.rows > 1 and not plan.sums_delta else dq), dk, dv, *terms
 
 
 def _result_types(operands: BackwardOperands, plan: Plan, dtype: Any) -> _Results:
@@ -118,11 +121,12 @@ def _result_types(operands: BackwardOperands, plan: Plan, dtype: Any) -> _Result
 
 
 def _dq_factor(operands: BackwardOperands, plan: Plan) -> float:
-    return operands.scoring.scale / weight_gain(plan)
+    return operands.scorer.scoring.scale / plan.weight_gain
 
 
 def _kernel(launch: Launch, inputs: Any, refs: Sequence[Ref], scratch: tuple[Scratch, Matrix]) -> None:
-    (operands, out), results = inputs, _Results(*refs)
+    terms = len(launch.plan.features.differentiated)
+    operands, out, results = inputs[0].adding_to(refs[:terms]), inputs[1], _Results(*refs[terms:])
     dq, chores = Operand((results.dq,)), None
     if launch.plan.sums_delta:
         operands, dq = (

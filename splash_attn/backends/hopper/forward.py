@@ -18,26 +18,28 @@ from splash_attn.backends.hopper.mask import Steps, Tables
 from splash_attn.backends.hopper.operands import Corner, Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Turns
 from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.programmable.scorer import Rows, Scorer, Tile
 from splash_attn.backends.hopper.query_rows import (
     Queries,
     Scratch,
     Share,
     key_corner,
+    load_terms,
     order_of,
     resident_corners,
 )
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import ExactSoftmax, RunningSoftmax, across_columns
+from splash_attn.backends.hopper.softmax import RunningSoftmax, across_columns, empty_softmax
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 from splash_attn.core.backend import Inputs, Outputs
-from splash_attn.scoring.scoring import Scoring
 
 
 class _Operands(NamedTuple):
     q: Operand
     k: Operand
     v: Operand
-    scoring: Scoring
+    sinks: Ref | None
+    scorer: Scorer
     tables: Tables
 
 
@@ -53,12 +55,19 @@ def attend(inputs: Inputs, plan: Plan, *, heads_first: bool = False) -> Outputs:
     out: Any = jax.ShapeDtypeStruct(
         (plan.parts * batch, *q.terms[0].shape[1:3], plan.head_dim_v), plan.result_dtype
     )
-    rows = jax.ShapeDtypeStruct((plan.parts * batch, q_heads, order.rows * plan.block_q), jnp.float32)
-    operands = _Operands(q, k, v, inputs.scoring, Tables.of(inputs.pattern, plan))
-    results = [out, rows, rows] if plan.is_exact else [out, rows]
-    out, *statistics = run_kernel(_kernel, plan, order, operands, results=results, scratch=Scratch.of(plan))
+    rows: Any = jax.ShapeDtypeStruct((plan.parts * batch, q_heads, order.rows * plan.block_q), jnp.float32)
+    operands = _Operands(
+        q, k, v, inputs.scoring.sinks, Scorer.of(inputs, plan), Tables.of(inputs.pattern, plan)
+    )
+    results = Outputs(
+        out, rows, rows if plan.has_remainder else None, rows if plan.features.returns_max_logit else None
+    )
+    leaves, structure = jax.tree.flatten(results)
+    out, *statistics = run_kernel(_kernel, plan, order, operands, results=leaves, scratch=Scratch.of(plan))
     out = out[..., : inputs.v.shape[-1]]
-    return Outputs(out if heads_first else out.swapaxes(1, 2), *(array[..., :q_len] for array in statistics))
+    return jax.tree.unflatten(
+        structure, [out if heads_first else out.swapaxes(1, 2), *(x[..., :q_len] for x in statistics)]
+    )
 
 
 def _kernel(launch: Launch, operands: _Operands, results: Sequence[Ref], scratch: Scratch) -> None:
@@ -91,17 +100,15 @@ def _load(
     def corner(operand: Operand, step: jax.Array) -> Corner:
         return key_corner(plan, item, operand, operands.tables.column(steps, step), operands.q.shape[2])
 
-    def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
-        @pl.when(step + 1 < steps.stop)
-        def _() -> None:
-            scratch.keys.load(scratch.keys.after(slot), corner(operands.k, step + 1))
+    def load_keys(slot: jax.Array, step: jax.Array) -> None:
+        scratch.keys.load(slot, corner(operands.k, step))
+        load_terms(operands.scorer, scratch, item, slot, operands.tables.column(steps, step))
 
+    def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
+        pl.when(step + 1 < steps.stop)(lambda: load_keys(scratch.keys.after(slot), step + 1))
         return scratch.values.load(slot, corner(operands.v, step))
 
-    @pl.when(steps.start < steps.stop)
-    def _() -> None:
-        scratch.keys.load(slot, corner(operands.k, steps.start))
-
+    pl.when(steps.start < steps.stop)(lambda: load_keys(slot, steps.start))
     return lax.fori_loop(steps.start, steps.stop, load_step, slot)
 
 
@@ -111,6 +118,7 @@ class _Row(NamedTuple):
     q: Matrix
     queries: Queries
     steps: Steps
+    terms: Rows
 
 
 class _Progress(NamedTuple):
@@ -134,12 +142,13 @@ class _Worker:
     def run(self, item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
         ring, keys, values = self.scratch.queue.ring, self.scratch.keys, self.scratch.values
         queries, steps = Queries.of(self.plan, item, self.share.block), _steps(self.operands.tables, item)
-        row = _Row(ring.buffers[0][resident, self.share.block], queries, steps)
-        empty = (ExactSoftmax if self.plan.is_exact else RunningSoftmax).empty
+        terms = self.operands.scorer.rows(self.scratch.terms, queries.place, self.share.block)
+        row = _Row(ring.buffers[0][resident, self.share.block], queries, steps, terms)
+        empty = functools.partial(empty_softmax, self.plan)
 
         def visit_keys() -> tuple[jax.Array, RunningSoftmax, jax.Array]:
-            products = wgmma.multiply(row.q, keys.wait(slot)[0].T).wait()
-            softmax, weights, _ = self._softmax(row, products, steps.start, empty(), slot)
+            products, tile = wgmma.multiply(row.q, keys.wait(slot)[0].T), self._tile(row, steps.start, slot)
+            softmax, weights, _ = self._softmax(row, tile, products.wait(), steps.start, empty())
             first = _Progress(wgmma.zeros(self.share.width), softmax, self._split(weights), slot)
             last = lax.fori_loop(steps.start + 1, steps.stop, functools.partial(self._step, row), first)
             ring.release(resident)
@@ -163,24 +172,30 @@ class _Worker:
         products = wgmma.multiply(row.q, self.scratch.keys.at(slot)[0].T)
         total = wgmma.multiply(last.weights, early or self._values(row, step - 1, last.slot), last.out)
         self.turns.give()
-        softmax, weights, shrink = self._softmax(row, products.wait(in_flight=1), step, last.softmax, slot)
+        tile = self._tile(row, step, slot)
+        softmax, weights, shrink = self._softmax(row, tile, products.wait(in_flight=1), step, last.softmax)
         out = total.wait()
         self.scratch.values.release(last.slot)
         needed = True if self.plan.interpret else ptx.any_below_one(shrink)
         out = lax.cond(needed, lambda: out * across_columns(shrink, self.share.width), lambda: out)
         return _Progress(out, softmax, self._split(weights), slot)
 
-    def _softmax(
-        self, row: _Row, products: jax.Array, step: jax.Array, softmax: RunningSoftmax, slot: jax.Array
-    ) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
-        scoring, keys = self.operands.scoring, self.scratch.keys
-        keys.release(slot)
-        scores = self.operands.tables.apply(scoring.scores(products), row.steps, step, row.queries.offset)
-        updated = lax.optimization_barrier(softmax.update(scores, scoring))
+    def _tile(self, row: _Row, step: jax.Array, slot: jax.Array) -> Tile:
+        return row.terms.tile(slot, lambda: self.operands.tables.column(row.steps, step))
 
-        @pl.when(
-            step + 1 < row.steps.stop
-        )  # Here, since the branch keeps ptxas from moving the softmax later.
+    def _softmax(
+        self, row: _Row, tile: Tile, products: jax.Array, step: jax.Array, softmax: RunningSoftmax
+    ) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+        scorer, keys, slot = self.operands.scorer, self.scratch.keys, tile.slot
+        keys.release(slot)
+        logits = tile.logits(scorer.scoring.scores(products))
+        logits = self.operands.tables.apply(logits, row.steps, step, row.queries.offset)
+        softmax, weights, shrink = softmax.update(logits, scorer.for_softmax)
+        updated = lax.optimization_barrier((softmax, tile.kept(weights), shrink))
+        tile.release()
+
+        # Here, since the branch keeps ptxas from moving the softmax later.
+        @pl.when(step + 1 < row.steps.stop)
         def _() -> None:
             keys.wait(keys.after(slot))
 
@@ -195,12 +210,16 @@ class _Worker:
         return wgmma.split(weights, self.plan.dtype, self.plan.terms)
 
     def _write(self, item: Item, queries: Queries, out: jax.Array, softmax: RunningSoftmax) -> None:
-        q, scoring = self.operands.q, self.operands.scoring
-        sinks = scoring.sinks
+        q, sinks, scorer = self.operands.q, self.operands.sinks, self.operands.scorer
         sink: Any = None if sinks is None else sinks[item.batch if sinks.shape[0] > 1 else 0, queries.head]
-        normaliser, *statistics = softmax.finish(scoring, sink)
+        normaliser, logsumexp, remainder = softmax.finish(scorer.for_softmax, sink)
+        statistics = [logsumexp, remainder] if self.plan.has_remainder else [logsumexp]
+        if softmax.top is not None:
+            statistics.append(softmax.top * scorer.for_softmax.unit)
+        if scorer.dropout is not None:
+            normaliser *= scorer.dropout.gain
         queries = queries._replace(batch=item.part * q.shape[0] + item.batch)
-        for ref, values in zip(self.results[1:], statistics, strict=False):
+        for ref, values in zip(self.results[1:], statistics, strict=True):
             ref[queries.batch, queries.head, pl.ds(queries.first, ROWS)] = values
         corner = queries.corner(Operand((self.results[0],), q.heads_first), self.share.first_panel)
         out *= across_columns(normaliser, self.share.width)

@@ -21,9 +21,11 @@ from splash_attn.backends.hopper.mask import Steps, Tables
 from splash_attn.backends.hopper.operands import Corner, Operand, bytes_per_head
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ring, Turns
 from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts, weight_gain
+from splash_attn.backends.hopper.programmable.scorer import Tile, dropped, ring_of
+from splash_attn.backends.hopper.programmable.terms import Place
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
+from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows
 from splash_attn.backends.hopper.work import Item, Launch, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
 
@@ -40,13 +42,14 @@ class Scratch(NamedTuple):
     staging: Matrix
     ds: Ring | None
     """The scores' cotangents, on their way to the warpgroup that makes dq."""
+    terms: Ring | None
 
     @classmethod
     def of(cls, plan: Plan) -> Scratch:
         buffers = plan.buffers()
         queries = Ring.of([*buffers["streamed"], buffers["statistics"]], readers=plan.warpgroups)
         ds = Ring.of(buffers["ds"], writers=plan.row_blocks, readers=1) if "ds" in buffers else None
-        return cls(make_queue(plan), queries, buffers["staging"], ds)
+        return cls(make_queue(plan), queries, buffers["staging"], ds, ring_of(plan))
 
 
 def order_of(plan: Plan, queries: Sequence[int], kv_len: int) -> Order:
@@ -93,17 +96,23 @@ def sum_over_queries(
     plan = launch.plan
 
     def load_step(steps: Steps, step: jax.Array, slot: jax.Array) -> jax.Array:
-        first = operands.tables.column(steps, step) * plan.block_q
+        column = operands.tables.column(steps, step)
+        first = column * plan.block_q
         corners = (operand.at(steps.batch, steps.head, first) for operand in (operands.q, operands.d_out))
         statistics = operands.statistics.at[steps.batch, steps.head, :, pl.ds(first, plan.block_q)]
-        return scratch.queries.load(slot, *corners, statistics)
+        following = scratch.queries.load(slot, *corners, statistics)
+        if scratch.terms is not None:
+            places = [_place(plan, steps, offset) for offset in range(0, plan.block_kv, ROWS)]
+            operands.scorer.load(scratch.terms, slot, places, column)
+        return following
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
         begin(*(_key_corner(operands, item, operand) for operand in (operands.k, operands.v)))
         return for_each_step(operands.tables, item, load_step, slot)
 
     def compute(warpgroup: jax.Array) -> None:
-        scratch.queries.open()
+        for ring in filter(None, (scratch.queries, scratch.terms)):
+            ring.open()
         turns = Turns.start(plan, warpgroup)
 
         def work(offset: Any, **wanted: Operand) -> None:
@@ -124,6 +133,10 @@ def _key_corner(
 ) -> Corner:
     kv_head, _ = divide(item.head, operands.q.shape[2] // operands.k.shape[2])
     return operand.at(item.batch, kv_head, item.row * operands.tables.plan.block_kv + offset, left)
+
+
+def _place(plan: Plan, steps: Steps, offset: Any) -> Place:
+    return Place(steps.batch, steps.head, steps.row * plan.block_kv + offset)
 
 
 class _Slots(NamedTuple):
@@ -166,7 +179,7 @@ class _Worker:
         )
         self.turns.give()
         ring.release(resident)
-        factors = {"dk": self.operands.scoring.scale / weight_gain(plan), "dv": 1 / weight_gain(plan)}
+        factors = {"dk": self.operands.scorer.scoring.scale / plan.weight_gain, "dv": 1 / plan.weight_gain}
         results = [
             (
                 totals[name] * factors[name],
@@ -181,8 +194,10 @@ class _Worker:
         self, k: Matrix, v: Matrix, group: Any, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]
     ) -> tuple[Totals, _Slots]:
         (totals, slots), plan, queries, ring = state, self.plan, self.scratch.queries, self.scratch.ds
+        tables, scorer = self.operands.tables, self.operands.scorer
+        terms = scorer.rows(self.scratch.terms, _place(plan, steps, self.offset), self.offset >> 6)
         tiles = _Tiles(k, v, *queries.wait(slots.queries))
-        self.operands.tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
+        tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
         issued: dict[str, wgmma.Product] = {}
 
         def add_to(name: str, left: wgmma.Terms, right: Matrix) -> wgmma.Product:
@@ -191,18 +206,27 @@ class _Worker:
             widest = _WIDEST_FUSED if plan.has_dq_warpgroup else wgmma.WIDEST
             return wgmma.multiply(left, columns, totals[name], widest=widest)
 
-        weights, sloped = self._weights(tiles, steps, step)
+        products = wgmma.multiply(tiles.k, tiles.q.T, mirrored=True)
+        self.turns.give()
+        tile = terms.tile(slots.queries, lambda: tables.column(steps, step))
+        shift = shifts(plan, tiles.statistic)
+        scores = scorer.scoring.scores(products.wait())
+        weights, sloped = tile.weights(scores, lambda x: tables.apply(x, steps, step, self.offset), shift)
+        sloped = self._narrowed(sloped)
         # With two sets of weights, there is no room for their cotangents until one is spent.
-        dv_first = not self.operands.scoring.is_linear or plan.terms > 1 or "dk" not in totals
+        dv_first = scorer.slopes_weights or plan.terms > 1 or "dk" not in totals
         if "dv" in totals and dv_first:
-            totals = totals | {"dv": add_to("dv", self._split(weights), tiles.d_out).wait()}
+            totals = totals | {
+                "dv": add_to("dv", self._split(dropped(weights, tile.dropout_factors())), tiles.d_out).wait()
+            }
         if "dk" in totals:
             if ring is not None:
                 # Early, since ptxas moves nothing across a wait, and would run out of registers here.
                 ring.reserve(slots.ds)
-            centred = self._centred(tiles)
+            centred, factors = self._centred(tiles, tile)
             sloped = sloped.astype(jnp.float32)
-            ds, rounded = self._split(centred * sloped), self._split(sloped)
+            ds = self._split(tile.cotangents(scores, sloped, centred, group))
+            rounded = self._split(dropped(sloped, factors))
             self.turns.take()
             if "dv" in totals and not dv_first:
                 issued["dv"] = add_to("dv", rounded, tiles.d_out)
@@ -211,27 +235,25 @@ class _Worker:
                 slots = slots._replace(ds=self._share(ring, ds, slots.ds))
         else:
             self.turns.take()
+        tile.release()
         totals = totals | {name: product.wait() for name, product in issued.items()}
         queries.release(slots.queries)
         return totals, slots._replace(queries=queries.after(slots.queries))
 
-    def _weights(self, tiles: _Tiles, steps: Steps, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The weights, and the same times the cap's slope. Only 16-bit values leave room for the next
-        product, and float16 loses the least."""
-        scoring = self.operands.scoring
-        products = wgmma.multiply(tiles.k, tiles.q.T, mirrored=True)
-        self.turns.give()
-        shift = shifts(self.plan, tiles.statistic)
-        scores = self.operands.tables.apply(scoring.scores(products.wait()), steps, step, self.offset)
-        weights = weights_of(scoring, scores, *shift)
-        sloped = times_slope(scoring, weights, scores)
-        return weights, sloped if self.plan.terms > 1 else lax.optimization_barrier(
-            sloped.astype(jnp.float16)
-        )
+    def _narrowed(self, sloped: jax.Array) -> jax.Array:
+        """Only 16-bit values leave room for the next product. float16 loses the least, but a function's slope
+        could overflow it."""
+        if self.plan.terms > 1:
+            return sloped
+        is_unbounded = self.operands.scorer.slopes_weights and self.plan.features.has_slope
+        return lax.optimization_barrier(sloped.astype(self.plan.dtype if is_unbounded else jnp.float16))
 
-    def _centred(self, tiles: _Tiles) -> jax.Array:
-        """The weights' cotangents, less their weighted mean."""
-        return wgmma.multiply(tiles.v, tiles.d_out.T, tiles.statistic(MINUS_DELTA)).wait()
+    def _centred(self, tiles: _Tiles, tile: Tile) -> tuple[jax.Array, jax.Array | None]:
+        """The weights' cotangents, less their weighted mean, and dropout's factors."""
+        if self.operands.scorer.dropout is None:
+            return wgmma.multiply(tiles.v, tiles.d_out.T, tiles.statistic(MINUS_DELTA)).wait(), None
+        d_weights, factors = wgmma.multiply(tiles.v, tiles.d_out.T).wait(), tile.dropout_factors()
+        return dropped(d_weights, factors) + tiles.statistic(MINUS_DELTA), factors
 
     def _split(self, value: jax.Array) -> wgmma.Terms:
         return wgmma.split(value, self.plan.dtype, self.plan.terms)

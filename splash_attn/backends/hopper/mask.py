@@ -16,8 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper.operands import pad_axis
 from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.programmable.masks import BlockWords, MaskFunction
+from splash_attn.backends.hopper.programmable.terms import Grid, Place
 from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import PER_COLUMN, PER_ROW, STRIP, across_columns, across_rows
+from splash_attn.core.backend import Kernel
 from splash_attn.masks import schedule as schedules
 from splash_attn.masks.pattern import Band, Lengths, Pattern, SegmentIds, array_module
 
@@ -51,12 +54,16 @@ class Tables:
     plan: Plan = dataclasses.field(metadata={"static": True})
     band: Band = dataclasses.field(metadata={"static": True})
     ragged_kv_len: int | None = dataclasses.field(metadata={"static": True})
+    ragged_q_len: int | None = dataclasses.field(metadata={"static": True})
+    """Only for a backward pass with a score function, which may be NaN past the last query."""
     all_full: bool = dataclasses.field(metadata={"static": True})
     bounds: Any
     columns: Any
     intervals: Any
     segments: Any
     stored: Any
+    blocks: BlockWords | None
+    function: MaskFunction | None
     lengths: Lengths
     """Not part of `intervals`, nor of `bounds` unless there are `columns`: a kernel applies them itself."""
 
@@ -87,8 +94,12 @@ class Tables:
                 stored = jax.tree.map(lambda array: array.swapaxes(-1, -2), stored)
         band = pattern.band.within(pattern.q_len, pattern.kv_len)
         ragged_kv_len = pattern.kv_len if pattern.kv_len % plan.block_kv else None
-        arrays = bounds, schedule.columns, intervals, segments, stored, lengths
-        return cls(plan, band, ragged_kv_len, all_full, *arrays)
+        sums_function = plan.features.program is not None and plan.kernel != Kernel.FORWARD
+        ragged_q_len = pattern.q_len if sums_function and pattern.q_len % plan.block_q else None
+        grid = Grid(plan, pattern.q_len, pattern.kv_len)
+        programmed = BlockWords.of(pattern, grid), MaskFunction.of(pattern, grid)
+        arrays = bounds, schedule.columns, intervals, segments, stored, *programmed, lengths
+        return cls(plan, band, ragged_kv_len, ragged_q_len, all_full and ragged_q_len is None, *arrays)
 
     @property
     def step_counts(self) -> Any:
@@ -142,7 +153,11 @@ class Tables:
                 jnp.where(functools.reduce(operator.and_, allowed), scores, -jnp.inf) if allowed else scores
             )
 
-        return lax.cond((step < steps.full_start) | (step >= steps.full_stop), masked, lambda: scores)
+        is_partial = (step < steps.full_start) | (step >= steps.full_stop)
+        if self.ragged_q_len is not None:
+            q_tile = self.column(steps, step) if self.plan.holds_keys else steps.row
+            is_partial |= q_tile == self.ragged_q_len // self.plan.block_q
+        return lax.cond(is_partial, masked, lambda: scores)
 
     def _allowed(self, steps: Steps, column: jax.Array, offset: Any, width: int) -> list[jax.Array]:
         plan = self.plan
@@ -165,11 +180,8 @@ class Tables:
             start, stop = (queries.values(of_head(bound)) for bound in self.intervals)
             positions = keys.positions()
             allowed += [positions >= start, positions < stop]
-        q_length, kv_length = steps.lengths
-        if self.ragged_kv_len is not None and self.intervals is None:
-            kv_length = (
-                self.ragged_kv_len if kv_length is None else jnp.minimum(kv_length, self.ragged_kv_len)
-            )
+        q_length = _shorter(steps.lengths.q, self.ragged_q_len)
+        kv_length = _shorter(steps.lengths.kv, self.ragged_kv_len if self.intervals is None else None)
         allowed += [
             axis.below(end) for axis, end in ((queries, q_length), (keys, kv_length)) if end is not None
         ]
@@ -180,7 +192,8 @@ class Tables:
             allowed.append(
                 plgpu.load(tile, layout=plgpu.Layout.WGMMA, optimized=False).astype(jnp.int32) != 0
             )
-        return allowed
+        place = Place(steps.batch, steps.head, rows.first)
+        return allowed + [part.allowed(place, columns.first) for part in (self.blocks, self.function) if part]
 
 
 class _Axis(NamedTuple):
@@ -210,6 +223,10 @@ class _Axis(NamedTuple):
         return across_rows(
             plgpu.load(table.at[pl.ds(self.first, self.width)], layout=PER_COLUMN, optimized=False)
         )
+
+
+def _shorter(length: Any, other: int | None) -> Any:
+    return length if other is None else other if length is None else jnp.minimum(length, other)
 
 
 def _join(strips: list[jax.Array]) -> jax.Array:

@@ -27,7 +27,7 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
         run = _fused if settings.block_sizes.use_fused_bwd_kernel else _split
         found = run(inputs, outputs, cotangents, settings)
     dq, dk, dv = map(_like, found, inputs[:3])
-    return Gradients(dq, dk, dv)
+    return Gradients(dq, dk, dv, tuple(found[3:]))
 
 
 def _fused(
@@ -48,8 +48,9 @@ def _split(
     dq_plan, dkv_plan = (_plan(kernel, inputs, settings) for kernel in (Kernel.DQ, Kernel.DKV))
     statistics = row_statistics(outputs, cotangents, dq_plan, math.lcm(dq_plan.block_q, dkv_plan.block_q))
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, dq_plan)
-    dq, statistics = backward_dq.dq(operands, outputs.out, dq_plan)
-    return dq, *backward_dkv.dkv(BackwardOperands.of(inputs, cotangents.out, statistics, dkv_plan), dkv_plan)
+    dq, statistics, *terms = backward_dq.dq(operands, outputs.out, dq_plan)
+    dk, dv = backward_dkv.dkv(BackwardOperands.of(inputs, cotangents.out, statistics, dkv_plan), dkv_plan)
+    return dq, dk, dv, *terms
 
 
 def _like(gradient: jax.Array, primal: jax.Array) -> jax.Array:

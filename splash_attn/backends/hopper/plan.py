@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from splash_attn.backends.hopper.programmable.features import Features
 from splash_attn.backends.hopper.smem import Matrix, panel_width
 from splash_attn.backends.hopper.wgmma import ROWS, WIDEST
 from splash_attn.core.backend import Kernel, Problem
@@ -53,6 +54,7 @@ class Plan:
     terms: int
     """How many of those stand for one of the call's values: up to three for a float32."""
     result_dtype: str
+    features: Features
     partial_results: bool = False
     """Whether the results are float32 parts, to be added or merged."""
     parts: int = 1
@@ -70,11 +72,10 @@ class Plan:
         """The plan for these sizes, with as much buffering as shared memory has room for."""
         block_q, block_kv, heads, stages = (getattr(sizes, name) if name else 0 for name in FIELDS[kernel])
         heads = heads or _default_heads(kernel, block_q, problem)
-        dims = padded_dim(problem.head_dim), padded_dim(problem.head_dim_v)
+        shape = block_q, block_kv, heads, padded_dim(problem.head_dim), padded_dim(problem.head_dim_v)
         dtype = "bfloat16" if problem.dtype == "float32" else problem.dtype
-        plan = cls(
-            kernel, block_q, block_kv, heads, *dims, dtype, terms_of(problem), problem.dtype, **options
-        )
+        features = Features.of(kernel, problem)
+        plan = cls(kernel, *shape, dtype, terms_of(problem), problem.dtype, features, **options)
         if kernel == Kernel.FUSED and heads < problem.group:
             plan = plan.in_parts(1)
         plan = dataclasses.replace(plan, stages=stages) if stages else plan._grown(stages=2)
@@ -92,8 +93,26 @@ class Plan:
 
     @property
     def is_exact(self) -> bool:
-        """Whether logits are rounded as plain attention rounds them, and the logsumexp has a remainder."""
+        """Whether logits are rounded as plain attention rounds them, and no function is approximated."""
         return self.terms > 1
+
+    @property
+    def has_remainder(self) -> bool:
+        """Whether the logsumexp comes with what rounding it lost."""
+        return self.is_exact or self.features.program is not None
+
+    @property
+    def weight_gain(self) -> float:
+        """What the backward kernels' weights are multiplied by, and so their sums divided by.
+
+        A weight waits for its cotangent as a float16, and this keeps a small one out of the subnormals.
+        """
+        return 2.0**15 if self.dtype == "bfloat16" and self.terms == 1 else 1.0
+
+    @property
+    def width(self) -> int:
+        """Of a warpgroup's tile of scores: the length of a streamed tile."""
+        return self.block_q if self.holds_keys else self.block_kv
 
     @property
     def holds_keys(self) -> bool:
@@ -145,7 +164,7 @@ class Plan:
         """Those of a thread's registers that hold tiles. A float32 tile takes one for every two columns."""
         widths = [self.group_width(dim) for dim in self.result_dims]
         sums = (max(widths) if self.shares_keys else sum(widths)) // 2
-        streamed = self.block_q if self.holds_keys else self.block_kv
+        streamed, sums = self.width, sums + self.features.registers(self.width)
         if self.terms > 1:  # Each tile's product is added to its sum by hand.
             return sums + max(widths) // 2 + streamed * (2 + self.terms) // 4
         return sums + (streamed if self.kernel == Kernel.DQ else streamed * 3 // 4)
@@ -153,7 +172,7 @@ class Plan:
     @property
     def statistics(self) -> int:
         """How many numbers the backward kernels read for each query."""
-        return 4 if self.is_exact else 2  # An even count keeps each slot on a multiple of 128 bytes.
+        return 4 if self.has_remainder else 2  # An even count keeps each slot on a multiple of 128 bytes.
 
     def buffers(self) -> dict[str, Any]:
         """The shared memory of each of the kernel's rings and staging areas."""
@@ -168,6 +187,7 @@ class Plan:
         buffers: dict[str, Any] = {
             "tickets": plgpu.SMEM((self.resident_slots,), jnp.int32),
             "staging": staging(self.result_dtype, self.warpgroups, self.staging_slots),
+            "terms": self.features.buffers(self.stages, self.row_blocks, self.width, self.interpret),
         }
         if not self.holds_keys:
             resident = dims if self.kernel == Kernel.DQ else dims[:1]

@@ -9,6 +9,8 @@ import jax
 from splash_attn.backends.hopper.operands import Corner, Operand, bytes_per_head
 from splash_attn.backends.hopper.pipeline import Ring
 from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
+from splash_attn.backends.hopper.programmable.scorer import Scorer, ring_of
+from splash_attn.backends.hopper.programmable.terms import Place
 from splash_attn.backends.hopper.smem import Matrix
 from splash_attn.backends.hopper.work import Item, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
@@ -21,16 +23,17 @@ class Scratch(NamedTuple):
     staging: Matrix
     outs: Ring | None
     """With `Plan.sums_delta`."""
+    terms: Ring | None
 
     @classmethod
     def of(cls, plan: Plan) -> Scratch:
         buffers = plan.buffers()
         keys, values = (Ring.of([tiles], readers=plan.warpgroups) for tiles in buffers["streamed"])
         outs = Ring.of(buffers["out"], readers=plan.warpgroups) if plan.sums_delta else None
-        return cls(make_queue(plan), keys, values, buffers["staging"], outs)
+        return cls(make_queue(plan), keys, values, buffers["staging"], outs, ring_of(plan))
 
     def open(self) -> None:
-        for ring in filter(None, (self.keys, self.values, self.outs)):
+        for ring in filter(None, (self.keys, self.values, self.outs, self.terms)):
             ring.open()
 
 
@@ -66,12 +69,22 @@ class Queries(NamedTuple):
         head, block = split(block, plan.block_q // ROWS)
         return cls(item.batch, item.head + head, item.row * plan.block_q + block * ROWS, block * ROWS)
 
+    @property
+    def place(self) -> Place:
+        return Place(self.batch, self.head, self.first)
+
     def corner(self, operand: Operand, first_panel: Any = 0) -> Corner:
         return operand.at(self.batch, self.head, self.first, first_panel * PANEL)
 
 
 def resident_corners(plan: Plan, item: Item, operand: Operand) -> list[Corner]:
     return [Queries.of(plan, item, block).corner(operand) for block in range(plan.row_blocks)]
+
+
+def load_terms(scorer: Scorer, scratch: Scratch, item: Item, slot: jax.Array, column: jax.Array) -> None:
+    if scratch.terms is not None:
+        places = [Queries.of(scorer.plan, item, block).place for block in range(scorer.plan.row_blocks)]
+        scorer.load(scratch.terms, slot, places, column)
 
 
 def key_corner(plan: Plan, item: Item, operand: Operand, column: jax.Array, q_heads: int) -> Corner:

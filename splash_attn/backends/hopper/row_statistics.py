@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,22 +13,14 @@ import jax.numpy as jnp
 from splash_attn.backends.hopper.mask import Tables
 from splash_attn.backends.hopper.operands import Operand, pad_axis
 from splash_attn.backends.hopper.plan import Plan
+from splash_attn.backends.hopper.programmable.scorer import Scorer
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import HUGE, LOG2_E
 from splash_attn.core.backend import Cotangents, Inputs, Outputs
-from splash_attn.scoring.scoring import Scoring
 
 SHIFT, MINUS_DELTA, REMAINDER = range(3)
 _ROUNDING = 2.0**-21
 """Bounds the relative error that a logsumexp gathers between the two passes."""
-
-
-def weight_gain(plan: Plan) -> float:
-    """What the backward kernels' weights are multiplied by, and so their sums divided by.
-
-    A weight waits for its cotangent as a float16, and this keeps a small one out of the subnormals.
-    """
-    return 2.0**15 if plan.dtype == "bfloat16" and plan.terms == 1 else 1.0
 
 
 def row_statistics(outputs: Outputs, cotangents: Cotangents, plan: Plan, multiple: int) -> jax.Array:
@@ -44,12 +37,12 @@ def row_statistics(outputs: Outputs, cotangents: Cotangents, plan: Plan, multipl
         # Fused with the transposition, this sum runs at a sixth of the memory's speed.
         minus_delta -= jax.lax.optimization_barrier((out * d_out).sum(-1)).swapaxes(1, 2)
     remainder = (zeros if outputs.remainder is None else outputs.remainder) * LOG2_E
-    if plan.is_exact:
-        statistics = [logsumexp, minus_delta, remainder - math.log2(weight_gain(plan)), zeros]
+    if plan.has_remainder:
+        statistics = [logsumexp, minus_delta, remainder - math.log2(plan.weight_gain), zeros]
     else:
         shift = logsumexp * LOG2_E + remainder
         # Where rounding could double a weight, the shift errs upwards, so that no weight overflows.
-        shift += jnp.maximum(abs(shift) * _ROUNDING - 0.5, 0) - math.log2(weight_gain(plan))
+        shift += jnp.maximum(abs(shift) * _ROUNDING - 0.5, 0) - math.log2(plan.weight_gain)
         statistics = [shift, minus_delta]
     empty, fills = jnp.isneginf(logsumexp), (HUGE, 0.0, 0.0, 0.0)
     padded = [
@@ -61,7 +54,7 @@ def row_statistics(outputs: Outputs, cotangents: Cotangents, plan: Plan, multipl
 
 def shifts(plan: Plan, read: Callable[[int], jax.Array]) -> list[jax.Array]:
     """What `weights_of` takes after the scores."""
-    return [read(SHIFT), read(REMAINDER)] if plan.is_exact else [read(SHIFT)]
+    return [read(SHIFT), read(REMAINDER)] if plan.has_remainder else [read(SHIFT)]
 
 
 class BackwardOperands(NamedTuple):
@@ -70,11 +63,14 @@ class BackwardOperands(NamedTuple):
     v: Operand
     d_out: Operand
     statistics: Ref
-    scoring: Scoring
+    scorer: Scorer
     tables: Tables
 
     @classmethod
     def of(cls, inputs: Inputs, d_out: jax.Array, statistics: jax.Array, plan: Plan) -> BackwardOperands:
         q, k, v, d_out_terms = (Operand.of(array, plan) for array in (inputs.q, inputs.k, inputs.v, d_out))
-        scoring = inputs.scoring.for_further_keys()
-        return cls(q, k, v, d_out_terms, statistics, scoring, Tables.of(inputs.pattern, plan))
+        return cls(q, k, v, d_out_terms, statistics, Scorer.of(inputs, plan), Tables.of(inputs.pattern, plan))
+
+    def adding_to(self, sums: Sequence[Ref]) -> BackwardOperands:
+        """With the kernel's results for the terms' gradients."""
+        return self._replace(scorer=dataclasses.replace(self.scorer, sums=sums))

@@ -53,9 +53,10 @@ def unsupported(problem: Problem) -> str | None:
         return (
             f"a head dim of {dim} in float32 at precision {problem.precision} overflows their shared memory"
         )
-    functions = problem.score_function, problem.mask_function, problem.mask_block_shape
-    if any(functions) or problem.has_dropout or problem.returns_max_logit:
-        return "they take no bias, function, block mask, dropout or max logits"
+    if problem.dtype == "float32" and (problem.score_function or problem.has_dropout):
+        return "they take no bias, score function or dropout in float32"
+    if problem.score_function and not all(_default(kernel, None, problem) for kernel in kernels):
+        return f"at a head dim of {dim}, the bias or score_mod's arrays overflow their shared memory"
     return None
 
 
@@ -80,6 +81,8 @@ def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) 
         return f"{blocks} need room for {stages_field}=2 or more"
     if (registers := plan.tile_registers + _SCALAR_REGISTERS) > plan.register_limit:
         return f"{blocks} need {registers} registers a thread, of {plan.register_limit}"
+    if plan.width > (widest := plan.features.widest_tile):
+        return f"{blocks} stream {plan.width} tokens a step, and a table by distance allows {widest}"
     if plan.shared_bytes > SHARED_BYTES:
         needed, there = plan.shared_bytes // 1024, SHARED_BYTES // 1024
         return f"{blocks}, in {plan.stages} stages, need {needed} KiB of shared memory, of {there}"

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper.wgmma import ROWS
+from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.scoring.scoring import Scoring
 
 LOG2_E = math.log2(math.e)
@@ -65,12 +66,8 @@ class RunningSoftmax(NamedTuple):
 
     peak: jax.Array
     sums: jax.Array
-
-    @classmethod
-    def empty(cls) -> Any:
-        return cls(
-            _per_row(-HUGE), plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.float32), plgpu.Layout.WGMMA)
-        )
+    top: jax.Array | None
+    """The largest score, if the call returns it. The peak may lag behind it."""
 
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
@@ -80,15 +77,18 @@ class RunningSoftmax(NamedTuple):
         peak = top * _if_coarse(top * factor, _power_of_two(factor), factor)
         peak = jnp.where(peak > self.peak + _HEADROOM, peak, self.peak)
         factors = across_columns(_if_coarse(peak, _power_of_two(factor), factor), width)
-        return self._with(
-            peak, jnp.exp2(scores * factors - across_columns(peak, width)), jnp.exp2(self.peak - peak)
-        )
+        weights = jnp.exp2(scores * factors - across_columns(peak, width))
+        return self._with(top, peak, weights, jnp.exp2(self.peak - peak))
 
     def _with(
-        self, peak: jax.Array, weights: jax.Array, shrink: jax.Array
+        self, top: jax.Array, peak: jax.Array, weights: jax.Array, shrink: jax.Array
     ) -> tuple[Any, jax.Array, jax.Array]:
         sums = self.sums * across_columns(shrink, STRIP) + _fold(lax.add, weights)
-        return type(self)(peak, sums), weights, shrink
+        return (
+            type(self)(peak, sums, None if self.top is None else jnp.maximum(self.top, top)),
+            weights,
+            shrink,
+        )
 
     def natural_peak(self, scoring: Scoring) -> jax.Array:
         return self.peak * _if_coarse(
@@ -114,12 +114,31 @@ class ExactSoftmax(RunningSoftmax):
     """The peak is a natural logit, rounded as in plain attention, for three more instructions a pair."""
 
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
-        peak = jnp.maximum(self.peak, _fold(lax.max, scores).max(axis=1) * scoring.unit)
+        top = _fold(lax.max, scores).max(axis=1)
+        peak = jnp.maximum(self.peak, top * scoring.unit)
         weights = jnp.exp2(_below(scoring, scores, across_columns(peak, scores.shape[1])) * LOG2_E)
-        return self._with(peak, weights, jnp.exp2((self.peak - peak) * LOG2_E))
+        return self._with(top, peak, weights, jnp.exp2((self.peak - peak) * LOG2_E))
 
     def natural_peak(self, scoring: Scoring) -> jax.Array:
         return self.peak
+
+
+class LogitSoftmax(ExactSoftmax):
+    """For a score function's logits. Those can be too large to multiply before the peak is subtracted."""
+
+    def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+        top = _fold(lax.max, scores).max(axis=1)
+        peak = jnp.where(top > self.peak + _HEADROOM / LOG2_E, top, self.peak)
+        weights = jnp.exp2((scores - across_columns(peak, scores.shape[1])) * LOG2_E)
+        return self._with(top, peak, weights, jnp.exp2((self.peak - peak) * LOG2_E))
+
+
+def empty_softmax(plan: Plan) -> RunningSoftmax:
+    has_function = plan.features.program is not None
+    kind = ExactSoftmax if plan.is_exact else LogitSoftmax if has_function else RunningSoftmax
+    peak = _per_row(float(np.finfo(np.float32).min) if has_function else -HUGE)
+    sums = plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.float32), plgpu.Layout.WGMMA)
+    return kind(peak, sums, _per_row(-math.inf) if plan.features.returns_max_logit else None)
 
 
 def diagonal(square: jax.Array) -> jax.Array:

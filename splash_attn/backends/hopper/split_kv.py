@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.backends.hopper.forward import attend
-from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.plan import ROWS, SHARED_BYTES, Plan
+from splash_attn.backends.hopper.programmable.features import Features
+from splash_attn.backends.hopper.programmable.packing import Packing
 from splash_attn.core.backend import Inputs, Outputs, Problem
 from splash_attn.core.softmax import merge
 from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, array_module
@@ -22,11 +24,8 @@ _FEWEST_STEPS = 4  # In a part. Any fewer, and starting it costs more than it sa
 
 
 def attend_on_every_sm(inputs: Inputs, plan: Plan) -> Outputs:
-    packed, packs = inputs, _can_pack(Problem.of(inputs))
-    if packs:
-        packed = _pack_groups(inputs)
-        block_q = min(round_up(packed.pattern.q_len, ROWS), plan.row_blocks * ROWS)
-        plan = dataclasses.replace(plan, heads=1, block_q=block_q)
+    packed, plan = _packed_if_possible(inputs, plan)
+    packs = packed is not inputs
     parts, rows = count_parts(Problem.of(packed), plan), inputs.q.shape[:3]
     if parts == 1 and not (packs and inputs.scoring.sinks is not None):  # The kernel takes one sink a tile.
         return jax.tree.map(lambda x: x.reshape(*rows, *x.shape[3:]), attend(packed, plan, heads_first=packs))
@@ -43,15 +42,31 @@ def count_parts(problem: Problem, plan: Plan) -> int:
     )
 
 
+def _packed_if_possible(inputs: Inputs, plan: Plan) -> tuple[Inputs, Plan]:
+    problem = Problem.of(inputs)
+    packing = Packing(problem.group, problem.q_len)
+    if not (_can_pack(problem) and packing.suits(inputs)):
+        return inputs, plan
+    packed = _pack_groups(inputs, packing)
+    block_q = min(round_up(packed.pattern.q_len, ROWS), plan.row_blocks * ROWS)
+    features = Features.of(plan.kernel, Problem.of(packed))
+    # Packing can turn a vector into a bias, whose tiles take the room of some stages.
+    for stages in range(plan.stages, 1, -1):
+        changed = dataclasses.replace(plan, heads=1, block_q=block_q, features=features, stages=stages)
+        if changed.shared_bytes <= SHARED_BYTES:
+            return packed, changed
+    return inputs, plan
+
+
 def _can_pack(problem: Problem) -> bool:
     same_keys = problem.group > 1 and not problem.mask_varies_by_head and not problem.has_stored_tiles
     return same_keys and problem.q_len <= ROWS // 2
 
 
-def _pack_groups(inputs: Inputs) -> Inputs:
+def _pack_groups(inputs: Inputs, packing: Packing) -> Inputs:
     """Each group's heads become one head with that many times the queries."""
-    batch, q_heads, q_len, dim = inputs.q.shape
-    pattern, group = inputs.pattern, q_heads // inputs.k.shape[1]
+    batch, _, q_len, dim = inputs.q.shape
+    pattern, group = inputs.pattern, packing.group
     q_lengths, kv_lengths = pattern.lengths or Lengths()
     by_query = dataclasses.replace(pattern, lengths=None if q_lengths is None else Lengths(q=q_lengths))
     intervals = None
@@ -65,5 +80,8 @@ def _pack_groups(inputs: Inputs) -> Inputs:
         intervals=intervals,
         segments=pattern.segments and pattern.segments._replace(q=jnp.tile(pattern.segments.q, group)),
         lengths=None if kv_lengths is None else Lengths(kv=kv_lengths),
+        blocks=packing.blocks(pattern.blocks),
+        function=packing.function(pattern.function),
     )
-    return inputs._replace(q=inputs.q.reshape(batch, -1, group * q_len, dim), pattern=pattern)
+    q = inputs.q.reshape(batch, -1, group * q_len, dim)
+    return inputs._replace(q=q, pattern=pattern, scoring=packing.scoring(inputs.scoring))

@@ -52,6 +52,8 @@ class Order:
     parts: int
     section: int
     last_row_first: bool
+    batch_innermost: bool
+    """So that the items that read one tile of a bias, or add to its gradient, run together."""
 
     @classmethod
     def of(cls, plan: Plan, shape: tuple[int, int, int], streamed_bytes: int) -> Order:
@@ -61,7 +63,8 @@ class Order:
         lanes = batch * q_heads // plan.heads * parts
         most = min(max(_CACHED_BYTES * parts // streamed_bytes, 1), lanes)
         section = max(size for size in range(1, most + 1) if lanes % size == 0)
-        return cls(batch, q_heads // plan.heads, plan.heads, rows, parts, section, not plan.holds_keys)
+        directions = not plan.holds_keys, plan.features.shares_bias
+        return cls(batch, q_heads // plan.heads, plan.heads, rows, parts, section, *directions)
 
     @property
     def count(self) -> int:
@@ -71,13 +74,16 @@ class Order:
         rest, lane = divide(ticket, self.section)
         section, row = divide(rest, self.rows)
         rest, part = divide(section * self.section + lane, self.parts)
-        batch, head_block = divide(rest, self.head_blocks)
+        batch, head_block = (
+            divide(rest, self.batch)[::-1] if self.batch_innermost else divide(rest, self.head_blocks)
+        )
         return Item(batch, head_block * self.heads, self.rows - 1 - row if self.last_row_first else row, part)
 
     def costs(self, steps: Array) -> Array:
         """Each item's time, in steps. `steps` is `[batch or 1, heads or 1, rows]`, taken first to last."""
         xp, shape = array_module(steps), (self.batch, self.head_blocks, self.heads, self.rows)
         costs = xp.broadcast_to(steps, (self.batch, self.head_blocks * self.heads, self.rows)).reshape(shape)
+        costs = costs.swapaxes(0, 1) if self.batch_innermost else costs
         costs = xp.repeat(costs.sum(2).astype(np.float32) / self.parts, self.parts, axis=1)
         return costs.reshape(-1, self.section, self.rows).swapaxes(1, 2).ravel() + 1
 

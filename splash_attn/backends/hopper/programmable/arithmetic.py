@@ -1,0 +1,102 @@
+"""Runs a `Program` on a warpgroup's tile of scores."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from splash_attn.backends.hopper.programmable.threads import Threads, scalars, tile_of, tile_type
+from splash_attn.backends.hopper.wgmma import ROWS
+from splash_attn.pair_functions.program import OPERATIONS, Program
+
+_LINEAR: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "neg": operator.neg}
+_WITHOUT_CALLS = {"div": "div.full.f32", "sqrt": "sqrt.approx.f32", "rsqrt": "rsqrt.approx.f32"}
+"""Good to two units in the last place. The rounded forms call a subroutine, which would serialise WGMMA."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Ramp:
+    """Integers that change by a constant from row to row and from column to column, as positions do.
+
+    Sums of them cost one instruction a tile, and a thread computes each of its distinct values once.
+    """
+
+    threads: Threads
+    width: int
+    first: jax.Array
+    """Each thread's first value."""
+    per_row: int
+    per_column: int
+
+    def astype(self, dtype: Any) -> Any:
+        return self if dtype == np.int32 else self.tile(dtype)
+
+    def tile(self, dtype: Any = np.int32) -> jax.Array:
+        first = self.first.astype(dtype)
+        plus = functools.cache(lambda step: first + step if step else first)
+        return self.threads.join(
+            lambda down, across: plus(down * self.per_row + across * self.per_column), self.width
+        )
+
+
+def evaluator(
+    program: Program, score: Any, read_term: Callable[[int], Any], threads: Threads, width: int
+) -> Callable[[int], jax.Array]:
+    """As `Program.evaluator`, but every result is a whole tile. A term is a tile or a `Ramp`."""
+
+    def as_tile(value: Any) -> jax.Array:
+        if isinstance(value, Ramp):
+            return value.tile()
+        if isinstance(value, np.bool_):
+            return as_tile(np.int32(value)) != 0
+        if isinstance(value, np.number):
+            return plgpu.layout_cast(jnp.full((ROWS, width), value), plgpu.Layout.WGMMA)
+        return value
+
+    def apply(name: str, *values: Any) -> Any:
+        if name in _LINEAR and all(isinstance(value, Ramp | np.int32) for value in values):
+            parts = ((x.first, x.per_row, x.per_column) if isinstance(x, Ramp) else (x, 0, 0) for x in values)
+            return Ramp(threads, width, *map(_LINEAR[name], *parts))
+        if name == "div" and isinstance(values[1], np.float32) and 2**-100 < abs(values[1]) < 2**100:
+            return as_tile(values[0]) * (1 / values[1])
+        tiles = list(map(as_tile, values))
+        if name == "log1p":
+            return _log1p(tiles[0], functools.partial(apply, "div"))
+        if name in _WITHOUT_CALLS and not threads.interpret:
+            return _instruction(_WITHOUT_CALLS[name], *tiles)
+        return OPERATIONS[name](*tiles)
+
+    value_of = program.evaluator(
+        score, read_term, {name: functools.partial(apply, name) for name in OPERATIONS}
+    )
+    return lambda step: as_tile(value_of(step))
+
+
+def _log1p(x: jax.Array, divide: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+    """Near 0, adds back what rounding `1 + x` lost."""
+    rounded = 1 + x
+    return jnp.log(rounded) + jnp.where(abs(x) < 0.5, divide(x - (rounded - 1), rounded), 0.0)
+
+
+def _instruction(name: str, *tiles: jax.Array) -> jax.Array:
+    text = f"{name} {', '.join(f'${number}' for number in range(len(tiles) + 1))};"
+
+    def apply(_: Any, tiles: list[Any]) -> Any:
+        arguments = zip(*map(scalars, tiles), strict=True)
+        results = [llvm.inline_asm(ir.F32Type.get(), x, text, "=f" + ",f" * len(x)) for x in arguments]
+        return tile_of(results, jnp.float32)
+
+    result = tile_type(tiles[0].shape[1], jnp.float32)
+    return plgpu.inline_mgpu(arg_types=([plgpu.Layout.WGMMA] * len(tiles),), return_type=result)(apply)(
+        list(tiles)
+    )

@@ -1,0 +1,235 @@
+"""What happens to a tile between its products and its weights, and to its cotangents on the way back.
+
+A plain call's scorer has no terms, and adds nothing to a kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from splash_attn.backends.hopper import pipeline
+from splash_attn.backends.hopper.pipeline import Ring
+from splash_attn.backends.hopper.plan import Plan
+from splash_attn.backends.hopper.programmable.arithmetic import evaluator
+from splash_attn.backends.hopper.programmable.gradients import Gradient
+from splash_attn.backends.hopper.programmable.terms import Grid, Place, Terms
+from splash_attn.backends.hopper.smem import Matrix, Ref
+from splash_attn.backends.hopper.softmax import times_slope, weights_of
+from splash_attn.core.backend import Inputs
+from splash_attn.pair_functions.program import Program
+from splash_attn.scoring.dropout import Dropout
+from splash_attn.scoring.scoring import Scoring
+from splash_attn.support.axes import STATIC
+
+_NEVER_A_PRODUCT = ("add", "sub", "where", "max", "min")
+
+
+def ring_of(plan: Plan) -> Ring | None:
+    """The scratch types for the streamed terms. Its slots are used in step with the streamed operands'."""
+    if not (buffers := plan.buffers()["terms"]):
+        return None
+    copies = (pipeline.copies_per_slot([x]) if isinstance(x, Matrix) else plan.row_blocks for x in buffers)
+    return Ring.of(buffers, readers=plan.warpgroups, writers=sum(copies))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """Arrays outside a kernel, and refs inside."""
+
+    scoring: Scoring = dataclasses.field(metadata=STATIC)
+    """Only its scale and soft cap."""
+    dropout: Dropout | None = dataclasses.field(metadata=STATIC)
+    """Without its seeds, which are the last two terms."""
+    gradients: tuple[Gradient, ...] = dataclasses.field(metadata=STATIC)
+    terms: Terms
+    sums: Sequence[Ref] = ()
+    """The results that hold `gradients`, once a kernel has them."""
+
+    @classmethod
+    def of(cls, inputs: Inputs, plan: Plan) -> Scorer:
+        scoring, dropout = inputs.scoring, inputs.scoring.dropout
+        grid = Grid(plan, inputs.pattern.q_len, inputs.pattern.kv_len)
+        seeds = () if dropout is None else (dropout.query_seeds, dropout.key_seeds)
+        terms, call = Terms.of((*scoring.terms, *seeds), grid), inputs.q.shape[:2]
+        gradients = tuple(
+            Gradient(
+                grid, terms.form(n), plan.features.terms[n].dtype, scoring.terms[n].values.shape[:2], call
+            )
+            for n in plan.features.differentiated
+        )
+        dropout = dropout and dataclasses.replace(dropout, query_seeds=None, key_seeds=None)  # type: ignore[arg-type]
+        return cls(Scoring(scoring.scale, scoring.soft_cap), dropout, gradients, terms)
+
+    @property
+    def plan(self) -> Plan:
+        return self.terms.grid.plan
+
+    @property
+    def for_softmax(self) -> Scoring:
+        """What is left to apply to `Tile.logits`."""
+        return self.scoring if self.plan.features.program is None else Scoring()
+
+    @property
+    def slopes_weights(self) -> bool:
+        """Whether `Tile.weights` applies a slope. If terms have gradients, `Tile.cotangents` does."""
+        features = self.plan.features
+        return not features.differentiated and (features.has_slope or not self.scoring.is_linear)
+
+    def zeros(self) -> list[jax.Array]:
+        return [gradient.zeros() for gradient in self.gradients]
+
+    def finish(self, sums: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        return tuple(
+            gradient.finish(x, self.plan.weight_gain)
+            for gradient, x in zip(self.gradients, sums, strict=True)
+        )
+
+    def load(self, ring: Ring, slot: jax.Array, places: Sequence[Place], column: jax.Array) -> None:
+        """Starts to copy a step's windows of the streamed terms, for each block of rows."""
+        left = column * self.plan.width
+        ring.reserve(slot)
+        for number, buffer in zip(self.plan.features.streamed, ring.at(slot), strict=True):
+            for block, place in enumerate(places):
+                for window, part in pipeline.copies(
+                    self.terms.window(number, place, left), _block_of(buffer, block)
+                ):
+                    plgpu.copy_gmem_to_smem(window, part, ring.full.at[slot])
+
+    def rows(self, ring: Ring | None, place: Place, block: Any) -> Rows:
+        return Rows(
+            self, ring, place, block, [self.terms.fetch(n, place) for n in range(len(self.terms.terms))]
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A warpgroup's block of rows, with what it reads of the terms once for all its tiles."""
+
+    scorer: Scorer
+    ring: Ring | None
+    place: Place
+    block: Any
+    sources: list[Any]
+
+    def tile(self, slot: jax.Array, column: Callable[[], jax.Array]) -> Tile:
+        """Waits for the streamed terms. `column` may read the schedule, which a plain call is spared."""
+        sources = list(self.sources)
+        if self.ring is not None:
+            for number, buffer in zip(self.scorer.plan.features.streamed, self.ring.wait(slot), strict=True):
+                sources[number] = _block_of(buffer, self.block)
+        left = column() * self.scorer.plan.width if sources else None
+        return Tile(self.scorer, self.ring, self.place, slot, left, sources)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Each method reads the terms anew, which is cheaper than keeping them in registers."""
+
+    scorer: Scorer
+    ring: Ring | None
+    place: Place
+    slot: jax.Array
+    left: Any
+    sources: list[Any]
+
+    def logits(self, scores: jax.Array) -> jax.Array:
+        """From `Scoring.scores`, in the units of `Scorer.for_softmax`."""
+        if (program := self.scorer.plan.features.program) is None:
+            return scores
+        return _rounded(program, self._evaluator(program, scores)(program.result))
+
+    def kept(self, weights: jax.Array) -> jax.Array:
+        """Dropout, without its gain."""
+        return weights if self.scorer.dropout is None else jnp.where(self._keeps(), weights, 0.0)
+
+    def dropout_factors(self) -> jax.Array | None:
+        """0 for a dropped pair, and the gain for a kept one."""
+        dropout = self.scorer.dropout
+        return None if dropout is None else jnp.where(self._keeps(), np.float32(dropout.gain), np.float32(0))
+
+    def weights(
+        self, scores: jax.Array, mask: Callable[[jax.Array], jax.Array], shift: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """A backward pass's weights, and what `cotangents` takes in their place."""
+        logits = mask(self.logits(scores))
+        weights = weights_of(self.scorer.for_softmax, logits, *shift)
+        if (program := self.scorer.plan.features.program) is None:
+            return weights, times_slope(self.scorer.scoring, weights, logits)
+        if not self.scorer.slopes_weights:
+            return weights, weights
+        sloped = self._times_slope(
+            program, self._evaluator(program, scores), program.score_slope, weights, weights
+        )
+        return weights, times_slope(self.scorer.scoring, sloped, scores)
+
+    def cotangents(self, scores: jax.Array, sloped: jax.Array, centred: jax.Array, group: Any) -> jax.Array:
+        """Those of the scaled products. The first column `group` also adds to the terms' gradients.
+
+        `centred` is the weights' cotangents, less their weighted mean.
+        """
+        scorer, features, d_logits = self.scorer, self.scorer.plan.features, centred * sloped
+        if (program := features.program) is None or not scorer.gradients:
+            return d_logits
+        times = functools.partial(self._times_slope, program, self._evaluator(program, scores))
+        tiles = [times(program.term_slopes[number], d_logits, sloped) for number in features.differentiated]
+
+        @pl.when(group == 0)
+        def _() -> None:
+            for gradient, ref, tile in zip(scorer.gradients, scorer.sums, tiles, strict=True):
+                gradient.add(ref, tile, self.place, self.left, scorer.plan.weight_gain)
+
+        return times_slope(scorer.scoring, times(program.score_slope, d_logits, sloped), scores)
+
+    def release(self) -> None:
+        if self.ring is not None:
+            self.ring.release(self.slot)
+
+    def _read(self, number: int) -> Any:
+        return self.scorer.terms.read(number, self.sources[number], self.place, self.left)
+
+    def _evaluator(self, program: Program, scores: jax.Array) -> Callable[[int], jax.Array]:
+        threads = self.scorer.terms.grid.threads
+        return evaluator(program, scores * self.scorer.scoring.unit, self._read, threads, scores.shape[1])
+
+    def _keeps(self) -> jax.Array:
+        assert self.scorer.dropout is not None
+        return self.scorer.dropout.keeps(self._read(-2), self._read(-1))
+
+    @staticmethod
+    def _times_slope(
+        program: Program,
+        value_of: Callable[[int], jax.Array],
+        slope: Any,
+        tile: jax.Array,
+        weights: jax.Array,
+    ) -> jax.Array:
+        """A slope may be NaN at a masked pair, unless it is only an integer."""
+        if program.is_constant(slope, 1):
+            return tile
+        is_finite = program.steps[slope].operation == "to_float"
+        return tile * (value_of(slope) if is_finite else jnp.where(weights == 0, 0.0, value_of(slope)))
+
+
+def dropped(tile: jax.Array, factors: jax.Array | None) -> jax.Array:
+    return tile if factors is None else tile * factors
+
+
+def _rounded(program: Program, logits: jax.Array) -> jax.Array:
+    """Keeps a last product from fusing with the subtraction of the peak, which for a huge logit overflows."""
+    if program.steps[program.result].operation in _NEVER_A_PRODUCT:
+        return logits
+    return jnp.minimum(logits, np.finfo(np.float32).max)
+
+
+def _block_of(buffer: Any, block: Any) -> Any:
+    return buffer[block] if isinstance(buffer, Matrix) else buffer.at[block]
