@@ -11,7 +11,6 @@ import splash_attn
 from splash_attn.backends import hopper
 from splash_attn.backends.hopper import split_kv
 from splash_attn.backends.hopper.plan import Plan
-from splash_attn.backends.hopper.row_statistics import weight_gain
 from splash_attn.core.backend import Kernel, Problem
 from tests import helpers
 from tests.backends.hopper.cases import CASES, both_passes
@@ -103,5 +102,5 @@ def test_few_queries_split_the_keys_across_the_chip():
 def test_a_small_weight_keeps_float16s_precision_in_the_backward_pass():
     problem = Problem(1, 128, 128, 1, 1, 64, 64, "bfloat16", 128)
     plan = Plan.of(Kernel.DKV, splash_attn.BlockSizes.get_default(), problem)
-    weights = np.geomspace(2e-9, 1.5, 1000) * weight_gain(plan)
+    weights = np.geomspace(2e-9, 1.5, 1000) * plan.weight_gain
     np.testing.assert_allclose(weights.astype(np.float16), weights, rtol=2**-11)
