@@ -106,12 +106,15 @@ def main() -> None:
             "method": bench.method,
             "trials": options.trials,
         }
-        running = {name: threads.submit(gain, bench, x, options.trials) for name, x in SHAPES.items()}
+        running = {threads.submit(gain, bench, x, options.trials): name for name, x in SHAPES.items()}
         shapes = {}
-        for name, future in running.items():
-            shapes[name] = future.result()
+        for future in concurrent.futures.as_completed(running):
+            if error := future.exception():
+                print(f"{running[future]} failed: {error}", flush=True)
+                continue
+            shapes[running[future]] = future.result()
             files.write_json(options.results / f"tuner_gain_{bench.chip}.json", record | {"shapes": shapes})
-    print(table(shapes))
+    print(table({name: shapes[name] for name in SHAPES if name in shapes}))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def read(path: str | os.PathLike[str], version: int, remedy: str) -> dict[str, A
 
 def parse(content: bytes, path: str | os.PathLike[str], version: int, remedy: str) -> dict[str, Any]:
     try:
-        document = json.loads(content)
+        document = json.loads(content, parse_float=_number)
     except ValueError as error:
         raise ValueError(f"{path} is not JSON ({error}); {remedy}.") from None
     if not isinstance(document, dict) or "format_version" not in document:
@@ -26,6 +26,12 @@ def parse(content: bytes, path: str | os.PathLike[str], version: int, remedy: st
             f"{version}; upgrade splash-attn, or make the file again."
         )
     return document
+
+
+def _number(text: str) -> float:
+    """Some JSON writers have only floats, and save 1024 as 1024.0."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 1 << 31 else value
 
 
 def write(path: str | os.PathLike[str], value: Any) -> None:
