@@ -19,6 +19,7 @@ _PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 COPIES = ("copy", "copy_p", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
 """Operations whose value is their argument's."""
+_RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose")
 
 
 class Source(enum.Flag):
@@ -49,7 +50,9 @@ class Node:
 
     @property
     def operation(self) -> str | None:
-        return self.equation and self.equation.primitive.name
+        name = self.equation and self.equation.primitive.name
+        keeps_a_scalar = name in _RESHAPES and not self.aval.shape and not self.inputs[0].aval.shape
+        return "copy" if keeps_a_scalar else name
 
     @functools.cached_property
     def constant(self) -> Any:
@@ -161,6 +164,8 @@ def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     copies = {node: Node(node.aval, node.sources | Source.ARRAY) for node in inputs}
 
     def copy(node: Node) -> Node:
+        if node not in copies and node.operation in ("pvary", "reshard"):  # The new inputs are on no mesh.
+            return copy(node.inputs[node.output])
         if node not in copies:
             copies[node] = dataclasses.replace(node, inputs=tuple(map(copy, node.inputs)))
         return copies[node]

@@ -86,3 +86,11 @@ def test_load_explains_a_bad_file(tmp_path, text, message):
     (tmp_path / "tuned.json").write_text(text)
     with pytest.raises(ValueError, match=f"tuned.json.*{message}"):
         BlockSizes.load(tmp_path / "tuned.json")
+
+
+def test_a_result_is_read_from_the_home_folder_with_its_integers_as_floats(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "t.json").write_text(
+        '{"format_version": 1.0, "block_sizes": {"block_q": 1024.0, "block_kv": 512}}'
+    )
+    assert repr(BlockSizes.load("~/t.json")) == repr(BlockSizes(1024, 512))

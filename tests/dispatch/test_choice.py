@@ -11,7 +11,7 @@ import splash_attn
 from splash_attn.backends import hopper, tpu
 from splash_attn.core.backend import Outputs
 from splash_attn.support.warn import warn_once
-from tests.sharding.meshes import kernels_in, operands, tpu_devices
+from tests.sharding.meshes import kernels_in, make_mesh, operands, tpu_devices
 
 ARRAYS = operands(128, dim=128, dtype=jnp.bfloat16)
 
@@ -167,3 +167,24 @@ def test_blocks_too_large_for_the_chip_fail_before_lowering():
     arrays = [jax.ShapeDtypeStruct((1, 65536, 1, 256), jnp.float32)] * 3
     with on_device("TPU v5 lite", "tpu"), pytest.raises(ValueError, match="block_"):
         jax.eval_shape(step(block_sizes=splash_attn.BlockSizes(65536, 65536, 65536)), *arrays)
+
+
+def test_block_sizes_follow_the_live_share():
+    length = 8192
+    arrays = [jax.ShapeDtypeStruct((1, length, 2, 128), jnp.bfloat16)] * 3
+
+    def tile(attend):
+        (row,) = splash_attn.explain(attend, *arrays, chip="v6e")
+        return row.block_sizes.block_kv_compute
+
+    def plain(mask):
+        return tile(functools.partial(splash_attn.dot_product_attention, mask=mask))
+
+    window = splash_attn.LocalMask((length, length), (127, 0), 0)
+    two_runs = splash_attn.LocalMask((length, length), (63, 0), 0) | splash_attn.LocalMask(
+        (length, length), (63, 0), -999
+    )
+    with jax.set_mesh(make_mesh(seq=4)):
+        how = {"axis_name": "seq", "strategy": "all_gather", "mask": window}
+        gathered = tile(functools.partial(splash_attn.context_parallel_attention, **how))
+    assert gathered == plain(two_runs) == plain(window) < plain(None)

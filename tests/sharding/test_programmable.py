@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import splash_attn
@@ -153,3 +154,30 @@ def test_gradients_inside_a_shard_map_over_some_axes(kind, manual, strategy):
         )
         lowered = jax.jit(jax.grad(lambda *x: mapped(*x).sum(), (0, 1))).lower(q, jnp.ones(4))
     assert [x.shape for x in lowered.out_info] == [q.shape, (4,)]
+
+
+@pytest.mark.parametrize("kind", [AUTO, slow(EXPLICIT)])
+def test_functions_close_over_a_shard_inside_shard_map(kind):
+    def attend(q, slopes, lengths):
+        return splash_attn.dot_product_attention(
+            q,
+            q,
+            q,
+            score_mod=lambda s, b, h, q, kv: jnp.tanh(s * slopes[h]) + slopes[h] * (kv - q) + lengths[b],
+            mask_mod=lambda b, h, q, kv: (kv < lengths[b]) & ((q + kv) % 4 != lengths[b] % 2),
+        )
+
+    def step(attend, *arrays):
+        return jax.grad(lambda *x: jnp.sin(attend(*x)).sum(), (0, 1))(*arrays)
+
+    arrays = jax.device_get(
+        (helpers.normal(0, (2, 16, 4, 8)), helpers.normal(1, (4,)) / 8, np.int32([9, 12]))
+    )
+    specs = (jax.P("data", None, "model"), jax.P("model"), jax.P("data"))
+    expected = helpers.quick_jit(functools.partial(step, attend), *arrays)
+    with jax.set_mesh(make_mesh(kind, data=2, model=2)):
+        sharded = functools.partial(step, jax.shard_map(attend, in_specs=specs, out_specs=specs[0]))
+        placed = jax.device_put(arrays, specs)
+        found = helpers.quick_jit(sharded, *placed)
+        assert [row.backend for row in splash_attn.explain(sharded, *placed, chip="v6e")] == ["tpu"]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, expected)
