@@ -20,7 +20,7 @@ from splash_attn.compat.tokamax import splash_attention_kernel as tokamax_splash
 
 # For checkpoints, images, audio, tokenizers and distributed runs.
 UNRELATED_TO_ATTENTION = [
-    *("maxtext.common.checkpointing", "PIL", "librosa", "sympy", "drjax"),
+    *("maxtext.common.checkpointing", "PIL", "librosa", "sympy", "drjax", "sentencepiece"),
     *("tiktoken", "tiktoken.load", "tokenizers", "transformers", "pathwaysutils", "pathwaysutils.elastic"),
 ]
 os.environ["DECOUPLE_GCLOUD"] = "TRUE"  # MaxText's own switch for leaving Google Cloud alone.

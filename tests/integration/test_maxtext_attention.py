@@ -196,6 +196,18 @@ def test_lowers_to_our_kernels_for_a_tpu(case, use_tokamax):
     assert all(name.startswith("splash_attn_") for name in kernels)
 
 
+@pytest.mark.parametrize("case", [BOTH_BRANCHES["tensor"], TOKAMAX_BRANCH["ring"]], ids=["tensor", "ring"])
+def test_our_default_sizes_can_replace_maxtexts(case):
+    def sources():
+        with maxtext_step(case, "flash", use_tokamax=True) as step:
+            return {row.source for row in splash_attn.explain(step, *arrays, chip="v6e")}
+
+    arrays = jax.device_get(operands(case))
+    assert sources() == {"argument"}
+    with splash_attn.use_tuned():
+        assert sources() == {"default"}
+
+
 def test_a_mask_that_uses_jaxs_private_helpers():
     mask = attention_op.HCAStaticMask((256, 258))
     np.testing.assert_array_equal(mask[:4, :4], np.tri(4, dtype=bool))
