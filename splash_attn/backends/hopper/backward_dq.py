@@ -16,6 +16,7 @@ from splash_attn.backends.hopper import pipeline, wgmma
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
 from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.programmable.runs import in_runs
 from splash_attn.backends.hopper.programmable.scorer import dropped
 from splash_attn.backends.hopper.query_rows import (
     Queries,
@@ -48,7 +49,7 @@ def _kernel(
     launch: Launch, inputs: tuple[BackwardOperands, Any], results: Sequence[Ref], scratch: Scratch
 ) -> None:
     operands, out = inputs[0]._replace(statistics=results[1]).adding_to(results[2:]), inputs[1]
-    plan, tables = launch.plan, operands.tables
+    plan, tables, launch = launch.plan, operands.tables, in_runs(launch, operands.scorer.run)
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
         begin(resident_corners(plan, item, operands.q), resident_corners(plan, item, operands.d_out))

@@ -11,6 +11,7 @@ import math
 import operator
 
 from splash_attn.backends.hopper.plan import heads_to_pack, padded_dim, terms_of
+from splash_attn.backends.hopper.programmable.features import Features
 from splash_attn.backends.hopper.wgmma import DEPTH, ROWS
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.chips import H100_MULTIPROCESSORS
@@ -33,6 +34,11 @@ _STEP_KEYS, _ITEM_KEYS = 24, 75  # What starting a step and an item costs, in ke
 def fuses(problem: Problem) -> bool:
     """Whether the fused backward is the faster."""
     if _width(problem) > 256:  # A warpgroup could not sum both dk and dv.
+        return False
+    features = Features.of(Kernel.FUSED, problem)
+    if features.sums_bias:  # In a fixed order, as the split form does it, that takes twice as long.
+        return True
+    if _width(problem) > 128 and features.has_costly_gradients:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
@@ -58,7 +64,10 @@ def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
         return [(block_q, _evened(problem, block_kv, problem.kv_len)) for block_q, block_kv in shapes]
     if kernel == Kernel.FUSED:
         fills = round_up(problem.q_len, 128) < 1.05 * round_up(problem.q_len, 64)
-        return [*[(128, 128)] * (fills and not is_narrow and _width(problem) <= 128), (64, 128), (64, 64)]
+        has_room = _width(problem) <= 128 and not (
+            problem.has_dropout or Features.of(kernel, problem).differentiated
+        )
+        return [*[(128, 128)] * (fills and not is_narrow and has_room), (64, 128), (64, 64)]
     shapes = [*[(128, 128)] * (_width(problem) <= 128), (64, 128), (64, 64), (32, 64), (16, 64)]
     return [(_evened(problem, block_q, problem.q_len), block_kv) for block_q, block_kv in shapes]
 

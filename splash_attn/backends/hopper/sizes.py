@@ -53,8 +53,6 @@ def unsupported(problem: Problem) -> str | None:
         return (
             f"a head dim of {dim} in float32 at precision {problem.precision} overflows their shared memory"
         )
-    if problem.dtype == "float32" and (problem.score_function or problem.has_dropout):
-        return "they take no bias, score function or dropout in float32"
     if problem.score_function and not all(_default(kernel, None, problem) for kernel in kernels):
         return f"at a head dim of {dim}, the bias or score_mod's arrays overflow their shared memory"
     return None

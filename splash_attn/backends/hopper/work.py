@@ -240,11 +240,20 @@ def run_kernel(
     )
 
     @pl.run_state  # Unlike `jax.new_ref`, this leaves no effect for the caller's primitives to handle.
-    def update(refs: tuple[Ref | None, list[Ref]]) -> None:
-        counter, results = refs
-        written = call(tables, counter, [ref for ref, new in zip(results, is_new, strict=True) if not new])
+    def update(refs: tuple[Ref | None, list[Ref], list[Any]]) -> None:
+        counter, results, addressed = *refs[:2], iter(refs[2])
+        given = jax.tree.map(
+            lambda x: next(addressed) if _is_addressed(x) else x, tables, is_leaf=_is_addressed
+        )
+        written = call(given, counter, [ref for ref, new in zip(results, is_new, strict=True) if not new])
         for ref, value in zip(itertools.compress(results, is_new), written, strict=True):
             ref[...] = value
 
     initial = [jnp.zeros_like(result) if new else result for result, new in zip(results, is_new, strict=True)]
-    return update((jnp.zeros(1 + more_counters, jnp.int32) if competes else None, initial))[1]
+    addressed = list(filter(_is_addressed, jax.tree.leaves(tables, is_leaf=_is_addressed)))
+    return update((jnp.zeros(1 + more_counters, jnp.int32) if competes else None, initial, addressed))[1]
+
+
+def _is_addressed(operand: Any) -> bool:
+    """Pallas takes inline code to write whatever it addresses, so such operands go in as refs."""
+    return getattr(operand, "is_addressed", False)

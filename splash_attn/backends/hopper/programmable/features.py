@@ -92,11 +92,28 @@ class Features:
 
     def registers(self, width: int) -> int:
         """What a thread needs beyond a plain kernel's, for a tile of scores this wide."""
+        return width // 2 * self._keeps_scores
+
+    @property
+    def sums_bias(self) -> bool:
+        """Whether batch rows or heads add to one bias's gradient."""
+        biases = (term for term in self.terms if term.kind == TermKind.PAIR and term.needs_gradient)
+        return any(not (term.varies_by_batch and term.varies_by_head) for term in biases)
+
+    @property
+    def has_costly_gradients(self) -> bool:
+        """Whether the terms' gradients need more registers than dk and dv leave at a head dim of 128."""
+        forms = [form_of(self.terms[number].kind, self.holds_keys) for number in self.differentiated]
+        return self._keeps_scores or Form.COLUMN in forms
+
+    @property
+    def _keeps_scores(self) -> bool:
+        """Until their cotangents are known, for slopes that depend on them."""
         if self.program is None or not self.differentiated:
-            return 0
+            return False
         slopes = self.program.score_slope, *(self.program.term_slopes[n] for n in self.differentiated)
         steps = self.program.steps_behind(*(slope for slope in slopes if slope is not None))
-        return width // 2 * any(step.operation == "score" for step in steps)
+        return any(step.operation == "score" for step in steps)
 
 
 def form_of(kind: TermKind, holds_keys: bool) -> Form:

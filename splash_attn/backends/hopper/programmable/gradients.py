@@ -20,11 +20,13 @@ from jax.experimental import pallas as pl
 from splash_attn.backends.hopper.plan import ROWS
 from splash_attn.backends.hopper.programmable import exact_sums, pair_tiles
 from splash_attn.backends.hopper.programmable.features import Form
+from splash_attn.backends.hopper.programmable.runs import Run
 from splash_attn.backends.hopper.programmable.terms import Grid, Place, index_of
 from splash_attn.backends.hopper.programmable.threads import WARP_ROWS, Offset, Seat, Threads
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import STRIP
 from splash_attn.core.backend import Kernel
+from splash_attn.masks.tiles import tile_count
 
 type _Sums = tuple[jax.Array, list[jax.Array]]
 """Each thread's place in a window, and what it adds there and at every 32 places on."""
@@ -51,22 +53,45 @@ class Gradient(NamedTuple):
         plan = self.grid.plan
         return plan.kernel == Kernel.DQ and self.form in (Form.COLUMN, Form.DIAGONAL) and not plan.interpret
 
+    @property
+    def run(self) -> Run:
+        batch, heads = self.call_shape
+        return Run.of(self.grid.plan, batch, heads, tile_count(self.grid.q_len, self.grid.plan.block_q))
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether each axis that the term broadcasts along has an entry for each `Run`."""
+        return self.form == Form.PAIR and self.grid.plan.kernel == Kernel.DQ
+
     def zeros(self) -> jax.Array:
         """The first axis has one entry, but for the interpreter, whose additions are not atomic."""
-        copies = self.grid.plan.warpgroups if self.grid.plan.interpret else 1
+        warpgroups = self.grid.plan.warpgroups if self.grid.plan.interpret else 1
         if self.form == Form.PAIR:
             dtype = self.dtype if self.is_stored else jnp.float32
-            return jnp.zeros((copies, *self.own_shape, *self.grid.padded), dtype)
+            axes = zip(self.own_shape, self.call_shape, self.run, strict=True)
+            leading = (call // run if own == 1 and self.has_copies else own for own, call, run in axes)
+            return jnp.zeros((warpgroups, *leading, *self.grid.padded), dtype)
         *_, length = self.grid.extent(self.form)
         if self.is_exact:
-            return jnp.zeros((copies, *self.own_shape, exact_sums.BINS, exact_sums.WORDS * length), jnp.int32)
-        return jnp.zeros((copies, *self.call_shape, length), jnp.float32)
+            return jnp.zeros(
+                (warpgroups, *self.own_shape, exact_sums.BINS, exact_sums.WORDS * length), jnp.int32
+            )
+        return jnp.zeros((warpgroups, *self.call_shape, length), jnp.float32)
 
     def add(self, ref: Ref, tile: jax.Array, place: Place, left: Any, gain: float) -> None:
         """`tile` is `gain` times too large."""
         threads, (_, width) = self.grid.threads, tile.shape
         ref = ref.at[lax.axis_index("warpgroup") if threads.interpret else 0]
-        ref = ref.at[index_of(ref, place)]
+        indices = index_of(ref, place)
+        if self.has_copies:
+            axes = zip(
+                self.own_shape,
+                indices,
+                self.run.copy_of(place.batch, place.head, self.grid.plan),
+                strict=True,
+            )
+            indices = tuple(copy if own == 1 else index for own, index, copy in axes)
+        ref = ref.at[indices]
         if self.form == Form.PAIR:
             window = ref.at[pl.ds(place.first, ROWS), pl.ds(left, width)]
             if self.is_stored:

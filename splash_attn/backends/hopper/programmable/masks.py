@@ -23,6 +23,7 @@ from splash_attn.masks.block_tiles import block_bits
 from splash_attn.masks.pattern import Blocks, Pattern
 from splash_attn.masks.tiles import tile_count
 from splash_attn.pair_functions.program import Program
+from splash_attn.pair_functions.terms import TermKind
 from splash_attn.support.axes import STATIC
 
 
@@ -38,6 +39,11 @@ class MaskFunction:
             return None
         assert isinstance(pattern.function.program, Program)
         return cls(pattern.function.program, Terms.of(pattern.function.terms, grid))
+
+    @property
+    def is_addressed(self) -> bool:
+        """For `run_kernel`: each thread reads a table by distance at its own address."""
+        return any(term.kind == TermKind.DISTANCE for term in self.terms.terms)
 
     def allowed(self, place: Place, left: jax.Array) -> jax.Array:
         terms, grid = self.terms, self.terms.grid

@@ -21,6 +21,7 @@ from splash_attn.backends.hopper.pipeline import Ring
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.programmable.arithmetic import evaluator
 from splash_attn.backends.hopper.programmable.gradients import Gradient
+from splash_attn.backends.hopper.programmable.runs import Run
 from splash_attn.backends.hopper.programmable.terms import Grid, Place, Terms
 from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import times_slope, weights_of
@@ -84,6 +85,10 @@ class Scorer:
         """Whether `Tile.weights` applies a slope. If terms have gradients, `Tile.cotangents` does."""
         features = self.plan.features
         return not features.differentiated and (features.has_slope or not self.scoring.is_linear)
+
+    @property
+    def run(self) -> Run:
+        return self.gradients[0].run if self.gradients else Run()
 
     def zeros(self) -> list[jax.Array]:
         return [gradient.zeros() for gradient in self.gradients]

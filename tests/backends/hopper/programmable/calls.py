@@ -95,7 +95,7 @@ def buckets(where):
 
     def score_mod(score, b, h, q, kv):
         far = (3 * jnp.log1p(abs(kv - q).astype(jnp.float32))).astype(jnp.int32)
-        return score + table[h, jnp.minimum(far, 19) + 20 * (kv - q > 0)]
+        return score + table[h, jnp.minimum(far, 19) + 20 * (kv > q)]
 
     return score_mod
 
@@ -187,6 +187,15 @@ CALLS = {
     ),
     "decode-alibi": Call(band(2, 1500), DECODE, score_mod=alibi, mask_mod=dilated, learned=False),
 }
+LARGE_CALLS = {
+    "many-shared-biases": Call(
+        band(520, band=CAUSAL), {"batch": 16, "q_heads": 8}, bias=bias("hqk"), score_mod=buckets
+    ),
+    "many-gates": Call(
+        band(1100), {**TWO_ROWS, "q_heads": 16}, bias=bias("bqk"), score_mod=decay, dropout_rate=0.1
+    ),
+}
+"""More items than multiprocessors, and many additions to each value of a term's gradient."""
 
 
 def random_call(seed):
