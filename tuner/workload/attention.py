@@ -13,7 +13,7 @@ import numpy as np
 from splash_attn.calls import known_mask
 from splash_attn.core.backend import Inputs, Kernel, Problem
 from splash_attn.masks.pattern import Pattern
-from tuner.workload.tile_counts import TileCounts, count_tiles
+from tuner.workload.tile_counts import TileCounter, TileCounts
 
 _PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
 _TANH_OPERATIONS = 2
@@ -97,18 +97,18 @@ class Attention:
     @functools.cached_property
     def tile_counts(self) -> Callable[[int, int], TileCounts]:
         """By a tile's queries and keys."""
-        return functools.cache(functools.partial(count_tiles, self._folded))
+        return TileCounter(self._folded).count
 
     @functools.cached_property
     def host_tile_counts(self) -> Callable[[int, int], TileCounts]:
         """Of the part of the mask that is known when compiling."""
-        return functools.cache(functools.partial(count_tiles, self.pattern.host_part))
+        return TileCounter(self.pattern.host_part).count
 
     def stored_tile_bytes(self, block_q: int, block_kv: int) -> int:
         """A bound, at a byte a pair: a fixed mask's tiles that are alike are stored once."""
         if (dense := self.pattern.dense) is not None:
             return 2 * dense.size  # Cut into tiles, and then transposed.
-        if not self.pattern.needs_stored_tiles:
+        if not self.problem.has_stored_tiles:
             return 0
         return (
             int(self.host_tile_counts(block_q, block_kv).partial * len(self.pattern.fixed))
