@@ -58,6 +58,7 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], clock: Cal
         return clock(functools.partial(run, calls)) / calls
 
     calls = max(min(int(RUN_MS / host_milliseconds(functools.partial(run, 1))), MOST_CALLS), 1)
+    run(calls)  # JAX's memory pool grows while several calls are in flight.
     return statistics.median(timed_run() for _ in range(RUNS))
 
 

@@ -17,7 +17,13 @@ import numpy as np
 
 from splash_attn.backends.hopper import pipeline, wgmma
 from splash_attn.backends.hopper.housekeeping import Housekeeping, counters_needed
-from splash_attn.backends.hopper.key_rows import Scratch, for_each_step, order_of, sum_over_queries
+from splash_attn.backends.hopper.key_rows import (
+    Scratch,
+    for_each_step,
+    heads_in_l2,
+    order_of,
+    sum_over_queries,
+)
 from splash_attn.backends.hopper.mask import Steps, Tables
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
@@ -31,13 +37,21 @@ from splash_attn.masks.tiles import round_up, tile_count
 _FEW_WAVES = 8  # With more items than this for each block, the last wave's idle blocks hardly matter.
 _ADDING_STEPS = 2  # What an item pays to add its dk and dv in float32, in steps.
 _MOST_PARTS = 16
+_LONG_ROW = 4096
 _FEWEST_TO_KEEP_HOUSE = 2**22  # Values in q. With fewer, all the SMs would start and end by waiting for it.
 
 
 def spread(plan: Plan, inputs: Inputs) -> Plan:
-    """Cuts items into fewer heads, and then into parts, where there are too few to keep every SM busy."""
+    """Cuts items into fewer heads, and then into parts, where there are too few to keep every SM busy.
+
+    Long causal rows are also cut until their heads fit in L2, which saves more than adding dk and dv costs.
+    """
     (batch, q_heads, q_len, _), pattern = inputs.q.shape, inputs.pattern
-    queries = batch, q_len, q_heads
+    queries, fitting = (batch, q_len, q_heads), heads_in_l2(plan)
+    is_causal = pattern.band.low is None and pattern.band.high is not None and pattern.segments is None
+    if is_causal and q_len >= _LONG_ROW and plan.heads > fitting:
+        heads = max(heads for heads in range(1, fitting + 1) if plan.heads % heads == 0)
+        plan = dataclasses.replace(plan, heads=heads).in_parts(1)
     if order_of(plan, queries, pattern.kv_len).count >= _FEW_WAVES * plan.multiprocessors:
         return plan
     steps = Tables.of(pattern.host_part, plan).step_counts

@@ -23,6 +23,8 @@ type Shape = tuple[int, ...]
 _NARROW = 640
 """With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
 _TYPICAL_DOCUMENT = 1024
+_DKV_QUERIES = {128: 128, 768: 64, math.inf: 16}
+"""By `_width`, the dkv kernel's best tile: wider heads leave it fewer registers, and then fewer stages."""
 
 # The forward kernel's time for one key against 64 queries, in ns, by the warpgroups that share an SM:
 # a base, and a rate for each of `head_dim + head_dim_v`. The tensor cores put a floor under it.
@@ -68,7 +70,8 @@ def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
             problem.has_dropout or Features.of(kernel, problem).differentiated
         )
         return [*[(128, 128)] * (fills and not is_narrow and has_room), (64, 128), (64, 64)]
-    shapes = [*[(128, 128)] * (_width(problem) <= 128), (64, 128), (64, 64), (32, 64), (16, 64)]
+    most = next(size for width, size in _DKV_QUERIES.items() if _width(problem) <= width)
+    shapes = [shape for shape in [(128, 128), (64, 128), (64, 64), (32, 64), (16, 64)] if shape[0] <= most]
     return [(_evened(problem, block_q, problem.q_len), block_kv) for block_q, block_kv in shapes]
 
 

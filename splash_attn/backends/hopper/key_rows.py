@@ -25,10 +25,11 @@ from splash_attn.backends.hopper.programmable.scorer import Tile, dropped, ring_
 from splash_attn.backends.hopper.programmable.terms import Place
 from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows
+from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, Order, Queue, divide, make_queue
 from splash_attn.masks.tiles import tile_count
 
+_L2_BYTES = 36 * 2**20  # Of 50 MiB, what can be counted on.
 _WIDEST_FUSED = 192  # One instruction must fit the 128 registers that four warpgroups start with.
 
 type Totals = dict[str, jax.Array]
@@ -42,6 +43,8 @@ class Scratch(NamedTuple):
     staging: Matrix
     ds: Ring | None
     """The scores' cotangents, on their way to the warpgroup that makes dq."""
+    weights: Ring | None
+    """With `Plan.passes_weights`."""
     terms: Ring | None
 
     @classmethod
@@ -49,14 +52,25 @@ class Scratch(NamedTuple):
         buffers = plan.buffers()
         queries = Ring.of([*buffers["streamed"], buffers["statistics"]], readers=plan.warpgroups)
         ds = Ring.of(buffers["ds"], writers=plan.row_blocks, readers=1) if "ds" in buffers else None
-        return cls(make_queue(plan), queries, buffers["staging"], ds, ring_of(plan))
+        weights = Ring.of(buffers["weights"], writers=1, readers=1) if plan.passes_weights else None
+        return cls(make_queue(plan), queries, buffers["staging"], ds, weights, ring_of(plan))
 
 
 def order_of(plan: Plan, queries: Sequence[int], kv_len: int) -> Order:
     """`queries` is their batch, length and heads."""
     batch, q_len, q_heads = queries
-    streamed = plan.heads * (bytes_per_head(plan, q_len) + plan.has_dq_warpgroup * 4 * q_len * plan.head_dim)
+    streamed = plan.heads * _streamed_bytes(plan, q_len)
     return Order.of(plan, (batch, q_heads, tile_count(kv_len, plan.block_kv)), streamed)
+
+
+def heads_in_l2(plan: Plan) -> int:
+    """Causal items go through their heads at different paces, so all of those are in use at once. This
+    many fit in L2, whatever the length: the longer the rows, the fewer of them the SMs cover."""
+    return max(_L2_BYTES // _streamed_bytes(plan, plan.multiprocessors * plan.block_kv), 1)
+
+
+def _streamed_bytes(plan: Plan, queries: int) -> int:
+    return bytes_per_head(plan, queries) + plan.has_dq_warpgroup * 4 * queries * plan.head_dim
 
 
 def for_each_step[C](tables: Tables, item: Item, visit: Callable[[Steps, jax.Array, C], C], carry: C) -> C:
@@ -72,7 +86,8 @@ def for_each_step[C](tables: Tables, item: Item, visit: Callable[[Steps, jax.Arr
 
     if heads == 1:
         return visit_head(item.head, carry)
-    if tables.bounds.shape[1] > 1 or tables.band.low is not None:
+    fits = heads <= heads_in_l2(tables.plan) and tables.segments is None
+    if fits or tables.bounds.shape[1] > 1 or tables.band.low is not None:
         return lax.fori_loop(item.head, item.head + heads, visit_head, carry)
     # Causal rows differ in where they start, but not in where they end. So from the last tile back, with the
     # heads innermost, neighbouring items read the same tiles at about the same time, and find them in L2.
@@ -116,7 +131,10 @@ def sum_over_queries(
         turns = Turns.start(plan, warpgroup)
 
         def work(offset: Any, **wanted: Operand) -> None:
-            worker = _Worker(plan, operands, scratch, turns, offset, wanted)
+            if scratch.weights is not None and "dk" in wanted:
+                scratch.weights.open()
+            kind = _PairedWorker if plan.passes_weights else _Worker
+            worker = kind(plan, operands, scratch, turns, offset, wanted)
             scratch.queue.consume(launch.order, worker.run, _Slots(FIRST_SLOT, FIRST_SLOT))
 
         dk, dv = (Operand((ref,)) for ref in results)
@@ -141,7 +159,8 @@ def _place(plan: Plan, steps: Steps, offset: Any) -> Place:
 
 class _Slots(NamedTuple):
     queries: Any
-    ds: Any
+    passed: Any
+    """In the ring of `ds` or of `weights`."""
 
 
 class _Tiles(NamedTuple):
@@ -222,7 +241,7 @@ class _Worker:
         if "dk" in totals:
             if ring is not None:
                 # Early, since ptxas moves nothing across a wait, and would run out of registers here.
-                ring.reserve(slots.ds)
+                ring.reserve(slots.passed)
             centred, factors = self._centred(tiles, tile)
             sloped = sloped.astype(jnp.float32)
             ds = self._split(tile.cotangents(scores, sloped, centred, group))
@@ -232,7 +251,7 @@ class _Worker:
                 issued["dv"] = add_to("dv", rounded, tiles.d_out)
             issued["dk"] = add_to("dk", ds, tiles.q)
             if ring is not None:
-                slots = slots._replace(ds=self._share(ring, ds, slots.ds))
+                slots = slots._replace(passed=self._share(ring, ds, slots.passed))
         else:
             self.turns.take()
         tile.release()
@@ -263,3 +282,37 @@ class _Worker:
         plgpu.commit_smem()
         ring.publish(slot)
         return ring.after(slot)
+
+
+class _PairedWorker(_Worker):
+    """One of two on the same keys. The one that sums dv finds the weights, and the other their cotangents."""
+
+    def _step(
+        self, k: Matrix, v: Matrix, group: Any, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]
+    ) -> tuple[Totals, _Slots]:
+        (totals, slots), queries, ring = state, self.scratch.queries, self.scratch.weights
+        assert ring is not None
+        ((name, total),), tables, scoring = totals.items(), self.operands.tables, self.operands.scorer.scoring
+        tiles = _Tiles(k, v, *queries.wait(slots.queries))
+        tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
+
+        def add(left: jax.Array, right: Matrix) -> wgmma.Product:
+            width = total.shape[1]
+            return wgmma.multiply(self._split(left), right.columns(group * (width // PANEL), width), total)
+
+        if name == "dv":
+            products, shift = wgmma.multiply(k, tiles.q.T), shifts(self.plan, tiles.statistic)
+            ring.reserve(slots.passed)
+            scores = tables.apply(scoring.scores(products.wait()), steps, step, 0)
+            weights = weights_of(scoring, scores, *shift)
+            ring.buffers[0][slots.passed].write(times_slope(scoring, weights, scores))
+            ring.publish(slots.passed)
+            product = add(weights, tiles.d_out)
+        else:
+            centred = wgmma.multiply(v, tiles.d_out.T, tiles.statistic(MINUS_DELTA))
+            sloped = ring.wait(slots.passed)[0].read().astype(jnp.float32)
+            product = add(centred.wait() * sloped, tiles.q)
+            ring.release(slots.passed)
+        totals = {name: product.wait()}
+        queries.release(slots.queries)
+        return totals, _Slots(queries.after(slots.queries), ring.after(slots.passed))

@@ -107,7 +107,8 @@ class Turns:
     @classmethod
     def start(cls, plan: Plan, warpgroup: jax.Array) -> Turns:
         # With one stage, the warpgroup whose turn it is would wait for a slot that the next must free.
-        turns = cls(warpgroup, 1 if plan.interpret or plan.stages == 1 else plan.warpgroups)
+        rotates = plan.stages > 1 and not plan.passes_weights and not plan.interpret
+        turns = cls(warpgroup, plan.warpgroups if rotates else 1)
         if turns.count > 1:
             pl.when(warpgroup == turns.count - 1)(turns.give)
         return turns

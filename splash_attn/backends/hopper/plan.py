@@ -64,6 +64,8 @@ class Plan:
     staging_slots: int = 1
     sums_delta: bool = False
     """Whether the dq kernel also reads the output, to spare the pass that would find `delta`."""
+    passes_weights: bool = False
+    """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
     multiprocessors: int = H100_MULTIPROCESSORS
     interpret: Any = False
 
@@ -81,6 +83,13 @@ class Plan:
         plan = dataclasses.replace(plan, stages=stages) if stages else plan._grown(stages=2)
         if kernel == Kernel.DQ and plan.column_groups == 1 and problem.dtype != "float32":
             plan = plan._grown(sums_delta=True)
+        if (
+            kernel == Kernel.DKV
+            and plan.shares_keys
+            and plan.terms == 1
+            and plan.features == Features(kernel)
+        ):
+            plan = plan._grown(passes_weights=True)
         plan = plan._grown(resident_slots=2)._grown(staging_slots=2)
         return plan if stages else plan._grown(stages=3)._grown(stages=4)
 
@@ -201,6 +210,8 @@ class Plan:
         buffers["resident"] = [matrices(self.resident_slots, self.block_kv, dim) for dim in dims]
         buffers["streamed"] = [matrices(self.stages, self.block_q, dim) for dim in dims]
         buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
+        if self.passes_weights:
+            buffers["weights"] = [Matrix.of((2, ROWS, self.block_q), jnp.float16, interpret=self.interpret)]
         if self.kernel == Kernel.FUSED:
             buffers["ds"] = [matrices(2, self.block_kv, self.block_q)]
             buffers["dq_staging"] = staging(jnp.float32, 2 * self.staging_slots)

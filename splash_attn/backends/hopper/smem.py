@@ -94,6 +94,11 @@ class Matrix:
             else:
                 _write_panel(panel, piece)
 
+    def read(self) -> jax.Array:
+        """A matrix of one term, into a warpgroup's registers."""
+        panels = [panel[...] if self.interpret else _read_panel(panel) for _, _, panel in self.panels()]
+        return (panels[0] if len(panels) == 1 else lax.concatenate(panels, 1))[:, : self.width]
+
     def assemble(self, panels: np.ndarray) -> np.ndarray:
         """`[terms, *shape]`, from what `ref` holds."""
         terms = panels.swapaxes(1, 2).reshape(*panels.shape[::2], -1)[..., : self.width]
@@ -122,9 +127,20 @@ def byte_strides(ref: ir.Value) -> list[int]:
 
 @plgpu.inline_mgpu(arg_types=(PANELS, plgpu.Layout.WGMMA))
 def _write_panel(_: Any, panel: ir.Value, value: Any) -> None:
-    rows, width = value.shape
-    tiled = mgpu.memref_reshape(panel, (rows // SWIZZLE_ROWS, 1, SWIZZLE_ROWS, width))
-    value.store_tiled(tiled, swizzle=PANEL_BYTES)
+    value.store_tiled(_in_swizzled_tiles(panel), swizzle=PANEL_BYTES)
+
+
+def _read_panel(panel: Ref) -> jax.Array:
+    def read(_: Any, panel: ir.Value) -> Any:
+        return mgpu.FragmentedArray.load_tiled(_in_swizzled_tiles(panel), swizzle=PANEL_BYTES)
+
+    returned = plgpu.ShapeDtypeStruct(panel.shape, panel.dtype, plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=(PANELS,), return_type=returned)(read)(panel)
+
+
+def _in_swizzled_tiles(panel: ir.Value) -> ir.Value:
+    rows, width = ir.MemRefType(panel.type).shape
+    return mgpu.memref_reshape(panel, (rows // SWIZZLE_ROWS, 1, SWIZZLE_ROWS, width))
 
 
 @plgpu.inline_mgpu(arg_types=(PANELS, plgpu.Layout.WG_SPLAT(())))

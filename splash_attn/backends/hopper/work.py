@@ -61,7 +61,8 @@ class Order:
         batch, q_heads, rows = shape
         parts = plan.parts * (plan.column_groups if plan.holds_keys else 1)
         lanes = batch * q_heads // plan.heads * parts
-        most = min(max(_CACHED_BYTES * parts // streamed_bytes, 1), lanes)
+        room = _CACHED_BYTES // 4 if plan.has_dq_warpgroup else _CACHED_BYTES  # Housekeeping follows sooner.
+        most = min(max(room * parts // streamed_bytes, 1), lanes)
         section = max(size for size in range(1, most + 1) if lanes % size == 0)
         directions = not plan.holds_keys, plan.features.shares_bias
         return cls(batch, q_heads // plan.heads, plan.heads, rows, parts, section, *directions)
