@@ -2,12 +2,14 @@
 
 python -m benchmarks.schedule          # ours, in seconds
 python -m benchmarks.schedule --jax    # JAX's too, which takes minutes
+python -m benchmarks.schedule --long   # also the whole of lowering, at 1M and 10M tokens
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 import platform
 import statistics
@@ -19,6 +21,7 @@ from typing import Any
 import jax
 
 import splash_attn
+from benchmarks import long_lowering
 from splash_attn.masks import schedule, to_pattern
 
 BLOCK, HEADS = 512, 32
@@ -32,6 +35,7 @@ CASES = [
     ("a window for each head", 2**14),
 ]
 LONGEST_FOR_JAX = 2**17
+LONG = (10**6, 10**7)
 
 
 def build_mask(package: Any, name: str, length: int) -> Any:
@@ -70,9 +74,20 @@ def cpu_seconds(work: Callable[[], None], repeats: int) -> float:
     return round(statistics.median(once() for _ in range(repeats)), 4)
 
 
+def long_calls() -> list[dict[str, Any]]:
+    print(f"\n{'mask':<24}{'tokens':>10}{'target':>10}{'CPU s':>10}{'peak MiB':>10}")
+    rows = []
+    for name, length, target in itertools.product(long_lowering.MASKS, LONG, long_lowering.TARGETS):
+        found = long_lowering.measure(name, length, target)
+        rows.append({"mask": name, "tokens": length, "target": target, **found})
+        print(f"{name:<24}{length:>10}{target:>10}{found['seconds']:>10}{found['peak_mib']:>10}", flush=True)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jax", action="store_true", help=f"time JAX's too, up to {LONGEST_FOR_JAX} tokens")
+    parser.add_argument("--long", action="store_true", help="lower very long calls too, which takes minutes")
     parser.add_argument("--out", type=Path, help="write the results here as JSON")
     arguments = parser.parse_args()
     if arguments.jax:
@@ -87,10 +102,11 @@ def main() -> None:
         jax_seconds = cpu_seconds(functools.partial(theirs, name, length), repeats=1) if is_compared else None
         rows.append({"mask": name, "tokens": length, "seconds": seconds, "jax_seconds": jax_seconds})
         print(f"{name:<24}{length:>10}{seconds:>10.4f}{jax_seconds or '-':>10}", flush=True)
+    results = {"rows": rows} | ({"lowering": long_calls()} if arguments.long else {})
     if arguments.out:
         setting = {"jax": jax.__version__, "cpu": platform.machine(), "block": BLOCK, "heads": HEADS}
         arguments.out.write_text(
-            json.dumps({**setting, "clock": "process CPU time", "rows": rows}, indent=1) + "\n"
+            json.dumps({**setting, "clock": "process CPU time", **results}, indent=1) + "\n"
         )
 
 

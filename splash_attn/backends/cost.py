@@ -19,7 +19,7 @@ _PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), K
 def live_pairs(problem: Problem, pattern: Pattern, tile_q: int, tile_kv: int) -> int:
     """In the live tiles of every batch row and head. A traced mask counts as far as its share is known."""
     fixed = pattern.host_part
-    tiles = float(schedule.schedule_by_query(fixed, tile_q, tile_kv).live_tiles.mean())
+    tiles = sum(schedule.tile_counts(fixed, tile_q, tile_kv).values())
     share = 1 if pattern.expected_keys is None else problem.keys_per_query / fixed.keys_per_query()
     batch = problem.batch if isinstance(problem.batch, int) else 1  # XLA takes no symbolic cost.
     return round(batch * problem.q_heads * tiles * share * tile_q * tile_kv)

@@ -22,7 +22,10 @@ def finite(peak: jax.Array) -> jax.Array:
 def logsumexp_and_remainder(peak: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
     """From each row's sum of `exp(logit - peak)`."""
     is_empty = (peak == -jnp.inf) | (total == 0)
-    log_total = jnp.log(jnp.where(is_empty, 1, total))
+    total = jnp.where(is_empty, 1, total)
+    # A Newton step, since the `log` of a v4 or a v5e errs by thousands of ULPs.
+    rough = jnp.log(total)
+    log_total = rough + jax.lax.stop_gradient(total * jnp.exp(-rough) - 1)
     # The barrier keeps the compiler from simplifying the rounding error to 0.
     logsumexp = jax.lax.optimization_barrier(peak + log_total)
     return jnp.where(is_empty, -jnp.inf, logsumexp), jnp.where(is_empty, 0, (peak - logsumexp) + log_total)

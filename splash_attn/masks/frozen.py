@@ -16,6 +16,7 @@ from splash_attn.masks import tiles
 from splash_attn.masks.pattern import Band, KeyIntervals, TileKind
 
 _SIDE = 64  # A bitmap's cells are this many pairs a side, so that a cell's row is one uint64.
+_ROWS_AT_ONCE = 1 << 16  # Keeps the temporaries of a mask of millions of queries small.
 
 
 class _Frozen:
@@ -43,11 +44,15 @@ class Runs(_Frozen):
     """Query `i` sees the keys `start[r, i] <= key < stop[r, i]` of each run `r`."""
 
     def __init__(self, start: np.ndarray, stop: np.ndarray, kv_len: int) -> None:
-        start, stop = (np.clip(np.atleast_2d(bound), 0, kv_len).astype(np.int32) for bound in (start, stop))
-        if len(start) > 1:
-            start, stop = _merge_overlaps(start, stop, kv_len)
-        is_empty = stop <= start
-        self.start, self.stop = self._contents = np.where(is_empty, 0, start), np.where(is_empty, 0, stop)
+        start, stop = np.broadcast_arrays(np.atleast_2d(start), np.atleast_2d(stop))
+        edges = np.zeros((2, *start.shape), np.int32)
+        for rows in _strips(start.shape[1]):
+            first, end = (np.clip(bound[:, rows], 0, kv_len).astype(np.int32) for bound in (start, stop))
+            if len(start) > 1:
+                first, end = _merge_overlaps(first, end, kv_len)
+            edges[..., rows] = np.where(first < end, (first, end), 0)
+        needed = max(int(edges[1].any(1).sum()), 1)
+        self.start, self.stop = self._contents = edges[0, :needed], edges[1, :needed]
         self.shape = (start.shape[1], kv_len)
 
     @classmethod
@@ -67,12 +72,14 @@ class Runs(_Frozen):
         q_len, kv_len = self.shape
         if len(self.start) > 1:
             return None
-        (rows,) = np.nonzero(self.stop[0])
-        if not rows.size:
+        rows, sees_keys = np.arange(q_len, dtype=np.int32), self.stop[0] > 0
+        if not sees_keys.any():
             return Band(high=-q_len)
-        hull = Band(int((self.start[0, rows] - rows).min()), int((self.stop[0, rows] - 1 - rows).max()))
-        covered = Runs.of_band(hull, np.arange(q_len), kv_len)
-        is_exact = np.array_equal(covered.start, self.start) and np.array_equal(covered.stop, self.stop)
+        low = (self.start[0] - rows).min(where=sees_keys, initial=kv_len)
+        hull = Band(int(low), int((self.stop[0] - rows).max(where=sees_keys, initial=-q_len)) - 1)
+        is_exact = all(
+            Runs.of_band(hull, rows[strip], kv_len) == self.rows(strip) for strip in _strips(q_len)
+        )
         return hull.within(q_len, kv_len) if is_exact else None
 
     def rows(self, rows: slice) -> Runs:
@@ -81,12 +88,14 @@ class Runs(_Frozen):
     def key_intervals(self) -> KeyIntervals | None:
         return KeyIntervals(self.start[0], self.stop[0]) if len(self.start) == 1 else None
 
+    def runs(self) -> KeyIntervals:
+        return KeyIntervals(self.start, self.stop)
+
     def pair_count(self) -> int:
         return int((self.stop - self.start).sum(dtype=np.int64))
 
     def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
-        runs = KeyIntervals(self.start, self.stop)
-        return np.asarray(tiles.interval_tile_kinds(runs, self.shape[1], block_q, block_kv)).max(0)
+        return tiles.fixed_tile_kinds(self, self.shape[1], block_q, block_kv)
 
     def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
         keys = np.arange(*index[1].indices(self.shape[1]), dtype=np.int32)
@@ -109,6 +118,9 @@ class Bitmap(_Frozen):
         return scan(shape, lambda strip: self[first + strip.start : first + strip.stop, :])
 
     def key_intervals(self) -> None:
+        return None
+
+    def runs(self) -> None:
         return None
 
     def pair_count(self) -> int:
@@ -163,6 +175,10 @@ def scan(shape: tuple[int, int], read_rows: Callable[[slice], np.ndarray]) -> Fr
     return Bitmap(shape, np.frombuffer(b"".join(numbers), "<u8").reshape(-1, _SIDE), index)
 
 
+def _strips(q_len: int) -> list[slice]:
+    return [slice(top, top + _ROWS_AT_ONCE) for top in range(0, q_len, _ROWS_AT_ONCE)]
+
+
 def _pack(pairs: np.ndarray) -> np.ndarray:
     """uint64 `[_SIDE, words]`, the first key in the lowest bit, padded with zeros."""
     packed = np.packbits(pairs, axis=1, bitorder="little")
@@ -178,7 +194,7 @@ def _has_one_run_a_row(words: np.ndarray) -> bool:
 
 
 def _merge_overlaps(start: np.ndarray, stop: np.ndarray, kv_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """Sorts each query's runs, joins those that touch, and drops the runs that no query then needs."""
+    """Sorts each query's runs, with the empty ones last, and joins those that touch."""
 
     def sort(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A union's size at each key depends only on the sets of starts and stops, so each is sorted alone.
@@ -192,6 +208,4 @@ def _merge_overlaps(start: np.ndarray, stop: np.ndarray, kv_len: int) -> tuple[n
         touches = start[run] <= stop[run - 1]
         start[run] = np.where(touches, start[run - 1], start[run])
         stop[run - 1] = np.where(touches, 0, stop[run - 1])
-    start, stop = sort(start, stop)
-    needed = max(int((start < stop).any(1).sum()), 1)
-    return start[:needed], stop[:needed]
+    return sort(start, stop)

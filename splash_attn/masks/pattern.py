@@ -108,6 +108,9 @@ class FixedMask(Protocol):
     def key_intervals(self) -> KeyIntervals | None:
         """int32 `[q_len]` arrays, or None if some query's keys are not one interval."""
 
+    def runs(self) -> KeyIntervals | None:
+        """int32 `[runs, q_len]` arrays, or None if the mask is not held as a few intervals for each query."""
+
     def pair_count(self) -> int: ...
 
     def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
@@ -164,7 +167,7 @@ class Pattern:
 
     @property
     def needs_stored_tiles(self) -> bool:
-        return self.dense is not None or (bool(self.fixed) and self._fixed_intervals() is None)
+        return self.dense is not None or any(mask.key_intervals() is None for mask in self.fixed)
 
     @property
     def has_intervals(self) -> bool:
@@ -193,11 +196,7 @@ class Pattern:
 
     def keys_per_query(self) -> int:
         """The mean, as far as it is known before the call runs."""
-        start, stop = self.host_part.visible_keys()
-        limits = [float(np.maximum(stop - start, 0).mean()), self.expected_keys or self.kv_len]
-        if self.fixed:
-            limits.append(float(np.mean([mask.pair_count() for mask in self.fixed])) / self.q_len)
-        return max(1, round(min(limits)))
+        return max(1, round(min(_mean_keys(self.host_part), self.expected_keys or self.kv_len)))
 
     def _length_intervals(self) -> KeyIntervals | None:
         if self.lengths is None:
@@ -214,3 +213,12 @@ class Pattern:
         if not heads or len(heads) < len(self.fixed):
             return None
         return KeyIntervals(*(np.stack(bounds)[None] for bounds in zip(*heads, strict=True)))
+
+
+@functools.lru_cache(maxsize=4)
+def _mean_keys(host_part: Pattern) -> float:
+    """Remembered, since it reads every query, and each step of a call's dispatch asks for it."""
+    start, stop = host_part.visible_keys()
+    mean = float(np.maximum(stop - start, 0).mean())
+    counts = [mask.pair_count() for mask in host_part.fixed]
+    return min(mean, float(np.mean(counts)) / host_part.q_len) if counts else mean

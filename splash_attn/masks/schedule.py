@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.masks import tiles
-from splash_attn.masks.pattern import Band, FixedMask, Pattern, TileKind
+from splash_attn.masks.live_tiles import sparse_tiles
+from splash_attn.masks.pattern import Band, Pattern, TileKind
+from splash_attn.masks.stored_tiles import StoredTiles, stored_tiles
+from splash_attn.masks.tiles import TileIndices
 from splash_attn.support.axes import Array, array_module
+
+__all__ = ["Schedule", "StoredTiles", "schedule_by_key", "schedule_by_query", "stored_tiles", "tile_counts"]
 
 
 class Schedule(NamedTuple):
@@ -18,6 +24,8 @@ class Schedule(NamedTuple):
     A row visits steps `start <= step < stop`. Those in `full_start <= step < full_stop` are full tiles,
     and the rest are partial. A step's column is `columns[..., row, step]`, or the step itself when
     `columns` is None. The arrays are NumPy's when the pattern holds nothing traced.
+
+    For a long and sparse mask, `columns` has a single row: one list, in which each row has its own stretch.
     """
 
     start: Array
@@ -25,6 +33,8 @@ class Schedule(NamedTuple):
     full_stop: Array
     stop: Array
     columns: Array | None = None
+    stored: StoredTiles | None = None
+    """With a single list, this replaces `stored_tiles`. Its index is by step, as `columns` is."""
 
     @property
     def live_tiles(self) -> Array:
@@ -32,35 +42,74 @@ class Schedule(NamedTuple):
         return (self.stop - self.start).sum(-1)
 
 
-class StoredTiles(NamedTuple):
-    """Tile `(b, h, i, j)` of a mask that no interval describes is `tiles[index[b, h, i, j]]`.
-
-    `tiles` is bool `[count, block_q, block_kv]`, and `index` is int32 `[batch or 1, heads or 1, query tiles,
-    key tiles]`. Every live tile has an entry.
-    """
-
-    tiles: Array
-    index: Array  # type: ignore[assignment]
-
-
 def schedule_by_query(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
     """For each query tile, its key tiles: the order of the forward and dq kernels."""
     if pattern.is_band:
         return _band_schedule(pattern.band, pattern.q_len, pattern.kv_len, block_q, block_kv)
-    return schedule_from_kinds(tiles.tile_kinds(pattern, block_q, block_kv))
+    return _schedule(pattern, block_q, block_kv, by_key=False)
 
 
 def schedule_by_key(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
     """For each key tile, its query tiles: the order of the dkv and fused kernels."""
     if not pattern.is_band:
-        return schedule_from_kinds(tiles.tile_kinds(pattern, block_q, block_kv).swapaxes(-1, -2))
+        return _schedule(pattern, block_q, block_kv, by_key=True)
     schedule = _band_schedule(pattern.band.transposed(), pattern.kv_len, pattern.q_len, block_kv, block_q)
     if pattern.kv_len % block_kv:  # The last row holds keys past the end, which only mask code removes.
         np.asarray(schedule.full_stop)[..., -1] = schedule.full_start[..., -1]
     return schedule
 
 
-def schedule_from_kinds(kinds: Array) -> Schedule:
+@functools.lru_cache(maxsize=4)
+def tile_counts(host_part: Pattern, block_q: int, block_kv: int) -> dict[TileKind, float]:
+    """The partial and the full tiles of a pattern with no traced part, as a mean over its heads."""
+    if host_part.is_band:
+        rows = schedule_by_query(host_part, block_q, block_kv)
+        full = float((rows.full_stop - rows.full_start).sum())
+        return {TileKind.PARTIAL: float(rows.live_tiles.sum()) - full, TileKind.FULL: full}
+    kinds = tiles.tile_kinds(host_part, block_q, block_kv, sparse_tiles(host_part, block_q, block_kv))
+    return {
+        kind: float((kinds == kind.value).sum()) / kinds.shape[1]
+        for kind in (TileKind.PARTIAL, TileKind.FULL)
+    }
+
+
+def _schedule(pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool) -> Schedule:
+    if (listed := sparse_tiles(pattern, block_q, block_kv)) is None:
+        kinds = tiles.tile_kinds(pattern, block_q, block_kv)
+        return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds)
+    kinds = tiles.tile_kinds(pattern, block_q, block_kv, listed)
+    stored = stored_tiles(pattern, block_q, block_kv, listed)
+    if by_key:
+        return _from_list(
+            kinds, TileIndices(*listed[::-1]), tiles.tile_count(pattern.kv_len, block_kv), stored
+        )
+    return _from_list(kinds, listed, tiles.tile_count(pattern.q_len, block_q), stored)
+
+
+def _from_list(kinds: Array, listed: TileIndices, rows: int, stored: StoredTiles | None) -> Schedule:
+    xp = array_module(kinds)
+    partial, full = kinds == TileKind.PARTIAL.value, kinds == TileKind.FULL.value
+    order = xp.argsort(3 * listed.rows + xp.where(partial, 0, xp.where(full, 1, 2)), axis=-1, stable=True)
+
+    def in_order(values: Array) -> Array:
+        """With one more at the end, where an empty last row starts."""
+        ordered = xp.take_along_axis(xp.broadcast_to(values, order.shape), order, axis=-1)
+        return xp.pad(ordered, [(0, 0), (0, 0), (0, 1)])[:, :, None]
+
+    def count_by_row(flags: Array) -> Array:
+        if xp is np:
+            return np.apply_along_axis(lambda x: np.bincount(listed.rows[x], minlength=rows), -1, flags)
+        return jnp.zeros((*flags.shape[:2], rows), np.int32).at[..., listed.rows].add(flags.astype(np.int32))
+
+    start = np.searchsorted(np.sort(listed.rows), np.arange(rows)).astype(np.int32)
+    full_start, stop = (count_by_row(flags).astype(np.int32) + start for flags in (partial, partial | full))
+    stored = stored and stored._replace(index=in_order(stored.index))
+    return Schedule(
+        xp.broadcast_to(start, stop.shape), full_start, stop, stop, in_order(listed.columns), stored
+    )
+
+
+def _from_table(kinds: Array) -> Schedule:
     """Plain ranges where each row's live and full tiles are unbroken, and lists of columns otherwise."""
     if isinstance(kinds, np.ndarray) and (ranges := _as_ranges(kinds)) is not None:
         return ranges
@@ -72,21 +121,6 @@ def schedule_from_kinds(kinds: Array) -> Schedule:
     if isinstance(kinds, np.ndarray):
         columns = columns[..., : max(int(live_count.max()), 1)]
     return Schedule(xp.zeros_like(live_count), partial_count, live_count, live_count, columns)
-
-
-def stored_tiles(pattern: Pattern, block_q: int, block_kv: int) -> StoredTiles | None:
-    """The part of the pattern that the band, intervals and segments leave unsaid, if any."""
-    if not pattern.needs_stored_tiles:
-        return None
-    fixed = _fixed_tiles(pattern.fixed, (pattern.q_len, pattern.kv_len), block_q, block_kv)
-    if pattern.dense is None:
-        return fixed
-    dense = tiles.split_into_tiles(tiles.split_into_tiles(pattern.dense, block_kv), block_q, axis=-3)
-    dense = dense.swapaxes(-3, -2)
-    if fixed is not None:
-        dense = dense & jnp.asarray(fixed.tiles)[fixed.index]
-    index = np.arange(np.prod(dense.shape[:4]), dtype=np.int32).reshape(dense.shape[:4])
-    return StoredTiles(dense.reshape(-1, block_q, block_kv), index)
 
 
 def _band_schedule(band: Band, row_len: int, column_len: int, block_row: int, block_column: int) -> Schedule:
@@ -107,26 +141,3 @@ def _extent(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
     first, count = flags.argmax(-1).astype(np.int32), flags.sum(-1, dtype=np.int32)
     end = flags.shape[-1] - flags[..., ::-1].argmax(-1)
     return first, first + count, bool(np.all((count == 0) | (first + count == end)))
-
-
-def _fixed_tiles(
-    heads: tuple[FixedMask, ...], shape: tuple[int, int], block_q: int, block_kv: int
-) -> StoredTiles | None:
-    """Stores each distinct tile once, since structured masks repeat a few."""
-    if not heads:
-        return None
-    distinct = [np.zeros((block_q, block_kv), bool), np.ones((block_q, block_kv), bool)]
-    numbers = {np.packbits(tile).tobytes(): number for number, tile in enumerate(distinct)}
-    indices = {}
-    for mask in dict.fromkeys(heads):
-        kinds = mask.tile_kinds(block_q, block_kv)
-        index = indices[mask] = (kinds == TileKind.FULL.value).astype(np.int32)
-        for row, column in np.argwhere(kinds == TileKind.PARTIAL.value).tolist():
-            queries = slice(row * block_q, min((row + 1) * block_q, shape[0]))
-            keys = slice(column * block_kv, min((column + 1) * block_kv, shape[1]))
-            pairs = np.asarray(mask[queries, keys], bool)
-            tile = np.pad(pairs, [(0, block_q - pairs.shape[0]), (0, block_kv - pairs.shape[1])])
-            index[row, column] = numbers.setdefault(np.packbits(tile).tobytes(), len(distinct))
-            if len(numbers) > len(distinct):
-                distinct.append(tile)
-    return StoredTiles(np.stack(distinct), np.stack([indices[mask] for mask in heads])[None])

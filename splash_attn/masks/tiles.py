@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.masks import block_tiles
-from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds, TileKind
+from splash_attn.masks.pattern import FixedMask, KeyIntervals, Pattern, SegmentIds, TileKind
 from splash_attn.pair_functions import bounds
 from splash_attn.support.axes import Array, array_module
+
+
+class TileIndices(NamedTuple):
+    """Some tiles, as int32 arrays of one rank that broadcast together.
+
+    The functions that take these as `at` give a value for each. With None, they give a table of every tile.
+    """
+
+    rows: np.ndarray
+    columns: np.ndarray
 
 
 def tile_count(length: int, block: int) -> int:
@@ -45,11 +57,13 @@ def interval_tile_bounds(
     return start, full_start, full_stop, stop
 
 
-def interval_tile_kinds(intervals: KeyIntervals, kv_len: int, block_q: int, block_kv: int) -> Array:
-    edges = interval_tile_bounds(intervals, kv_len, block_q, block_kv)
-    start, full_start, full_stop, stop = (edge[..., None] for edge in edges)
-    column = np.arange(tile_count(kv_len, block_kv), dtype=np.int32)
-    return _kinds((start <= column) & (stop > column), (full_start <= column) & (full_stop > column))
+def fixed_tile_kinds(
+    mask: FixedMask, kv_len: int, block_q: int, block_kv: int, at: TileIndices | None = None
+) -> np.ndarray:
+    if (runs := mask.runs()) is None:
+        return np.asarray(by_tile(mask.tile_kinds(block_q, block_kv), at))
+    edges = interval_tile_bounds(runs, kv_len, block_q, block_kv)
+    return np.asarray(_kinds_within(edges, tile_count(kv_len, block_kv), at)).max(0)
 
 
 def dense_tile_kinds(dense: Array, block_q: int, block_kv: int) -> Array:
@@ -57,35 +71,72 @@ def dense_tile_kinds(dense: Array, block_q: int, block_kv: int) -> Array:
     return _kinds(tiles.any(axis=(-3, -1)), tiles.all(axis=(-3, -1)))
 
 
-def segment_tile_kinds(segments: SegmentIds, block_q: int, block_kv: int) -> Array:
+def segment_tile_kinds(
+    segments: SegmentIds, block_q: int, block_kv: int, at: TileIndices | None = None
+) -> Array:
     """Two tiles can share an id only if their id ranges and their id bitmaps both meet.
 
     The range is exact for sorted ids, and the bitmap for any 32 consecutive ids in any order.
     """
-    q_min, q_max, q_bits = (x[..., :, None] for x in _summarise_ids(segments.q, block_q))
-    kv_min, kv_max, kv_bits = (x[..., None, :] for x in _summarise_ids(segments.kv, block_kv))
+    q_min, q_max, q_bits = (_by_row(x, at) for x in _summarise_ids(segments.q, block_q))
+    kv_min, kv_max, kv_bits = (_by_column(x, at) for x in _summarise_ids(segments.kv, block_kv))
     live = (q_min <= kv_max) & (kv_min <= q_max) & (q_bits & kv_bits != 0)
     return _kinds(live, (q_min == kv_max) & (q_max == kv_min))
 
 
-def tile_kinds(pattern: Pattern, block_q: int, block_kv: int) -> Array:
+def tile_kinds(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices | None = None) -> Array:
     """int8 `TileKind`s, `[batch or 1, heads or 1, query tiles, key tiles]`; NumPy for a fixed pattern.
 
     A tile that overhangs `kv_len` is never full. One that overhangs `q_len` may be.
     """
-    parts = [interval_tile_kinds(pattern.visible_keys(), pattern.kv_len, block_q, block_kv)]
+    pattern = unfolded(pattern)
+    # With a traced part, the host works out a vector for the rows, and leaves the table to the device.
+    xp = array_module(*jax.tree.leaves(pattern))
+    edges = interval_tile_bounds(pattern.visible_keys(), pattern.kv_len, block_q, block_kv)
+    parts = [_kinds_within([xp.asarray(edge) for edge in edges], tile_count(pattern.kv_len, block_kv), at)]
     if pattern.blocks is not None:
-        parts.append(_kinds(*block_tiles.live_and_full(pattern, block_q, block_kv)))
+        parts.append(by_tile(_kinds(*block_tiles.live_and_full(pattern, block_q, block_kv)), at))
     if pattern.function is not None:
         lengths = pattern.q_len, pattern.kv_len
-        parts.append(_kinds(*bounds.live_and_full(pattern.function, lengths, (block_q, block_kv))))
+        parts.append(_kinds(*bounds.live_and_full(pattern.function, lengths, (block_q, block_kv), at)))
     if pattern.segments is not None:
-        parts.append(segment_tile_kinds(pattern.segments, block_q, block_kv))
+        parts.append(segment_tile_kinds(pattern.segments, block_q, block_kv, at))
     if pattern.dense is not None:
-        parts.append(dense_tile_kinds(pattern.dense, block_q, block_kv))
+        parts.append(by_tile(dense_tile_kinds(pattern.dense, block_q, block_kv), at))
     if pattern.fixed and pattern.needs_stored_tiles:
-        parts.append(np.stack([mask.tile_kinds(block_q, block_kv) for mask in pattern.fixed])[None])
+        heads = [fixed_tile_kinds(mask, pattern.kv_len, block_q, block_kv, at) for mask in pattern.fixed]
+        parts.append(np.stack(heads)[None])
     return functools.reduce(array_module(*parts).minimum, parts)
+
+
+def unfolded[Tree](arrays: Tree) -> Tree:
+    """Keeps XLA from folding what follows, if the user's function closes over these arrays.
+
+    Its constant folder takes microseconds for each element, and so minutes to reduce a mask.
+    """
+    return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if isinstance(x, jax.Array) else x, arrays)
+
+
+def by_tile(table: Array, at: TileIndices | None) -> Array:
+    """Picks from the last two axes. An index past the end reads the last tile."""
+    if at is None:
+        return table
+    rows, columns = (np.minimum(index, size - 1) for index, size in zip(at, table.shape[-2:], strict=True))
+    return table[..., rows, columns]
+
+
+def _by_row(values: Array, at: TileIndices | None) -> Array:
+    return values[..., :, None] if at is None else values.take(at.rows, axis=-1, mode="clip")
+
+
+def _by_column(values: Array, at: TileIndices | None) -> Array:
+    return values[..., None, :] if at is None else values.take(at.columns, axis=-1, mode="clip")
+
+
+def _kinds_within(edges: Sequence[Array], columns: int, at: TileIndices | None) -> Array:
+    start, full_start, full_stop, stop = (_by_row(edge, at) for edge in edges)
+    column = np.arange(columns, dtype=np.int32) if at is None else at.columns
+    return _kinds((start <= column) & (stop > column), (full_start <= column) & (full_stop > column))
 
 
 def _summarise_ids(ids: Array, block: int) -> tuple[Array, Array, Array]:

@@ -16,13 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.pair_functions.program import OPERATIONS, Program, Step
-from splash_attn.pair_functions.terms import PairFunction, Term, TermKind, on_pairs
+from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 
 _INT32 = np.iinfo(np.int32)
 _WIDEST = {"float": (-np.inf, np.inf), "int": (_INT32.min, _INT32.max), "bool": (False, True)}
 _DTYPES = {"float": np.float32, "int": np.int32, "bool": np.bool_}
 _ROUNDING = 1e-5
 """Floats are widened by this much, since a kernel may fuse or approximate their arithmetic."""
+
+
+type _Tiles = tuple[np.ndarray, np.ndarray]
+"""Rows and columns of tiles, which broadcast together."""
 
 
 class _Range(NamedTuple):
@@ -33,15 +37,20 @@ class _Range(NamedTuple):
 
 
 def live_and_full(
-    function: PairFunction, lengths: tuple[int, int], tile: tuple[int, int]
+    function: PairFunction, lengths: tuple[int, int], tile: tuple[int, int], at: _Tiles | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether the function may be true in each tile, and whether it must be."""
+    """Whether the function may be true in each tile, or in those `at`, and whether it must be."""
+    if at is None:
+        rows, columns = (
+            np.arange(-(-n // size), dtype=np.int32) for n, size in zip(lengths, tile, strict=True)
+        )
+        at = rows[:, None], columns[None]
     program = function.program
     assert isinstance(program, Program)
     ranges: list[_Range] = []
     for step in program.steps:
         if step.operation == "term":
-            found = _term_range(function.terms[step.value], lengths, tile)  # type: ignore[index]
+            found = _term_range(function.terms[step.value], lengths, tile, at)  # type: ignore[index]
         elif step.operation == "constant":
             found = _Range(step.value, step.value)
         else:
@@ -51,13 +60,14 @@ def live_and_full(
     return live, full
 
 
-def _term_range(term: Term, lengths: tuple[int, int], tile: tuple[int, int]) -> _Range:
+def _term_range(term: Term, lengths: tuple[int, int], tile: tuple[int, int], at: _Tiles) -> _Range:
     def extreme(reduce: Callable[..., jax.Array]) -> jax.Array:
         if term.kind == TermKind.DISTANCE:
-            return _by_distance(reduce, term.values, lengths, tile)
+            return _by_distance(reduce, term.values, lengths, tile, at)
         if term.kind == TermKind.SCALAR:
-            return on_pairs(term.kind, term.values, 0)
-        return on_pairs(term.kind, _in_runs(reduce, term.values, tile[term.kind == TermKind.KEY]), 0)
+            return jnp.expand_dims(term.values, range(2, 2 + at[0].ndim))
+        side = int(term.kind == TermKind.KEY)
+        return jnp.take(_in_runs(reduce, term.values, tile[side]), at[side], axis=2, mode="clip")
 
     return _Range(extreme(jnp.min), extreme(jnp.max))
 
@@ -68,15 +78,16 @@ def _in_runs(reduce: Callable[..., jax.Array], values: jax.Array, size: int, bef
 
 
 def _by_distance(
-    reduce: Callable[..., jax.Array], table: jax.Array, lengths: tuple[int, int], tile: tuple[int, int]
+    reduce: Callable[..., jax.Array],
+    table: jax.Array,
+    lengths: tuple[int, int],
+    tile: tuple[int, int],
+    at: _Tiles,
 ) -> jax.Array:
     """Tile `(i, j)` reads a stretch of the table that starts at a multiple of the tile sizes' gcd."""
     unit, rows = int(np.gcd(*tile)), -(-lengths[0] // tile[0])
-    first_query, first_key = (
-        np.arange(0, length, size, dtype=np.int32) for length, size in zip(lengths, tile, strict=True)
-    )
     before = rows * tile[0] - lengths[0]
-    start = (jnp.asarray(first_key) + jnp.asarray(first_query[::-1, None])) // unit
+    start = (jnp.asarray(at[1] * tile[1]) + jnp.asarray((rows - 1 - at[0]) * tile[0])) // unit
     # The stretch is one short of whole runs, so its last run is reduced without its last value.
     runs = _in_runs(reduce, table, unit, before)
     padded = jnp.pad(

@@ -1,14 +1,18 @@
 """The schedule against the pairs that it stands for."""
 
+import itertools
+import sys
 import time
 
 import jax
 import numpy as np
 import pytest
 
+from benchmarks import long_lowering
 from splash_attn import ChunkedCausalMask, LocalMask, NumpyMask, SegmentIds
-from splash_attn.masks import schedule, to_pattern
+from splash_attn.masks import frozen, live_tiles, schedule, tiles, to_pattern
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, TileKind
+from tests.masks.listing import list_every_mask
 
 Q_LEN, KV_LEN, BLOCK_Q, BLOCK_KV = 800, 720, 64, 128
 QUERY, KEY = np.ogrid[:Q_LEN, :KV_LEN]
@@ -25,6 +29,7 @@ def with_mask(mask):
     return to_pattern(mask), mask[:, :]
 
 
+TWO_WINDOWS = LocalMask((Q_LEN, KV_LEN), (40, 0), 0) | LocalMask((Q_LEN, KV_LEN), (200, 0), -400)
 PREFIX = KeyIntervals(np.zeros((1, 1, Q_LEN), np.int32), np.maximum(QUERY.T + 1, 320).astype(np.int32)[None])
 CASES = {
     "full": (Pattern(Q_LEN, KV_LEN), QUERY + KEY >= 0),
@@ -51,13 +56,16 @@ def scheduled_kinds(rows, shape):
     for row in range(shape[0]):
         start, full_start, full_stop, stop = (int(bound[0, 0, row]) for bound in rows[:4])
         for step in range(start, stop):
-            column = step if rows.columns is None else rows.columns[0, 0, row, step]
+            column = step if rows.columns is None else rows.columns[0, 0, row % rows.columns.shape[2], step]
             kinds[row, column] += TileKind.FULL if full_start <= step < full_stop else TileKind.PARTIAL
     return kinds
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
 @pytest.mark.parametrize("name", CASES)
-def test_tiles_match_the_pairs(name):
+def test_tiles_match_the_pairs(name, is_listed, monkeypatch):
+    if is_listed:
+        list_every_mask(monkeypatch)
     pattern, pairs = CASES[name]
     expected = true_kinds(pairs)
     by_query, by_key = jax.device_get(
@@ -87,3 +95,53 @@ def test_a_million_tokens_take_no_longer_than_their_tiles():
     rows = schedule.schedule_by_key(Pattern(1 << 20, 1 << 20, Band(high=0)), 128, 128)
     assert time.process_time() - started < 2
     assert rows.live_tiles == 8192 * 8193 // 2
+
+
+def test_a_list_of_steps_brings_its_stored_tiles(monkeypatch):
+    list_every_mask(monkeypatch)
+    pattern, pairs = with_mask(TWO_WINDOWS)
+    padded = np.pad(pairs, [(0, -Q_LEN % BLOCK_Q), (0, -KV_LEN % BLOCK_KV)])
+    expected = padded.reshape(-1, BLOCK_Q, padded.shape[1] // BLOCK_KV, BLOCK_KV).swapaxes(1, 2)
+    for build, by_row in [
+        (schedule.schedule_by_query, expected),
+        (schedule.schedule_by_key, expected.swapaxes(0, 1)),
+    ]:
+        rows, found = build(pattern, BLOCK_Q, BLOCK_KV), np.zeros_like(by_row)
+        for row, (start, stop) in enumerate(zip(rows.start[0, 0], rows.stop[0, 0], strict=True)):
+            found[row, rows.columns[0, 0, 0, start:stop]] = rows.stored.tiles[
+                rows.stored.index[0, 0, 0, start:stop]
+            ]
+        np.testing.assert_array_equal(found, by_row)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_list_holds_just_the_tiles_with_a_pair(seed):
+    rng = np.random.default_rng(seed)
+    starts = np.sort(rng.integers(-50, KV_LEN, (2, 3, Q_LEN))) // rng.integers(1, 4, (2, 3, 1))
+    heads = tuple(frozen.Runs(start, start + rng.integers(-3, 9, start.shape), KV_LEN) for start in starts)
+    pairs = (heads[0][:, :] | heads[1][:, :]) & (QUERY + 20 * seed >= KEY)
+    found = live_tiles.live_tiles(Pattern(Q_LEN, KV_LEN, Band(high=20 * seed), heads), 16, 8)
+    np.testing.assert_array_equal(found, np.nonzero(tiles.dense_tile_kinds(pairs, 16, 8)))
+
+
+def test_a_union_of_windows_reads_only_its_distinct_tiles(monkeypatch):
+    shape, reads, read = (1 << 18, 1 << 18), [], frozen.Runs.__getitem__
+    monkeypatch.setattr(
+        frozen.Runs, "__getitem__", lambda mask, index: reads.append(index) or read(mask, index)
+    )
+    windows = LocalMask(shape, (1000, 0), 0) | LocalMask(shape, (100, 0), -5000)
+    rows = schedule.schedule_by_key(to_pattern(windows), 128, 128)
+    assert len(reads) < 30 and rows.columns.size == rows.stored.index.size == rows.live_tiles.sum() + 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("mask", "target"),
+    [
+        pytest.param(*case, marks=() if case == ("window & documents", "tpu") else pytest.mark.slow)
+        for case in itertools.product(long_lowering.MASKS, long_lowering.TARGETS)
+    ],
+)
+def test_ten_million_tokens_lower_in_a_gibibyte(mask, target):
+    found = long_lowering.measure(mask, 10**7, target)
+    assert found["peak_mib"] < 1024 and found["seconds"] < 30

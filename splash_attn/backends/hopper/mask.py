@@ -88,10 +88,11 @@ class Tables:
         if segments is not None:
             q_ids, kv_ids = (pad_axis(ids, -1, block) for ids, block in zip(segments, blocks, strict=True))
             segments = SegmentIds(q_ids, kv_ids)
-        if (stored := schedules.stored_tiles(pattern, *blocks)) is not None:
-            stored = stored._replace(tiles=stored.tiles.astype(np.int8))
+        if (stored := schedule.stored or schedules.stored_tiles(pattern, *blocks)) is not None:
+            tiles, index = stored.tiles.astype(np.int8), stored.index
             if plan.holds_keys:
-                stored = jax.tree.map(lambda array: array.swapaxes(-1, -2), stored)
+                tiles, index = tiles.swapaxes(-1, -2), index if schedule.stored else index.swapaxes(-1, -2)
+            stored = schedules.StoredTiles(tiles, index)
         band = pattern.band.within(pattern.q_len, pattern.kv_len)
         ragged_kv_len = pattern.kv_len if pattern.kv_len % plan.block_kv else None
         sums_function = plan.features.program is not None and plan.kernel != Kernel.FORWARD
@@ -140,7 +141,12 @@ class Tables:
     def column(self, steps: Steps, step: jax.Array) -> jax.Array:
         if self.columns is None:
             return step
-        return _for_head(self.columns, steps.batch, steps.head)[steps.row, step]
+        return _for_head(self.columns, steps.batch, steps.head)[0 if self._is_one_list else steps.row, step]
+
+    @property
+    def _is_one_list(self) -> bool:
+        """Whether all the rows share one list of steps, as those of a long and sparse mask do."""
+        return self.columns is not None and self.columns.shape[2] < self.bounds.shape[2]
 
     def apply(self, scores: jax.Array, steps: Steps, step: jax.Array, offset: Any) -> jax.Array:
         """Sets masked pairs to -inf. `scores` are the rows of a tile from `offset` on."""
@@ -148,7 +154,7 @@ class Tables:
             return scores
 
         def masked() -> jax.Array:
-            allowed = self._allowed(steps, self.column(steps, step), offset, scores.shape[1])
+            allowed = self._allowed(steps, step, offset, scores.shape[1])
             return (
                 jnp.where(functools.reduce(operator.and_, allowed), scores, -jnp.inf) if allowed else scores
             )
@@ -159,8 +165,8 @@ class Tables:
             is_partial |= q_tile == self.ragged_q_len // self.plan.block_q
         return lax.cond(is_partial, masked, lambda: scores)
 
-    def _allowed(self, steps: Steps, column: jax.Array, offset: Any, width: int) -> list[jax.Array]:
-        plan = self.plan
+    def _allowed(self, steps: Steps, step: jax.Array, offset: Any, width: int) -> list[jax.Array]:
+        plan, column = self.plan, self.column(steps, step)
         rows = _Axis(0, steps.row * (plan.block_kv if plan.holds_keys else plan.block_q) + offset, width)
         columns = _Axis(1, column * width, width)
         queries, keys = (columns, rows) if plan.holds_keys else (rows, columns)
@@ -188,7 +194,8 @@ class Tables:
         if self.segments is not None:
             allowed.append(queries.values(of_head(self.segments.q)) == keys.values(of_head(self.segments.kv)))
         if self.stored is not None:
-            tile = self.stored.tiles.at[of_head(self.stored.index)[steps.row, column], pl.ds(offset, ROWS)]
+            number = of_head(self.stored.index)[(0, step) if self._is_one_list else (steps.row, column)]
+            tile = self.stored.tiles.at[number, pl.ds(offset, ROWS)]
             allowed.append(
                 plgpu.load(tile, layout=plgpu.Layout.WGMMA, optimized=False).astype(jnp.int32) != 0
             )

@@ -82,7 +82,11 @@ class BackwardPass:
     def grid(self, kernel: Kernel) -> Grid:
         tiling = Tiling.of(kernel, self.settings.block_sizes, Problem.of(self.inputs))
         return Grid.build(
-            kernel, tiling, self.inputs.pattern, self._term_sums(kernel, tiling).sequential_axes
+            kernel,
+            tiling,
+            self.inputs.pattern,
+            self.settings.chip,
+            self._term_sums(kernel, tiling).sequential_axes,
         )
 
     def _term_sums(self, kernel: Kernel, tiling: Tiling) -> TermSums:

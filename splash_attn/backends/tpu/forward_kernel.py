@@ -75,7 +75,7 @@ class _Running(NamedTuple):
 def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outputs:
     problem, sizes = Problem.of(inputs), settings.block_sizes
     tiling = Tiling.of(Kernel.FORWARD, sizes, problem)
-    grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern)
+    grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern, settings.chip)
     mask = prepare_mask(inputs.pattern, grid)
     scoring, scoring_specs = prepare_scoring(inputs.scoring, grid)
     sinks = sinks_spec = None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
@@ -16,17 +17,19 @@ from jax.experimental.pallas import tpu as pltpu
 from splash_attn.backends import cost
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.layouts import ordered
-from splash_attn.backends.tpu.step_table import Entry, StepTable
+from splash_attn.backends.tpu.step_table import Entry, Halving, StepTable
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Kernel, Settings
 from splash_attn.core.block_sizes import QKVLayout
+from splash_attn.core.chips import tpu_info
+from splash_attn.masks.live_tiles import live_tiles, sparse_tiles
 from splash_attn.masks.pattern import Pattern, TileKind
-from splash_attn.masks.tiles import tile_kinds
-from splash_attn.support.axes import Array, array_module
+from splash_attn.masks.tiles import TileIndices, tile_kinds
 
 
 class GridAxis(enum.IntEnum):
     BATCH = 0
+    """Or the halves of a table that is halved."""
     HEADS = 1
     ENTRY = 2
     """Of the table."""
@@ -57,24 +60,52 @@ class Grid:
     tiling: Tiling
     table: StepTable
     live_pairs: int
-    sequential: frozenset[GridAxis] = frozenset()
-    """Batch or heads, if a megacore's two cores may not share them out. They never share the table."""
+    is_sparse: bool
+    """Whether the mask is too long for tables of every tile. The host's table then stands, whatever the
+    traced parts of the mask say, and a block that those leave empty wastes only its copy."""
+    sequential: frozenset[GridAxis]
+    """The axes along which steps add to the same results, and which a megacore cannot share out."""
 
     @classmethod
     def build(
-        cls, kernel: Kernel, tiling: Tiling, pattern: Pattern, sequential: frozenset[GridAxis] = frozenset()
+        cls,
+        kernel: Kernel,
+        tiling: Tiling,
+        pattern: Pattern,
+        chip: str,
+        sequential: frozenset[GridAxis] = frozenset(),
     ) -> Grid:
-        def live_blocks(pattern: Pattern) -> Array:
-            live = (tile_kinds(pattern, tiling.block_q, tiling.block_kv) != TileKind.EMPTY.value).any(1)
-            if _rows_are_queries(kernel):
-                return live
-            return array_module(live).tile(live.swapaxes(1, 2), (1, 1, tiling.steps_per_group))
-
-        possible = np.asarray(live_blocks(pattern.host_part))
-        live = live_blocks(pattern) if jax.tree.leaves(pattern) else possible
-        table = StepTable.build(live, possible[0], visit_every_column=kernel == Kernel.FUSED)
+        is_sparse = sparse_tiles(pattern, tiling.tile_q, tiling.tile_kv) is not None
+        shape, possible = (
+            (tiling.q_blocks, tiling.kv_blocks),
+            live_tiles(pattern, tiling.block_q, tiling.block_kv),
+        )
+        live = None
+        if jax.tree.leaves(pattern) and not is_sparse:
+            live = jnp.any(tile_kinds(pattern, tiling.block_q, tiling.block_kv) != TileKind.EMPTY.value, 1)
+        if not _rows_are_queries(kernel):
+            repeats = tiling.steps_per_group
+            shape = tiling.kv_blocks, repeats * tiling.q_blocks
+            columns = [possible.rows + repeat * tiling.q_blocks for repeat in range(repeats)]
+            possible = TileIndices(np.tile(possible.columns, repeats), np.concatenate(columns))
+            live = None if live is None else jnp.tile(live.swapaxes(1, 2), (1, 1, repeats))
+        table = StepTable.build(
+            shape,
+            possible,
+            live,
+            visit_every_column=kernel == Kernel.FUSED,
+            halving=_halving(kernel, tiling, chip, sequential),
+            batch=tiling.problem.batch,
+        )
         pairs = cost.live_pairs(tiling.problem, pattern, tiling.tile_q, tiling.tile_kv)
-        return cls(kernel, tiling, table, pairs, sequential)
+        return cls(kernel, tiling, table, pairs, is_sparse, sequential)
+
+    def blocks(self) -> TileIndices:
+        """The query block and the key block of each `[entry, offset]`, where the grid `is_sparse`."""
+        rows, columns = self.table.places()
+        if _rows_are_queries(self.kernel):
+            return TileIndices(rows, columns)
+        return TileIndices(columns % self.tiling.q_blocks, rows)
 
     @property
     def _parallel_axes(self) -> list[GridAxis]:
@@ -100,7 +131,7 @@ class Grid:
 
         problem, table, out_shape = self.tiling.problem, self.table, buffers["out_shape"]
         sizes = (
-            1 if table.lists_batch else problem.batch,
+            2 if table.is_halved else 1 if table.lists_batch else problem.batch,
             _head_steps(self.kernel, self.tiling),
             table.count,
             table.run,
@@ -159,8 +190,8 @@ class Grid:
     def _locate(self, *indices_and_table: Any) -> Step:
         *indices, table = indices_and_table
         batch, heads, step, offset = (indices[self._axes.index(axis)] for axis in GridAxis)
-        entry = self.table.read(table, step, offset)
-        batch = entry.batch if self.table.lists_batch else batch
+        entry = self.table.read(table, batch, step, offset)
+        batch = entry.batch if self.table.lists_batch or self.table.is_halved else batch
         if _rows_are_queries(self.kernel):
             kv_heads = lax.div(heads, np.int32(self.tiling.steps_per_group))
             return Step(batch, heads, kv_heads, entry.row, entry.column, entry)
@@ -172,6 +203,15 @@ class Grid:
             return kv_heads, column
         q_blocks = np.int32(self.tiling.q_blocks)
         return kv_heads * self.tiling.steps_per_group + lax.div(column, q_blocks), lax.rem(column, q_blocks)
+
+
+def _halving(kernel: Kernel, tiling: Tiling, chip: str, sequential: frozenset[GridAxis]) -> Halving:
+    """Where the heads cannot be shared evenly between two cores, the table is."""
+    shares_heads = GridAxis.HEADS not in sequential and _head_steps(kernel, tiling) % 2 == 0
+    if tpu_info(chip).num_cores == 1 or shares_heads or GridAxis.BATCH in sequential:
+        return Halving.NONE
+    rows_share_results = kernel == Kernel.FUSED or GridAxis.ENTRY in sequential
+    return Halving.BY_BATCH if rows_share_results else Halving.BY_BATCH_OR_ROW
 
 
 def _head_steps(kernel: Kernel, tiling: Tiling) -> int:

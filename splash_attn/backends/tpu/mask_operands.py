@@ -16,7 +16,7 @@ from splash_attn.backends.tpu.term_operands import term_operands
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.masks import block_tiles, schedule
 from splash_attn.masks.pattern import Pattern, TileKind
-from splash_attn.masks.tiles import tile_kinds
+from splash_attn.masks.tiles import TileIndices, tile_kinds
 from splash_attn.support.axes import Array, array_module
 
 KIND_BITS = 2
@@ -66,13 +66,15 @@ def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
     if pattern.is_band:
         return PreparedMask(pattern, MaskOperands(), MaskOperands(), None, kinds)
 
-    stored = schedule.stored_tiles(pattern, tiling.tile_q, tiling.tile_kv)
-    codes = _tile_codes(pattern, stored, tiling)
-    codes_spec = grid.spec(
-        (None, None, None, None, 1, codes.shape[-1]),
-        lambda step: (*_batch_and_head(codes.shape, step), step.q_block, step.kv_block, 0, 0),
-        memory_space=pltpu.SMEM,
-    )
+    at = _tiles_of_each_step(grid) if grid.is_sparse else None
+    stored = schedule.stored_tiles(pattern, tiling.tile_q, tiling.tile_kv, at)
+    codes = _tile_codes(pattern, stored, tiling, at)
+
+    def codes_index(step: Step) -> tuple[Any, ...]:
+        block = (step.entry.number, step.entry.offset) if grid.is_sparse else (step.q_block, step.kv_block)
+        return *_batch_and_head(codes.shape, step), *block, 0, 0
+
+    codes_spec = grid.spec((None, None, None, None, 1, codes.shape[-1]), codes_index, memory_space=pltpu.SMEM)
     parts: dict[str, tuple[Any, Any]] = {"codes": (codes, codes_spec)}
     if (intervals := pattern.key_intervals()) is not None:
         parts["key_start"], parts["key_stop"] = (_along_lanes(x, grid, of_keys=False) for x in intervals)
@@ -96,20 +98,36 @@ def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
 
 
 def _possible_kinds(pattern: Pattern, tiling: Tiling) -> frozenset[TileKind]:
-    rows = schedule.schedule_by_query(pattern.host_part, tiling.tile_q, tiling.tile_kv)
-    full = int((rows.full_stop - rows.full_start).sum())
-    partial = int(rows.live_tiles.sum()) - full or jax.tree.leaves(pattern)
-    return frozenset(kind for kind, occurs in [(TileKind.FULL, full), (TileKind.PARTIAL, partial)] if occurs)
+    counts = schedule.tile_counts(pattern.host_part, tiling.tile_q, tiling.tile_kv)
+    traced = [TileKind.PARTIAL] if jax.tree.leaves(pattern) else []
+    return frozenset([*(kind for kind, count in counts.items() if count), *traced])
 
 
-def _tile_codes(pattern: Pattern, stored: schedule.StoredTiles | None, tiling: Tiling) -> Array:
-    """int32 `[batch or 1, heads or 1, q_blocks, kv_blocks, 1, words]`: a row of words for each query tile."""
-    kinds = tile_kinds(pattern, tiling.tile_q, tiling.tile_kv).astype(np.int32)
+def _tiles_of_each_step(grid: Grid) -> TileIndices:
+    """`[entry, offset, query tile, key tile]`."""
+    q_blocks, kv_blocks = (blocks[..., None, None] for blocks in grid.blocks())
+    rows, columns = grid.tiling.q_tiles_per_block, grid.tiling.kv_tiles_per_block
+    last_row = grid.tiling.padded_q_len // grid.tiling.tile_q - 1
+    row, column = np.indices((rows, columns), np.int32, sparse=True)
+    return TileIndices(np.minimum(q_blocks * rows + row, last_row), kv_blocks * columns + column)
+
+
+def _tile_codes(
+    pattern: Pattern, stored: schedule.StoredTiles | None, tiling: Tiling, at: TileIndices | None
+) -> Array:
+    """int32 `[batch or 1, heads or 1, q_blocks, kv_blocks, 1, words]`: a row of words for each query tile.
+
+    With `at`, the table's entries and their offsets take the place of the blocks.
+    """
+    kinds = tile_kinds(pattern, tiling.tile_q, tiling.tile_kv, at).astype(np.int32)
     codes = kinds if stored is None else kinds + (stored.index << KIND_BITS)
     xp = array_module(codes)
     rows, columns = tiling.q_tiles_per_block, tiling.kv_tiles_per_block
-    codes = xp.pad(codes, [(0, 0), (0, 0), (0, -codes.shape[2] % rows), (0, -codes.shape[3] % columns)])
-    codes = codes.reshape(*codes.shape[:2], tiling.q_blocks, rows, tiling.kv_blocks, columns).swapaxes(3, 4)
+    if at is None:
+        codes = xp.pad(codes, [(0, 0), (0, 0), (0, -codes.shape[2] % rows), (0, -codes.shape[3] % columns)])
+        codes = codes.reshape(*codes.shape[:2], tiling.q_blocks, rows, tiling.kv_blocks, columns).swapaxes(
+            3, 4
+        )
     live = codes % (1 << KIND_BITS) != TileKind.EMPTY.value
     column = np.arange(columns, dtype=np.int32)
     start = xp.where(live, column, columns).min(-1, keepdims=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,14 +11,17 @@ from splash_attn.backends.tpu.fitting import Fitter, head_counts, is_unmasked, s
 from splash_attn.backends.tpu.tiling import FIELDS, LANES
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
+from splash_attn.core.chips import tpu_info
 from splash_attn.masks.tiles import round_up
-from splash_attn.pair_functions.terms import TermKind
+from splash_attn.pair_functions.terms import TermKind, TermType
 
 _MOST_HEADS = 32
 _MOST_HEADS_SEARCHED = 16
 """A search also tries the count that it starts from, which small tiles take beyond this."""
 _BIAS_BLOCK = {"block_q": 512, "block_kv": 2048}
 """A step copies its whole block of a bias, dead tiles too, and nothing hides the first step's copy."""
+_PAIRS_FOR_TWO_CORES = 1 << 23
+"""Below this a kernel takes tens of microseconds, and is not worth reshaping for a second core."""
 _CHOICES = ("use_fused_bwd_kernel", *LAYOUT_FIELDS)
 _CANDIDATES = {
     "block_q": (256, 512, 1024, 2048, 4096),
@@ -33,6 +35,8 @@ def resolve_block_sizes(
     requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
 ) -> BlockSizes:
     sizes = _wanted(requested, tuned, problem)
+    if requested is None and tpu_info(chip).num_cores > 1:
+        sizes = _for_both_cores(sizes, problem)
     fused = sizes.use_fused_bwd_kernel
     for kernel in (Kernel.FORWARD, Kernel.FUSED if fused else Kernel.DKV):
         sizes = _fitted(kernel, sizes, requested, problem, chip)
@@ -87,19 +91,56 @@ def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Pro
         # A short sequence or a block mask shrinks the tile, and more heads make up for it.
         queries, keys = values[names["tile_q"]], values[names["tile_kv"]]
         if problem.mask_block_shape is not None:
-            for part, side in zip(("tile_q", "tile_kv"), problem.mask_block_shape, strict=True):
-                values[names[part]] = _tile_within(side, values[names[part]])
+            for axis, side in zip(("q", "kv"), problem.mask_block_shape, strict=True):
+                block, tile = names[f"block_{axis}"], names[f"tile_{axis}"]
+                values[tile] = _tile_within(side, values[tile])
+                values[block] = round_up(values[block], values[tile])
         filled = min(values[names["tile_q"]], round_up(problem.q_len, LANES))
         filled *= min(values[names["tile_kv"]], round_up(problem.kv_len, LANES))
         values[names["heads"]] = min(
             _MOST_HEADS, values[names["heads"]] * math.isqrt(queries * keys // filled)
         )
-    if problem.score_function and any(term.kind == TermKind.PAIR for term in problem.score_function.terms):
-        for names, (part, most) in itertools.product(FIELDS.values(), _BIAS_BLOCK.items()):
-            values[names[part]] = min(values[names[part]], most)
     if requested is not None:
         values = values | {name: getattr(requested, name) for name in _CHOICES}
-    return BlockSizes(**values)
+    sizes = BlockSizes(**values)
+    if any(term.kind == TermKind.PAIR for term in _score_terms(problem)):
+        for kernel in (Kernel.FORWARD, Kernel.DKV, Kernel.DQ):
+            sizes = _capped(sizes, kernel, **_BIAS_BLOCK)
+    return sizes
+
+
+def _score_terms(problem: Problem) -> tuple[TermType, ...]:
+    return problem.score_function.terms if problem.score_function else ()
+
+
+def _capped(sizes: BlockSizes, kernel: Kernel, **most: int) -> BlockSizes:
+    """With this kernel's `block_q` or `block_kv` no larger than `most` says, and still of whole tiles."""
+    names, smaller = FIELDS[kernel], {}
+    for part, size in most.items():
+        block = min(getattr(sizes, names[part]), round_up(size, LANES))
+        if (tile_part := part.replace("block", "tile")) in settable_parts(kernel):
+            tile = smaller[names[tile_part]] = min(getattr(sizes, names[tile_part]), block)
+            block -= block % tile
+        smaller[names[part]] = block
+    return dataclasses.replace(sizes, **smaller)
+
+
+def _for_both_cores(sizes: BlockSizes, problem: Problem) -> BlockSizes:
+    """With one batch row and one kv head, a megacore's two cores can share only the blocks.
+
+    The fused backward's key blocks all add to one dq. The split one does 7 products for its 5, but on both
+    cores. The gradients of terms keep either form on one core.
+    """
+    pairs = problem.q_heads * problem.q_len * problem.keys_per_query
+    if problem.batch != 1 or problem.kv_heads > 1 or pairs < _PAIRS_FOR_TWO_CORES:
+        return sizes
+    half = max(problem.q_len // 2, 1)
+    sizes = _capped(sizes, Kernel.FORWARD, block_q=half)
+    if problem.kv_len <= LANES or any(term.needs_gradient for term in _score_terms(problem)):
+        return sizes
+    # Many key blocks, since those of a causal mask differ in work.
+    sizes = _capped(sizes, Kernel.DKV, block_kv=min(max(problem.kv_len // 8, 512), problem.kv_len // 2))
+    return dataclasses.replace(_capped(sizes, Kernel.DQ, block_q=half), use_fused_bwd_kernel=False)
 
 
 def _tile_within(mask_block: int, most: int) -> int:

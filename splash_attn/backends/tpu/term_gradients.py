@@ -45,7 +45,7 @@ class TermSums:
     @property
     def sequential_axes(self) -> frozenset[GridAxis]:
         """Those along which steps add to the same sums, and which two cores therefore cannot share."""
-        return frozenset().union(*map(_shared_axes, self.layouts.values()))
+        return frozenset(axis for x in self.layouts.values() for axis in (GridAxis.ENTRY, *_shared_axes(x)))
 
     def zeros(self) -> list[jax.Array]:
         """`[batch or 1, head steps or 1, blocks, heads in a step, ...]` for each."""

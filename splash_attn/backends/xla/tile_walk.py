@@ -13,10 +13,10 @@ import numpy as np
 
 from splash_attn.core.backend import Inputs, Settings
 from splash_attn.masks import schedule, tiles
+from splash_attn.masks.live_tiles import live_tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
 from splash_attn.pair_functions.evaluation import apply_to_tile
 from splash_attn.pair_functions.terms import Term, TermKind, on_pairs
-from splash_attn.support.axes import array_module
 
 
 class _Tile(NamedTuple):
@@ -50,7 +50,8 @@ def fold_tiles(
     """
     pattern, scoring, sizes = inputs.pattern, inputs.scoring, settings.block_sizes
     cutter = _Cutter(pattern, min(sizes.block_q, pattern.q_len), min(sizes.block_kv, pattern.kv_len))
-    stored = schedule.stored_tiles(pattern, cutter.block_q, cutter.block_kv)
+    visited, is_live = _visits(pattern, cutter.block_q, cutter.block_kv)
+    stored = schedule.stored_tiles(pattern, cutter.block_q, cutter.block_kv, visited)
     dropout = scoring.dropout
     operands = _Tile(
         cutter.queries(inputs.q),
@@ -58,7 +59,7 @@ def fold_tiles(
         cutter.keys(inputs.v),
         KeyIntervals(*(cutter.queries(jnp.asarray(bound)) for bound in pattern.visible_keys())),  # type: ignore[arg-type]
         pattern.segments and (cutter.queries(pattern.segments.q), cutter.keys(pattern.segments.kv)),
-        stored and _Cut(by_row=jnp.moveaxis(stored.index, (2, 3), (0, 1)), has_columns=True),
+        stored and _Cut(by_tile=lambda row, _: jnp.moveaxis(jnp.asarray(stored.index)[:, :, row], 2, 0)),
         [cutter.term(term) for term in scoring.terms],
         [cutter.term(term) for term in (pattern.function.terms if pattern.function else ())],
         [cutter.term(term) for term in (() if dropout is None else (dropout.query_seeds, dropout.key_seeds))],
@@ -110,9 +111,8 @@ def fold_tiles(
         visited = [cut.visited(x, row, columns) for cut, x in zip(cuts, own, strict=True)]
         return jax.lax.scan(_recomputed(visit_if_live), state, (is_live, columns, visited))[0]
 
-    visits = _visits(pattern, cutter.block_q, cutter.block_kv)
     by_row = (*_split((state, per_query), cutter.block_q), [cut.by_row for cut in cuts])
-    rows = jax.lax.map(_recomputed(visit_row), (*by_row, np.arange(len(visits[0]), dtype=np.int32), visits))
+    rows = jax.lax.map(_recomputed(visit_row), (*by_row, visited.rows[:, 0], (visited.columns, is_live)))
     return jax.tree.map(lambda x: _join(x, pattern.q_len), rows)
 
 
@@ -187,17 +187,19 @@ def _grouped_dot(
     return product.reshape(*per_query.shape[:3], -1)
 
 
-def _visits(pattern: Pattern, block_q: int, block_kv: int) -> tuple[Any, Any]:
-    """`[rows, steps]`: the columns that the fixed part leaves live, and whether the whole pattern does."""
-
-    def live_anywhere(pattern: Pattern) -> Any:
-        return (tiles.tile_kinds(pattern, block_q, block_kv) != TileKind.EMPTY.value).any(axis=(0, 1))
-
-    may_be_live = live_anywhere(pattern.host_part)
-    steps = max(may_be_live.sum(-1).max(), 1)
-    columns = np.argsort(~may_be_live, axis=-1, stable=True)[:, :steps].astype(np.int32)
-    live = _any_under_vmap(live_anywhere(pattern)) if jax.tree.leaves(pattern) else may_be_live
-    return columns, array_module(live).take_along_axis(live, columns, axis=-1)
+def _visits(pattern: Pattern, block_q: int, block_kv: int) -> tuple[tiles.TileIndices, Any]:
+    """`[rows, steps]`: the tiles that the fixed part leaves live, and whether the whole pattern does."""
+    rows, columns = live_tiles(pattern, block_q, block_kv)
+    counts = np.bincount(rows, minlength=tiles.tile_count(pattern.q_len, block_q))
+    is_listed = np.arange(max(counts.max(), 1)) < counts[:, None]
+    visited = tiles.TileIndices(
+        np.arange(len(counts), dtype=np.int32)[:, None], np.zeros(is_listed.shape, np.int32)
+    )
+    visited.columns[is_listed] = columns
+    if not jax.tree.leaves(pattern):
+        return visited, is_listed
+    kinds = tiles.tile_kinds(pattern, block_q, block_kv, visited)
+    return visited, _any_under_vmap((kinds != TileKind.EMPTY.value).any(axis=(0, 1))) & is_listed
 
 
 @jax.custom_batching.custom_vmap

@@ -6,8 +6,12 @@ import pytest
 
 from splash_attn import BlockSizes, QKVLayout
 from splash_attn.backends import tpu
+from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Kernel, Problem
+from splash_attn.core.problem import FunctionType
 from splash_attn.dispatch import defaults
+from splash_attn.pair_functions.program import Program
+from splash_attn.pair_functions.terms import TermKind, TermType
 
 LLAMA = Problem(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", 4096)
 
@@ -79,3 +83,27 @@ def test_a_size_too_large_is_refused_with_one_that_fits():
     assert not tpu.why_invalid(
         Kernel.FORWARD, dataclasses.replace(BlockSizes(8192, 8192), **advice), LLAMA, "v4"
     )
+
+
+@pytest.mark.parametrize("chip", TPU_CHIPS)
+@pytest.mark.parametrize(
+    ("shape", "tile"), [((128, 128), (128, 128)), ((384, 256), (384, 256)), ((1, 64), (128, 128))]
+)
+def test_default_tiles_line_up_with_a_block_mask(chip, shape, tile):
+    problem = dataclasses.replace(LLAMA, q_len=9000, kv_len=9000, keys_per_query=9000, mask_block_shape=shape)
+    sizes = tpu.resolve_block_sizes(None, defaults.nearest(chip, problem), problem, chip)
+    for kernel in (Kernel.FORWARD, Kernel.FUSED):
+        tiling = Tiling.of(kernel, sizes, problem)
+        assert tile[0] % tiling.tile_q == tile[1] % tiling.tile_kv == 0
+
+
+@pytest.mark.parametrize("chip", TPU_CHIPS)
+@pytest.mark.parametrize("kind", [TermKind.PAIR, TermKind.DISTANCE])
+def test_default_sizes_leave_room_for_a_term_and_its_gradient(chip, kind):
+    function = FunctionType(Program((), 0), (TermType(kind, "float32", False, True, False, True),))
+    for plain in [*problems(), dataclasses.replace(LLAMA, keys_per_query=8192)]:
+        problem = dataclasses.replace(plain, score_function=function)
+        sizes = tpu.resolve_block_sizes(None, defaults.nearest(chip, problem), problem, chip)
+        assert not any(
+            tpu.why_invalid(kernel, sizes, problem, chip) for kernel in (Kernel.FORWARD, Kernel.FUSED)
+        )

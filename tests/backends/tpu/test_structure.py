@@ -94,7 +94,7 @@ def test_traced_documents_set_the_number_of_steps():
     def steps(ids):
         pattern = Pattern(2048, 2048, segments=SegmentIds(ids, ids))
         tiling = Tiling.of(Kernel.FORWARD, SIZES, Problem.of(shapes(pattern, batch=2)))
-        return Grid.build(Kernel.FORWARD, tiling, pattern).table.count
+        return Grid.build(Kernel.FORWARD, tiling, pattern, "v6e").table.count
 
     one, unsorted = np.zeros(2048, np.int32), np.array([5, 0, 7, 2], np.int32).repeat(512)
     assert steps(np.stack([one, one])[:, None]) == 2 * 64
