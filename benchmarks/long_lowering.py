@@ -51,7 +51,7 @@ def measure(mask: str, length: int, target: str) -> dict[str, float]:
 
 def lower(mask: str, length: int, target: str) -> None:
     def both_passes(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> Any:
-        options = MASKS[mask]((length, length), ids) | {"implementation": target}
+        options: dict[str, Any] = MASKS[mask]((length, length), ids) | {"implementation": target}
         out, pull_back = jax.vjp(lambda *qkv: splash_attn.dot_product_attention(*qkv, **options), q, k, v)
         return out, pull_back(out)
 

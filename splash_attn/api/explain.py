@@ -78,7 +78,7 @@ class Row:
         cell = [
             side * tiles.tile_count(length, side * width) for side, length in zip(tile, lengths, strict=True)
         ]
-        kinds = np.asarray(tiles.tile_kinds(known_mask.folded(self._pattern), *cell))[0, 0]
+        kinds = np.asarray(tiles.tile_kinds(known_mask.folded(self._pattern), cell[0], cell[1]))[0, 0]
         legend = f"# full, + partial, . skipped; each is {cell[0]} queries by {cell[1]} keys"
         legend += ", before the traced masks" * bool(self._call.unknown_arrays)
         return "\n".join([*("".join(".+#"[kind] for kind in row) for row in kinds), legend])

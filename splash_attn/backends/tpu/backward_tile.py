@@ -19,7 +19,14 @@ from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
 from splash_attn.backends.tpu.term_gradients import SumBuffer, TermSums
 from splash_attn.backends.tpu.term_operands import Tile
-from splash_attn.backends.tpu.tile_math import LOG2_E, Piece, PieceShape, for_each_piece, multiplier
+from splash_attn.backends.tpu.tile_math import (
+    LOG2_E,
+    Piece,
+    PieceShape,
+    for_each_piece,
+    multiplier,
+    rounded_product,
+)
 from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import Tiling
@@ -251,7 +258,7 @@ class BackwardStep:
 
     def _weights(self, row: jax.Array, piece: Piece, logits: jax.Array) -> jax.Array:
         if self.scoring.function is None:
-            logits *= logit_unit(self.scoring)
+            logits = rounded_product(logits, logit_unit(self.scoring), self.settings)
         logsumexp = self.tile.logsumexp[_in_tile(piece)]
         if self.operands.statistics.remainder is None:
             return jnp.exp2((logits - logsumexp) * LOG2_E)

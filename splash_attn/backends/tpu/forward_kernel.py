@@ -23,6 +23,7 @@ from splash_attn.backends.tpu.tile_math import (
     for_each_piece,
     multiplier,
     parts,
+    rounded_product,
 )
 from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
@@ -200,7 +201,7 @@ class _Forward:
         statistics = self.results.statistics
         for head in range(self.walk.tiling.heads):
             at = (head, slice(None), queries)
-            maximum = self.running.maximum[at] * logit_unit(self.scoring)
+            maximum = rounded_product(self.running.maximum[at], logit_unit(self.scoring), self.settings)
             total = self.running.total[at].sum(0, keepdims=True)
             if statistics.max_logit is not None:
                 statistics.max_logit[at] = jnp.where(total == 0, -jnp.inf, maximum)

@@ -115,7 +115,8 @@ def _score_terms(problem: Problem) -> tuple[TermType, ...]:
 
 def _capped(sizes: BlockSizes, kernel: Kernel, **most: int) -> BlockSizes:
     """With this kernel's `block_q` or `block_kv` no larger than `most` says, and still of whole tiles."""
-    names, smaller = FIELDS[kernel], {}
+    names = FIELDS[kernel]
+    smaller: dict[str, Any] = {}
     for part, size in most.items():
         block = min(getattr(sizes, names[part]), round_up(size, LANES))
         if (tile_part := part.replace("block", "tile")) in settable_parts(kernel):

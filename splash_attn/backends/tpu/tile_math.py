@@ -44,6 +44,15 @@ def multiplier(settings: Settings, scoring: Scoring) -> Callable[..., jax.Array]
     return product
 
 
+def rounded_product(values: jax.Array, factor: float, settings: Settings) -> jax.Array:
+    """A huge logit cancels its logsumexp only if both passes round this product, as Mosaic's multiply does.
+
+    Under an interpreter, XLA would fuse it into the next subtraction. The minimum only stands between them.
+    """
+    product = values * factor
+    return jnp.minimum(product, jnp.finfo(jnp.float32).max) if settings.interpret else product
+
+
 def exp_in_units(values: jax.Array, unit: float) -> jax.Array:
     """`exp(values * unit)`, with one multiply."""
     return jnp.exp2(values * (unit * LOG2_E))

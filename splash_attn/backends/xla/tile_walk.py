@@ -191,7 +191,7 @@ def _visits(pattern: Pattern, block_q: int, block_kv: int) -> tuple[tiles.TileIn
     """`[rows, steps]`: the tiles that the fixed part leaves live, and whether the whole pattern does."""
     rows, columns = live_tiles(pattern, block_q, block_kv)
     counts = np.bincount(rows, minlength=tiles.tile_count(pattern.q_len, block_q))
-    is_listed = np.arange(max(counts.max(), 1)) < counts[:, None]
+    is_listed = np.arange(counts.max(initial=1)) < counts[:, None]
     visited = tiles.TileIndices(
         np.arange(len(counts), dtype=np.int32)[:, None], np.zeros(is_listed.shape, np.int32)
     )

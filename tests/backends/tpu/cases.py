@@ -15,7 +15,7 @@ from tests import helpers
 PARTS = ("intervals", "segments", "dense", "dense by head", "chunks", "fixed array")
 
 
-def run(inputs, sizes, *, interpret=True, logsumexp=True, chip="v6e"):
+def run(inputs, sizes, *, interpret=True, logsumexp=True, chip="v6e", jit=helpers.quick_jit):
     resolved = tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), chip)
     settings = Settings(resolved, chip, interpret)
     cotangents = helpers.random_cotangents(inputs, logsumexp=logsumexp)
@@ -24,7 +24,7 @@ def run(inputs, sizes, *, interpret=True, logsumexp=True, chip="v6e"):
         outputs = tpu.forward(inputs, settings)
         return outputs, tpu.backward(inputs, outputs, cotangents, settings)
 
-    outputs, gradients = helpers.quick_jit(both, inputs, cotangents)
+    outputs, gradients = jit(both, inputs, cotangents)
     return outputs, cotangents, gradients
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -108,4 +109,48 @@ def test_no_race_and_no_stray_read(fused, parts):
         heads_per_step_bwd=1,
     )
     check(inputs, sizes, interpret=interpreter)
+    assert not interpret_pallas_call.races.races_found
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_huge_logits_in_full_tiles(dtype):
+    """Each row's weight is then all on one key, so out and dv are exact. dq and dk are rounding noise."""
+    inputs = helpers.random_inputs(Pattern(128, 256), batch=4, q_heads=1, dtype=dtype, scale=0.13, sinks=True)
+    inputs = inputs._replace(q=inputs.q * jnp.asarray([1e6, 1e9, 1e12, 1e30], dtype)[:, None, None, None])
+    outputs, cotangents, gradients = run(inputs, None, logsumexp=False, jit=lambda f, *x: jax.jit(f)(*x))
+    q, k, v, d_out = (np.asarray(x, np.float64) for x in (*inputs[:3], cotangents.out))
+    weights = np.eye(256)[(q @ k.mT).argmax(-1)]
+    np.testing.assert_array_equal(np.float64(outputs.out), weights @ v)
+    np.testing.assert_allclose(np.float64(gradients.v), weights.mT @ d_out, jnp.finfo(dtype).eps.item(), 1e-6)
+    assert np.isfinite(np.float64(gradients.q)).all() and np.isfinite(np.float64(gradients.k)).all()
+
+
+def test_float32_does_not_rest_on_the_chips_log(monkeypatch):
+    log = jnp.log
+    monkeypatch.setattr(jnp, "log", lambda x: log(x) * (1 + 4030 * 2.0**-23))
+    inputs = helpers.random_inputs(Pattern(128, 200), q_heads=1, dtype=jnp.float32)
+    results = run(inputs, None)
+    monkeypatch.undo()
+    helpers.assert_passes_accurate(inputs, *results)
+
+
+@pytest.mark.parametrize(
+    ("batch", "fused", "most_entries"),
+    [
+        (3, True, 1000),
+        pytest.param(1, False, 1000, marks=pytest.mark.slow),
+        pytest.param(1, False, 8, marks=pytest.mark.slow),
+    ],
+)
+def test_two_cores_walk_half_of_the_table_each(monkeypatch, batch, fused, most_entries):
+    monkeypatch.setattr(step_table, "MAX_ENTRIES", most_entries)
+    length = 200 if fused else 380
+    inputs = helpers.random_inputs(
+        random_pattern({"segments"}, Band(high=0), batch, 1, length, length),
+        batch=batch,
+        q_heads=1,
+        head_dim=16,
+    )
+    interpreter = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+    check(inputs, BlockSizes(*[128] * 8, fused), interpret=interpreter, chip="v4")
     assert not interpret_pallas_call.races.races_found

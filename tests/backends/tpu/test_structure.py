@@ -6,13 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 
 from splash_attn import BlockSizes, QKVLayout, SegmentIds
 from splash_attn.backends import tpu
 from splash_attn.backends.tpu.grid import Grid
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Problem, Settings
-from splash_attn.masks.pattern import Band, Pattern
+from splash_attn.dispatch import defaults
+from splash_attn.masks.pattern import Band, Blocks, Pattern
+from splash_attn.pair_functions.tracing import Coordinates
+from splash_attn.scoring.score_mod import score_function
+from splash_attn.scoring.scoring import Scoring
 
 SIZES = BlockSizes(
     *[256] * 8, block_q_compute=256, block_q_dkv_compute=256, heads_per_step=1, heads_per_step_bwd=1
@@ -28,8 +33,13 @@ def shapes(pattern, batch=1):
 
 
 def step_jaxpr(pattern, sizes=SIZES):
-    inputs = shapes(pattern)
-    settings = Settings(tpu.resolve_block_sizes(sizes, None, Problem.of(inputs), "v6e"), "v6e")
+    return jaxpr_of(shapes(pattern), sizes)
+
+
+def jaxpr_of(inputs, sizes, chip="v6e", cost=None):
+    problem = Problem.of(inputs)
+    resolved = tpu.resolve_block_sizes(sizes, defaults.nearest(chip, problem), problem, chip)
+    settings = Settings(resolved, chip, cost_estimate=cost)
 
     def step(inputs):
         outputs = tpu.forward(inputs, settings)
@@ -121,3 +131,49 @@ CHANGES = {
 def test_every_setting_takes_effect():
     every = [SIZES, *(dataclasses.replace(SIZES, **{name: value}) for name, value in CHANGES.items())]
     assert len({str(step_jaxpr(Pattern(1024, 1024), sizes)) for sizes in every}) == len(every)
+
+
+@pytest.mark.parametrize("chip", ["v4", pytest.param("v5p", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("batch", "heads", "has_ids"), [(4, 8, True), (1, 8, False), (1, 1, True)])
+def test_both_cores_of_a_megacore_have_work(chip, batch, heads, has_ids):
+    ids = jax.ShapeDtypeStruct((batch, 1, 8192), jnp.int32)
+    q, k = (jax.ShapeDtypeStruct((batch, count, 8192, 128), jnp.bfloat16) for count in (heads, 1))
+    pattern = Pattern(8192, 8192, Band(high=0), segments=SegmentIds(ids, ids) if has_ids else None)
+    for kernel in kernels(jaxpr_of(Inputs(q, k, k, pattern), None, chip)).values():
+        assert kernel.params["compiler_params"].dimension_semantics[:2] == ("parallel", "parallel")
+        assert np.prod(kernel.params["grid_mapping"].grid[:2]) % 2 == 0
+
+
+def test_a_mask_of_whole_blocks_runs_no_mask_code():
+    pattern = Pattern(1024, 1024, blocks=Blocks(jnp.ones((1, 1, 4, 2), bool), (256, 512)))
+    assert [masking_by_tile_body(kernel) for kernel in kernels(step_jaxpr(pattern)).values()] == [[False]] * 3
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_bias_is_never_expanded_and_only_a_marked_one_has_a_gradient(is_marked):
+    function = score_function(jnp.zeros((1, 2, 512, 1024)), None, Coordinates(8, 2, 512, 1024), jnp.float32)
+    inputs = shapes(Pattern(512, 1024), batch=8)._replace(scoring=Scoring(function=function))
+    jaxpr = jaxpr_of(inputs.marked([0] if is_marked else []), SIZES)
+    assert max(out.aval.size for each in jaxpr.eqns for out in each.outvars) < 8 * 2 * 512 * 1024 // 2
+    assert len(kernels(jaxpr)["splash_attn_dkv"].outvars) == 2 + is_marked
+
+
+@pytest.mark.parametrize("precision", jax.lax.Precision)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_only_float32_products_follow_the_precision(dtype, precision):
+    q = jax.ShapeDtypeStruct((1, 1, 128, 8), dtype)
+    jaxpr = jaxpr_of(Inputs(q, q, q, Pattern(128, 128), Scoring(precision=precision)), None)
+    found = {
+        each.params["precision"][0].name for each in equations(jaxpr) if each.primitive.name == "dot_general"
+    }
+    assert found == {"DEFAULT" if (dtype, precision.name) == (jnp.float32, "DEFAULT") else "HIGHEST"}
+
+
+def test_the_cost_estimate_follows_the_live_tiles():
+    def flops(cost):
+        jaxpr = jaxpr_of(shapes(Pattern(2048, 2048, Band(-256, 0))), SIZES, cost=cost)
+        return [kernel.params["cost_estimate"].flops for kernel in kernels(jaxpr).values()]
+
+    one_product = 2 * (8 + 7) * 256 * 256 * 2 * 128
+    assert flops(None) == [2 * one_product, 3 * one_product, 4 * one_product]
+    assert flops(pl.CostEstimate(flops=700, transcendentals=0, bytes_accessed=0)) == [700, 300, 400]
