@@ -53,6 +53,7 @@ def _results(operands: Operands, options: Options) -> Any:
 def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
     if options.tuned is None and (in_force := tuned.current()) is not None:
         options = dataclasses.replace(options, tuned=in_force)
+        in_force.usage.traces += 1
     leaves, tree = primitives.flatten(vary_together(operands))
     mesh = mesh_of(leaves)
     expected, call = expected_target(options, mesh), None
@@ -61,6 +62,8 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
         call = _trace(tree, options, expected, leaves)
         chosen = choice.choose(options, expected, Problem.of(operands.inputs))
         chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
+        if chosen.assumption is None:
+            choice.note_tuned(chosen, options, operands.inputs)
     return pass_p.bind(*leaves, tree=tree, options=options, expected=expected, call=call)
 
 

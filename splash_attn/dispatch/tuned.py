@@ -24,6 +24,7 @@ _in_force = jax.make_user_context()
 
 @dataclasses.dataclass
 class _Usage:
+    traces: int = 0
     matches: int = 0
     misses: int = 0
     last_miss: Signature | None = None
@@ -37,7 +38,6 @@ class Tuned:
     path: str | None = None
     chip: str | None = None
     entries: tuple[tuned_file.Entry, ...] = dataclasses.field(default=(), repr=False)
-    is_from_environment: bool = dataclasses.field(default=False, repr=False)
     usage: _Usage = dataclasses.field(default_factory=_Usage, compare=False, repr=False)
 
     def sizes_for(self, call: Signature, chip: str) -> BlockSizes | None:
@@ -57,8 +57,8 @@ class Tuned:
             self.usage.matches += 1
         else:
             self.usage.misses, self.usage.last_miss = self.usage.misses + 1, call
-            # The program's end would be too late to hear of it.
-            if self.is_from_environment and not self.usage.matches and self.usage.misses == 1:
+            # A `use_tuned` block reports as it ends. The program's end would be too late to hear of it.
+            if _in_force.value != self and not self.usage.matches and self.usage.misses == 1:
                 self.warn_of_no_match()
 
     def warn_of_no_match(self) -> None:
@@ -85,7 +85,7 @@ def use_tuned(path: str | os.PathLike[str] | None = None) -> contextlib.Abstract
     """
     if not isinstance(path, str | os.PathLike | None):
         raise TypeError(f"path must name a tuned file, not be a {type(path).__name__}. Save a result first.")
-    return _using(Tuned() if path is None else _read(os.fspath(path), is_from_environment=False))
+    return _using(Tuned() if path is None else _read(os.fspath(path)))
 
 
 def current() -> Tuned | None:
@@ -94,7 +94,7 @@ def current() -> Tuned | None:
     if not (name := os.environ.get(VARIABLE, "").strip()):
         return None
     try:
-        return Tuned() if name.lower() in ("defaults", "default") else _read(name, is_from_environment=True)
+        return Tuned() if name.lower() in ("defaults", "default") else _read(name)
     except OSError as error:
         raise type(error)(
             f"{VARIABLE}={name} cannot be read ({error.strerror}); name a file, or defaults."
@@ -107,16 +107,16 @@ def _using(tuned: Tuned) -> Iterator[None]:
     with _in_force(tuned):
         yield
     now = tuned.usage
-    # A function that was compiled under this file earlier makes no new match.
-    is_idle = now.misses > before.misses or not (now.matches or now.other_chips)
+    # A call is matched when it is lowered, which may have been before this block, or be yet to come.
+    is_idle = now.misses > before.misses or not now.traces
     if tuned.path and now.matches == before.matches and is_idle:
         tuned.warn_of_no_match()
 
 
-def _read(path: str, is_from_environment: bool) -> Tuned:
-    return _parsed(path, Path(path).expanduser().read_bytes(), is_from_environment)
+def _read(path: str) -> Tuned:
+    return _parsed(path, Path(path).expanduser().read_bytes())
 
 
 @functools.lru_cache(maxsize=16)
-def _parsed(path: str, content: bytes, is_from_environment: bool) -> Tuned:
-    return Tuned(path, *tuned_file.parse(content, path), is_from_environment)
+def _parsed(path: str, content: bytes) -> Tuned:
+    return Tuned(path, *tuned_file.parse(content, path))

@@ -131,3 +131,17 @@ def test_a_result_of_version_0_1_matches_its_call_and_no_other(described, option
     with use_tuned(tmp_path / "old.json"):
         own, other = explain(program, q, kv, chip="v6e")
     assert (own.source, other.source, own.block_sizes) == ("tuned", "default", BlockSizes.load(OLD_RESULT))
+
+
+def test_a_block_may_end_before_its_calls_are_lowered(tuned):
+    def step(x):
+        with use_tuned(path):
+            return attend(x)
+
+    path = tuned(chip="v5p")
+    assert explain(step, X, chip="v5p")[0].source == "tuned"
+    path = tuned(chip="v5p", batch=3)
+    with pytest.warns(UserWarning, match="matches no call"):
+        explain(step, X, chip="v5p")
+    with pytest.warns(UserWarning, match="matches no call"), use_tuned(tuned(batch=5)):
+        jax.eval_shape(lambda x: attend(x, interpret=True), X)

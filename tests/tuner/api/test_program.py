@@ -16,6 +16,7 @@ from splash_attn import BlockSizes, dot_product_attention, explain, use_tuned
 from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import census
 from tuner.cli import main
+from tuner.offline.model import StepModel
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
 from tuner.workload.recorded import attention_of
@@ -166,6 +167,9 @@ def test_every_kind_of_traced_operand_gives_programs_that_run(options, argument,
     attention, assumptions = attention_of(found.call)
     assert assumed in " ".join(assumptions) and 0 < attention.tile_counts(128, 128).live <= 4
     programs = AttentionPrograms(attention, "v6e", interpret=True)
+    arrays = jax.tree.leaves((attention.inputs, attention.inputs.differentiated))
+    modelled = StepModel(programs).outcome(programs.library.defaults())
+    assert modelled.ms > 0 and modelled.hbm_bytes > sum(x.size * x.dtype.itemsize for x in arrays)
     for kernel in (None, Kernel.FUSED):
         program = Job(programs, programs.library.defaults(), kernel).build()
         results = jax.tree.leaves(jax.eval_shape(program.function, *program.args))

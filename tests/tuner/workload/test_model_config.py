@@ -100,6 +100,8 @@ def test_an_encoder_and_a_decoder(read):
         (4, {"seq": 448, "kv_seq": 1500, "mask": "full"}),
         (4, {"seq": 1500, "mask": "full"}),
     ]
+    shorter = read({"model_type": "whisper", "d_model": 512, **heads}, seq=100)
+    assert [kind["seq"] for _, kind in shorter] == [100, 100, 1500]
 
 
 def test_a_multimodal_file_leaves_much_to_the_defaults_and_its_tower_keeps_its_length(read):

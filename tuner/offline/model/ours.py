@@ -9,6 +9,7 @@ from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.masks.tiles import round_up
 from tuner.libraries.fields import step_kernels
+from tuner.offline.model import terms
 from tuner.offline.model.call import LANES, VREG, Array, Call
 from tuner.offline.model.timing import Work
 
@@ -46,6 +47,7 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     key_visits = head_steps * tiling.kv_heads * tiles.live * tile_kv
     blocks = max(attention.tile_counts(tiling.block_q, tiling.block_kv).live, 1)
     streamed, awaited = _traffic(call, kernel, tiling, sizes, blocks)
+    terms_streamed, terms_awaited = terms.traffic(call, kernel, tiling, blocks)
     query_turns, from_seq_minor, to_seq_minor = _transposed_dims(call, kernel, sizes)
     holds_queries = kernel in (Kernel.FORWARD, Kernel.DQ)
     return Work(
@@ -67,8 +69,8 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
             "transposes": query_visits * query_turns / VREG,
             "steps": head_steps * blocks,
         },
-        streamed_bytes=streamed,
-        awaited_bytes=awaited,
+        streamed_bytes=streamed + terms_streamed,
+        awaited_bytes=awaited + terms_awaited,
         steps=head_steps * blocks,
         core_share=call.busiest_core_share(
             int(head_steps) // (1 if holds_queries else tiling.steps_per_group)
@@ -95,9 +97,14 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
         carried = (
             4 * call.heads * fused.q_blocks * fused.block_q * round_up(call.attention.problem.head_dim, 8)
         )
-    masks = sum(_mask_bytes(call, tiling) for tiling in tilings.values())
+    masks = sum(_mask_bytes(call, x) + terms.temp_bytes(call, kernel, x) for kernel, x in tilings.items())
     slack = _SLACK_BYTES + int(_SLACK_SHARE * call.arrays["q"].nbytes())
-    return copies + carried + masks + call.statistic_bytes + slack
+    inputs = call.attention.inputs
+    # Beside the logsumexp: its remainder, the max logit, and dropout's seeds.
+    per_query = (
+        1 + inputs.needs_remainder + inputs.scoring.returns_max_logit + 2 * bool(inputs.scoring.dropout)
+    )
+    return copies + carried + masks + per_query * call.statistic_bytes + slack
 
 
 def _layouts(sizes: BlockSizes) -> dict[str, QKVLayout]:

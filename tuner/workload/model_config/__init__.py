@@ -51,10 +51,13 @@ def overridden(layers: list[Layer], overrides: dict[str, Any]) -> list[Layer]:
         ]
         layers = own or [_without_mask(layer) for layer in layers]
     resized = {name for name in ("window", "chunk") if any(name in layer.arguments for layer in layers)}
+    source_lengths = {layer.arguments["kv_seq"] for layer in layers if "kv_seq" in layer.arguments}
     merged: list[Layer] = []
     for layer in layers:
         applying = _TOWER_OVERRIDES if layer.is_tower else overrides
         skipped = resized - layer.arguments.keys()
+        if layer.arguments.get("seq") in source_lengths and "kv_seq" not in layer.arguments:
+            skipped.add("seq")
         arguments = layer.arguments | {
             k: x for k, x in overrides.items() if k in applying and k not in skipped
         }
