@@ -19,10 +19,14 @@ _KEYWORDS = re.compile(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 1 if nothing fits the budget, 2 for any other error, and 130 if interrupted."""
+    """Exits with 1 if nothing fits or a check fails, 2 for any other error, and 130 if interrupted."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         options = arguments.parse(sys.argv[1:] if argv is None else argv)
+        if options.command == "check":
+            from tuner.cli import check
+
+            return check.run(options)
         from tuner.cli import commands  # Imports JAX, which --help need not wait for.
 
         with warnings.catch_warnings():

@@ -20,8 +20,15 @@ _ABOUT = {
   SPLASH_ATTN_TUNED=tuned.json python train.py
 
 other commands:
+  splash-tune check      proves the kernels on the attached TPU or GPU
   splash-tune relayout   what each q, k and v layout costs in copies
   splash-tune defaults   makes the package's tables of defaults""",
+    "check": """Runs every kernel and feature on the attached TPU or GPU against plain attention, and then
+times them beside the platform's own. It sends nothing anywhere.
+
+  splash-tune check --quick
+
+Exits with 0 if all passed, 1 if any case was wrong, raised, crashed or hung, and 3 if it did not finish.""",
     "relayout": """Shows the copies and the time that each of the 8 q, k and v layouts costs.
 
   splash-tune relayout --chip v5e --batch 2 --seq 4k --q-heads 8 --kv-heads 2 --head-dim 64 \\
@@ -49,7 +56,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         usage="%(prog)s [options]",
     )
     parser.set_defaults(command=command)
-    {"tune": _add_tune, "relayout": _add_relayout, "defaults": _add_defaults}[command](parser)
+    adders = {"tune": _add_tune, "check": _add_check, "relayout": _add_relayout, "defaults": _add_defaults}
+    adders[command](parser)
     return parser.parse_args([_with_hyphens(word) for word in rest])
 
 
@@ -68,6 +76,22 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="FILE", help="the result as JSON, for SPLASH_ATTN_TUNED or BlockSizes.load")
     add("--report", metavar="FILE", nargs="?", const="report.html", help="an HTML page with plots")
+    add("--quiet", action="store_true", help="no progress bar")
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--quick", action="store_true", help="five cases and one timed workload")
+    add("--cases", nargs="+", metavar="NAME", help="only these, and no timings")
+    add("--list", action="store_true", help="print the cases' names")
+    add("--interpret", action="store_true", help="on the CPU, with shorter sequences and no timings")
+    add("--chip", help="whose kernels to interpret: a TPU (default: v6e) or h100")
+    add("--repeats", metavar="N", help="runs of each case, to expose a race (default: 20; interpreted, 2)")
+    add("--jobs", metavar="N", help="worker processes (default: a core each up to 16; on a TPU, 1)")
+    add("--timeout", metavar="TIME", help="start nothing after this long (default: 8m)")
+    add("--case-timeout", metavar="TIME", help="after which a case counts as hung (default: 2m)")
+    add("--out", metavar="FILE", help="everything as JSON (default: splash-check.json)")
+    add("--report", metavar="FILE", help="the Markdown that is printed (default: splash-check.md)")
     add("--quiet", action="store_true", help="no progress bar")
 
 

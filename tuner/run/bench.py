@@ -107,7 +107,7 @@ class DeviceBench(Bench):
 
     def __init__(self, jobs: int, timeout_s: float = TRIAL_TIMEOUT_S, interpret: str | None = None) -> None:
         """With `interpret`, the CPU stands in for the TPU of that name."""
-        environment = {"JAX_PLATFORMS": "cpu"} if interpret else _device_environment(jobs)
+        environment = {"JAX_PLATFORMS": "cpu"} if interpret else device_environment(jobs)
         super().__init__(jobs, environment, timeout_s)
         self._device = threading.Lock()
         self._holders: dict[str, Worker] = {}
@@ -162,8 +162,7 @@ def open_bench(
         )
     if method == "modelled":
         return ModelledBench(name)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-    return OfflineBench(name, count or min(cores, _MOST_DEFAULT_JOBS), timeout_s)
+    return OfflineBench(name, count or min(core_count(), _MOST_DEFAULT_JOBS), timeout_s)
 
 
 def open_compiling_bench(
@@ -173,6 +172,10 @@ def open_compiling_bench(
     if chip is not None and chip_name(chip) in TPU_CHIPS and not has_libtpu():
         raise TunerError(f"{purpose} needs the TPU compiler, and no model can stand in. {_INSTALL_LIBTPU}.")
     return open_bench(chip, jobs, trial_timeout)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 
 
 def has_libtpu() -> bool:
@@ -193,9 +196,9 @@ def _default_method(chip: str | None) -> str:
 
 
 def _attached(chip: str | None, jobs: int, timeout_s: float) -> Bench:
-    if chip is not None and chip not in TPU_CHIPS and not _has_gpu():
+    if chip is not None and chip not in TPU_CHIPS and not has_gpu():
         raise TunerError(f"an {chip} cannot be tuned offline; run this where one is attached.")
-    if chip in TPU_CHIPS and not _has_tpu():
+    if chip in TPU_CHIPS and not has_tpu():
         raise TunerError(f"no {chip} is attached to measure; leave --method out to tune offline.")
     bench = DeviceBench(jobs, timeout_s)
     if chip not in (None, bench.chip):
@@ -214,13 +217,13 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _device_environment(jobs: int) -> dict[str, str | None]:
+def device_environment(jobs: int) -> dict[str, str | None]:
     """Looks for device files first, because libtpu searches the network for a TPU that is not there."""
-    if _has_tpu():
+    if has_tpu():
         if jobs > 1:
             raise TunerError("only one process can open a TPU; leave --jobs out.")
         return {"JAX_PLATFORMS": "tpu,cpu", **_one_tpu_chip()}
-    if not _has_gpu():
+    if not has_gpu():
         raise TunerError(f"no TPU or GPU is attached; {_PICK_A_CHIP}")
     share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.8 / jobs:.3f}"} if jobs > 1 else {}
     return {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **share}
@@ -245,9 +248,9 @@ def _one_tpu_chip() -> dict[str, str | None]:
     }
 
 
-def _has_tpu() -> bool:
-    return bool(glob.glob("/dev/accel[0-9]*") or (glob.glob("/dev/vfio/[0-9]*") and not _has_gpu()))
+def has_tpu() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") or (glob.glob("/dev/vfio/[0-9]*") and not has_gpu()))
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))

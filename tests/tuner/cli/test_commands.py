@@ -87,7 +87,7 @@ def test_exits_with_1_and_writes_nothing_when_nothing_fits(pretend, monkeypatch,
     ],
 )
 def test_a_mistake_gets_one_line(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr(bench, "_has_gpu", lambda: False)
+    monkeypatch.setattr(bench, "has_gpu", lambda: False)
     monkeypatch.setattr(bench.glob, "glob", lambda pattern: [])
     assert main(flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -80,11 +80,11 @@ def test_finalists_are_timed_in_turn_and_a_wrong_winner_is_passed_over(pretend):
 
 
 def test_a_worker_on_one_host_of_a_slice_takes_one_chip_and_waits_for_no_other(monkeypatch):
-    monkeypatch.setattr(benches, "_has_tpu", lambda: True)
+    monkeypatch.setattr(benches, "has_tpu", lambda: True)
     of_slice = {"TPU_VISIBLE_CHIPS": "2,3", "TPU_PROCESS_BOUNDS": "2,2,1", "MEGASCALE_NUM_SLICES": "2"}
     for name, value in of_slice.items():
         monkeypatch.setenv(name, value)
-    environment = benches._device_environment(jobs=1)
+    environment = benches.device_environment(jobs=1)
     assert [environment[name] for name in of_slice] == ["2", "1,1,1", None]
     assert environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1" and environment["TPU_WORKER_ID"] == "0"
 
