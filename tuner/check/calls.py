@@ -27,7 +27,7 @@ def dot_product(**keywords: Any) -> Any:
 
 def splash_mha(query: Any, key: Any, value: Any, mask: Any, scale: float, **options: Any) -> Any:
     """JAX's splash interface, which takes one batch row with its heads first."""
-    kernel = splash_attn.make_splash_mha_single_device(mask, **options)
+    kernel: Any = splash_attn.make_splash_mha_single_device(mask, **options)
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (query * scale, key, value))).swapaxes(1, 2)
 
 

@@ -29,11 +29,11 @@ class Shape(NamedTuple):
     head_dim_v: int | None = None
 
     def shrunk(self) -> Shape:
-        """A few tiles, with the same overhang past a multiple of 128."""
+        """Two heads and a few tiles, with the same overhang past a multiple of 128."""
         q_len, kv_len = (min(length, 256 + length % 128) for length in (self.q_len, self.kv_len))
-        fewer = 2 if self.kv_heads % 2 == 0 else 1
-        heads = {"q_heads": self.q_heads // fewer, "kv_heads": self.kv_heads // fewer}
-        return self._replace(batch=min(self.batch, 2), q_len=q_len, kv_len=kv_len, **heads)
+        q_heads = min(self.q_heads, 2)
+        kv_heads = q_heads if self.kv_heads == self.q_heads else 1
+        return Shape(min(self.batch, 2), q_heads, kv_heads, q_len, kv_len, self.head_dim, self.head_dim_v)
 
 
 class Form(NamedTuple):
@@ -105,7 +105,7 @@ class Operands:
         """Every result of `attend(**keywords)` and, given `cotangents`, every gradient, each by its name."""
 
         def forward(floats: dict[str, Any]) -> dict[str, Any]:
-            keywords = self._tree.unflatten((self._leaves | floats | integers).values())
+            keywords = jax.tree.unflatten(self._tree, (self._leaves | floats | integers).values())
             return dict(zip(_result_names(keywords), jax.tree.leaves(attend(**keywords)), strict=True))
 
         if not cotangents:

@@ -150,7 +150,7 @@ class _Run:
         return self.findings
 
     def _check(self, lane: Lane, case: Case, form: Form) -> None:
-        if not self._has_time:
+        if lane.is_closed or not self._has_time:
             return
         try:
             self._record(lane.call(device.run, case, form, self.target, self._settings.repeats))
