@@ -80,7 +80,7 @@ class Worker:
             self.found[name, "exact"] = gpu_samples.exact_results(workload, samples)
 
     def start_profiler(self) -> None:
-        self.framework.kernel_milliseconds(lambda: None)
+        self.framework.kernel_milliseconds(lambda: self.framework.wait(None))
 
     def time(self, where: str) -> dict[tuple[str, str], Any]:
         clock = host_milliseconds if where == "host" else self.framework.kernel_milliseconds
@@ -96,7 +96,7 @@ class Worker:
                 }
                 del passes, results
         self.framework.free_memory()
-        return self.found if where == "device" else {}
+        return self.found
 
     @contextlib.contextmanager
     def _entry(self, name: str, library: str) -> Iterator[dict[str, Any]]:
@@ -136,12 +136,15 @@ def measure(names: Sequence[str], libraries: list[str] | None) -> dict[str, Any]
 
     on_all(compile_some, at_once=len(workers), what="Compiled")
     # The host's clock goes first, since a profiler slows launches once it is attached.
-    on_all(lambda worker: call(worker, "time", "host"), at_once=1, what="Timed on the host")
-    on_all(lambda worker: call(worker, "start_profiler"), at_once=len(workers), what="Profilers ready")
+    timed = on_all(lambda worker: call(worker, "time", "host"), at_once=1, what="Timed on the host")
+    try:
+        on_all(lambda worker: call(worker, "start_profiler"), at_once=4, what="Profilers ready")
+    except RuntimeError as error:  # Some machines allow no profiling.
+        print(f"Only the host's clock is reported. {error}")
+    else:
+        timed = on_all(lambda worker: call(worker, "time", "device"), at_once=1, what="Timed on the device")
     found: dict[str, Any] = {name: {} for name in names}
-    for entries in on_all(
-        lambda worker: call(worker, "time", "device"), at_once=1, what="Timed on the device"
-    ):
+    for entries in timed:
         for (name, library), entry in entries.items():
             found[name][library] = entry
     for _, process in workers:

@@ -11,6 +11,12 @@ from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 OURS = "splash-attn"
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100.json"
 CHART_FILE = ROOT / "docs/figures/gpu-h100.png"
+_SHORT = {
+    "FlashAttention-4": "FA4",
+    "cuDNN (PyTorch)": "cuDNN",
+    "cuDNN (JAX)": "cuDNN",
+    "FlexAttention": "Flex",
+}
 _CHARTED = (OURS, "FlashAttention-4", "cuDNN (PyTorch)", "cuDNN (JAX)")
 
 
@@ -18,7 +24,7 @@ def times(entry: dict[str, Any], which: str, clock: str = "device") -> dict[str,
     """The milliseconds of each library that ran this pass, and was right."""
     right = {library: found for library, found in entry["libraries"].items() if "failure" not in found}
     return {
-        library: found[f"{clock}_ms"][which] for library, found in right.items() if which in found["host_ms"]
+        library: ms for library, found in right.items() if (ms := found.get(f"{clock}_ms", {}).get(which))
     }
 
 
@@ -32,19 +38,21 @@ def lead(entry: dict[str, Any], which: str, clock: str = "device") -> tuple[str,
 
 
 def table(entries: dict[str, Any]) -> str:
-    heading = ["Workload", "Both passes", "Best peer", "Ratio", "On the host"]
+    heading = ["Workload", "Both passes", "Best peer", "Ratio", "Host"]
     lines, ratios = [[*heading, "Forward", *heading[2:]]], dict[tuple[str, str], list[float]]()
     for name, entry in entries.items():
         lines.append([name])
         for which in PASSES:
-            found, device, host = times(entry, which), lead(entry, which), lead(entry, which, "host")
-            if device is None or host is None:
-                lines[-1] += [f"{found[OURS]:.3g}" if OURS in found else "-", "-", "-", "-"]
-                continue
-            lines[-1] += [f"{found[OURS]:.3g}", f"{found[device[0]]:.3g} {device[0]}"]
-            for clock, (_, ratio) in {"device": device, "host": host}.items():
-                ratios.setdefault((which, clock), []).append(ratio)
-                lines[-1].append(f"{ratio:.2f}")
+            ours, device = times(entry, which).get(OURS), lead(entry, which)
+            lines[-1].append(f"{ours:.3g}" if ours else "-")
+            lines[-1].append(
+                f"{times(entry, which)[device[0]]:.3g} {_SHORT.get(device[0], device[0])}" if device else "-"
+            )
+            for clock in ("device", "host"):
+                found = lead(entry, which, clock)
+                lines[-1].append(f"{found[1]:.2f}" if found else "-")
+                if found:
+                    ratios.setdefault((which, clock), []).append(found[1])
     means = {key: f"{statistics.geometric_mean(values):.2f}" for key, values in ratios.items()}
     cells = [means.get((which, clock), "") for which in PASSES for clock in ("", "", "device", "host")]
     return markdown([*lines, ["Geometric mean", *cells]])

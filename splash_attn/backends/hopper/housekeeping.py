@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,18 @@ def counters_needed(order: Order) -> int:
     """For each job, one that numbers its chunks. Then one for each head block: its chunks that are
     prepared, or its items that are finished."""
     return _SPACING * (1 + _JOBS * (1 + order.batch * order.head_blocks))
+
+
+class _Chunk(NamedTuple):
+    batch: jax.Array
+    head: jax.Array
+    rows: Any
+    count: jax.Array
+    """How many of `rows` exist."""
+    head_block: jax.Array
+    """Numbers the sets of heads that share their items, across the batch."""
+    is_first: jax.Array
+    """Whether this warp has claimed no other of that head block."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,62 +88,51 @@ class Housekeeping:
         plgpu.warp_map(lambda _: self._cast_the_rest())
 
     def _prepare_until(self, end: jax.Array | np.int32) -> None:
-        def prepare(
-            block: jax.Array, _: jax.Array, batch: jax.Array, head: jax.Array, first: jax.Array
-        ) -> None:
-            for ref in (self.out, self.d_out):
-                plgpu.async_prefetch(ref.at[batch, pl.ds(first, self._rows), head])
-            rows = live = jnp.minimum(self.dq.shape[1] - first, self._rows)
-            row_passes.zero(self.sums.at[batch, head, pl.ds(first, self._rows)], rows)
+        def prepare(chunk: _Chunk) -> None:
+            out, d_out = (ref.at[chunk.batch, chunk.rows, chunk.head] for ref in (self.out, self.d_out))
+            plgpu.async_prefetch(out)
+            plgpu.async_prefetch(d_out)
+            row_passes.zero(self.sums.at[chunk.batch, chunk.head, chunk.rows], chunk.count)
+            live = chunk.count
             if (lengths := self.q_lengths) is not None:  # What lies past them may be NaN.
-                live = jnp.minimum(
-                    rows, jnp.maximum(lengths[batch if lengths.shape[0] > 1 else 0, 0], 0) - first
-                )
-            out, d_out = (ref.at[batch, pl.ds(first, self._rows), head] for ref in (self.out, self.d_out))
+                length = jnp.maximum(lengths[chunk.batch if lengths.shape[0] > 1 else 0, 0], 0)
+                live = jnp.minimum(live, length - chunk.rows.start)
             row_passes.subtract_dots(
-                self.minus_delta.at[batch, head, pl.ds(first, self._rows)], out, d_out, live
+                self.minus_delta.at[chunk.batch, chunk.head, chunk.rows], out, d_out, live
             )
-            counters.signal(self._progress(_PREPARE, block))
+            counters.signal(self._progress(_PREPARE, chunk.head_block))
 
         self._claim_chunks(_PREPARE, end, prepare)
 
     def _cast_the_rest(self) -> None:
-        def cast(
-            block: jax.Array, is_new: jax.Array, batch: jax.Array, head: jax.Array, first: jax.Array
-        ) -> None:
-            @pl.when(is_new)
-            def _() -> None:
-                counters.wait_for(
-                    self._progress(_CAST, block),
-                    self.order.rows * self.order.parts,
-                    every_ns=2000,
-                )
-
-            rows = pl.ds(first, self._rows)
-            sums, dq = self.sums.at[batch, head, rows], self.dq.at[batch, rows, head]
+        def cast(chunk: _Chunk) -> None:
+            finished, items = self._progress(_CAST, chunk.head_block), self.order.rows * self.order.parts
+            pl.when(chunk.is_first)(lambda: counters.wait_for(finished, items, every_ns=2000))
+            sums = self.sums.at[chunk.batch, chunk.head, chunk.rows]
             plgpu.async_prefetch(sums)
-            row_passes.cast(dq, sums, self.factor, jnp.minimum(self.dq.shape[1] - first, self._rows))
+            row_passes.cast(self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.count)
 
         self._claim_chunks(_CAST, np.int32(self._total), cast)
 
-    def _claim_chunks(self, job: int, end: Any, do: Callable[..., None]) -> None:
+    def _claim_chunks(self, job: int, end: Any, do: Callable[[_Chunk], None]) -> None:
         """Until all before `end` are claimed, by this warp or by others."""
 
         def claim(last: Any) -> Any:
-            chunk = counters.take_ticket(self._counter(job))
-
-            @pl.when(chunk < self._total)
-            def _() -> None:
-                row_of_heads, tile = divide(chunk, tile_count(self.dq.shape[1], self._rows))
-                block, _ = divide(row_of_heads, self.order.heads)
-                is_new = last < block * self._chunks_per_block  # To this warp.
-                do(block, is_new, *divide(row_of_heads, self.dq.shape[2]), tile * self._rows)
-
-            return chunk
+            number = counters.take_ticket(self._counter(job))
+            pl.when(number < self._total)(lambda: do(self._chunk(number, last)))
+            return number
 
         @pl.when(counters.peek(self._counter(job)) < end)
         def _() -> None:
             lax.while_loop(lambda last: last + 1 < end, claim, np.int32(-1))
+
+    def _chunk(self, number: jax.Array, last: jax.Array) -> _Chunk:
+        _, q_len, heads, _ = self.dq.shape
+        flat_head, tile = divide(number, tile_count(q_len, self._rows))
+        (batch, head), (head_block, _) = divide(flat_head, heads), divide(flat_head, self.order.heads)
+        first, is_first = tile * self._rows, last < head_block * self._chunks_per_block
+        count = jnp.minimum(q_len - first, self._rows)
+        return _Chunk(batch, head, pl.ds(first, self._rows), count, head_block, is_first)
 
     def _head_block(self, item: Item) -> jax.Array:
         return item.batch * self.order.head_blocks + divide(item.head, self.order.heads)[0]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from splash_attn.backends import padding
-from splash_attn.backends.hopper import backward_dkv, backward_dq, backward_fused, split_kv
+from splash_attn.backends.hopper import backward_dkv, backward_dq, backward_fused, fused_plan, split_kv
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands, row_statistics
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
@@ -35,8 +35,8 @@ def _fused(
 ) -> Sequence[jax.Array]:
     plan = _plan(Kernel.FUSED, inputs, settings)
     if settings.block_sizes.heads_per_step_bwd is None:
-        plan = backward_fused.spread(plan, inputs)
-    plan = backward_fused.with_housekeeping(plan, inputs)
+        plan = fused_plan.spread(plan, inputs)
+    plan = fused_plan.with_housekeeping(plan, inputs)
     statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
     return backward_fused.gradients(operands, outputs.out, plan)

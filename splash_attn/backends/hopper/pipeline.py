@@ -106,7 +106,7 @@ class Turns:
 
     @classmethod
     def start(cls, plan: Plan, warpgroup: jax.Array) -> Turns:
-        # With one stage, the warpgroup whose turn it is would wait for a slot that the next must free.
+        # With one stage, or weights to pass on, the warpgroup whose turn it is would wait for the next.
         rotates = plan.stages > 1 and not plan.passes_weights and not plan.interpret
         turns = cls(warpgroup, plan.warpgroups if rotates else 1)
         if turns.count > 1:
@@ -130,13 +130,16 @@ class Assistants(NamedTuple):
 
 
 def specialise(
-    plan: Plan, copy: Callable[[], None], compute: Callable[[jax.Array], None], assist: Any = None
+    plan: Plan,
+    copy: Callable[[], None],
+    compute: Callable[[jax.Array], None],
+    assist: Assistants | None = None,
 ) -> None:
     """Runs `compute` on the plan's warpgroups, `copy` on one warp of the next, and any `Assistants`.
 
     Registers move between warpgroups only if ptxas sees each role as one branch of a single choice.
     """
-    warpgroup, spare = lax.axis_index("warpgroup"), assist and assist.spare_warps
+    warpgroup, spare = lax.axis_index("warpgroup"), None if assist is None else assist.spare_warps
 
     def role(work: Callable[[], None], registers: int, action: Any) -> None:
         if plan.warpgroups > 1:
@@ -145,7 +148,7 @@ def specialise(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def copy_on_one_warp() -> None:
-        plgpu.warp_map(lambda warp: lax.cond(warp == 0, copy, lambda: spare and spare(warp)))
+        plgpu.warp_map(lambda warp: lax.cond(warp == 0, copy, lambda: None if spare is None else spare(warp)))
 
     def lend_registers() -> None:
         registers = 24 if plan.warpgroups == 2 and assist is None else 32

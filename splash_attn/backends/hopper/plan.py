@@ -63,7 +63,8 @@ class Plan:
     resident_slots: int = 1
     staging_slots: int = 1
     sums_delta: bool = False
-    """Whether the dq kernel also reads the output, to spare the pass that would find `delta`."""
+    """Whether the kernel also reads the output, to spare the pass that would find `delta`. The fused one then
+    does all of `housekeeping.py`."""
     passes_weights: bool = False
     """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
     multiprocessors: int = H100_MULTIPROCESSORS

@@ -16,13 +16,15 @@ def test_an_older_jax_is_told_to_upgrade():
 
 
 @needs_interpreter
-@pytest.mark.parametrize(("name", "fused"), [("causal-ragged", False), ("documents", True)])
+@pytest.mark.parametrize(("name", "fused"), [("causal-ragged", False), ("padded-documents", True)])
 def test_accuracy(name, fused):
     CASES[name].check(fused, interpret=True)
 
 
 @needs_interpreter
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["decode", "mask-for-each-head", "wide-capped"])
+@pytest.mark.parametrize(
+    "name", ["decode", "mask-for-each-head", "wide-capped", "padded", "uneven-wide", "float32"]
+)
 def test_accuracy_on_rarer_paths(name):
     CASES[name].check(fused=False, interpret=True)

@@ -1,6 +1,7 @@
 """The kernels lower for CUDA without a GPU, and their programs have the shape that their speed rests on."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from tests.backends.hopper.cases import CASES, both_passes
 
 FUSED = ("full", "four-warpgroups", "documents", "mask-for-each-head", "wide-capped", "capped", "decode")
 SPLIT = ("one-token", "window-packed-heads", "three-warpgroups", "traced-mask", "latent", "split-keys")
+SLOW = ("padded", "padded-decode", "odd-head-dim", "narrow-tiles", "uneven-wide", "float32-capped")
 
 
 def traced(name, fused, **changes):
@@ -52,7 +54,13 @@ def step_through_entry_point(shape, kv_heads, **options):
     return jax.jit(step).trace(q, kv, kv, q)
 
 
-@pytest.mark.parametrize(("name", "fused"), [(name, name in FUSED) for name in FUSED + SPLIT])
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        *((name, name in FUSED) for name in FUSED + SPLIT),
+        *(pytest.param(x, False, marks=pytest.mark.slow) for x in SLOW),
+    ],
+)
 def test_lowers(name, fused):
     assert for_cuda(traced(name, fused)).count("@mosaic_gpu") == (2 if fused else 3)
 
@@ -64,6 +72,19 @@ def test_competing_blocks_lower_through_the_entry_point_with_no_padding_and_no_e
     assert text.count("@mosaic_gpu") == 2
     assert "stablehlo.pad" not in text
     assert not trace.jaxpr.effects
+
+
+@pytest.mark.parametrize("shape", [(64, 197, 12, 40), (16, 729, 16, 72)])
+def test_odd_shapes_and_lengths_touch_no_large_array_outside_the_kernels(shape):
+    lengths = np.arange(shape[0], dtype=np.int32)
+    trace = step_through_entry_point(
+        shape, shape[2], query_seq_lengths=lengths, key_value_seq_lengths=lengths
+    )
+    module = for_cuda(trace)
+    large = rf"tensor<{shape[0]}x\d+x\d+x(?:{shape[3]}|64|128)x(?:bf16|f32)>"
+    operations = set(re.findall(rf"= \"?(stablehlo\.\w+).*{large}.*$", module, re.MULTILINE))
+    # XLA cancels the transpositions, and drops the zeros that stand for the kernels' fresh results.
+    assert operations == {"stablehlo.custom_call", "stablehlo.transpose", "stablehlo.broadcast_in_dim"}
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -50,6 +50,8 @@ SLOW_CALLS = {
     "ungrouped-window": Call((8, 4096, 16, 64), 16, window(128)),
     "siglip-72": Call((32, 729, 16, 72), 16, {}),
     "phi-96": Call((2, 4096, 32, 96), 32, CAUSAL),
+    "vit-197": Call((256, 197, 12, 64), 12, {}),
+    "dim-512": Call((1, 8192, 8, 512), 2, CAUSAL),
     "mqa-256": Call((2, 8192, 8, 256), 1, CAUSAL),
     "mask-array": Call((2, 2048, 16, 128), 16, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
 }

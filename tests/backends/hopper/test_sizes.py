@@ -81,7 +81,9 @@ def test_unsupported_names_the_cause():
     assert hopper.unsupported(dataclasses.replace(wide, precision="DEFAULT")) is None
 
 
-@pytest.mark.parametrize("order", [Order(3, 5, 2, 7, 2, 6, True), Order(1, 7, 1, 33, 1, 1, False)])
+@pytest.mark.parametrize(
+    "order", [Order(3, 5, 2, 7, 2, 6, True, True), Order(1, 7, 1, 33, 1, 1, False, False)]
+)
 def test_every_item_has_one_ticket(order):
     items = zip(*map(np.asarray, order.item(jnp.arange(order.count))), strict=True)
     heads = range(0, order.head_blocks * order.heads, order.heads)
@@ -91,7 +93,7 @@ def test_every_item_has_one_ticket(order):
 
 
 def test_the_timetable_is_a_permutation_that_shortens_the_tail():
-    order, steps = Order(2, 8, 4, 64, 1, 1, False), np.arange(128, 0, -2, dtype=np.int32)[None, None]
+    order, steps = Order(2, 8, 4, 64, 1, 1, False, False), np.arange(128, 0, -2, dtype=np.int32)[None, None]
     costs = steps[0, 0, np.asarray(order.item(jnp.arange(order.count)).row)]
     for timetable in (order.timetable(steps, 132), np.asarray(order.timetable(jnp.asarray(steps), 132))):
         assert sorted(timetable) == list(range(order.count))
