@@ -25,7 +25,7 @@ class Model(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, documents: jax.Array) -> jax.Array:
         for window in WINDOWS:
-            options = {"is_causal": True, "local_window_size": window, "block_sizes": SIZES}
+            options: dict[str, Any] = {"is_causal": True, "local_window_size": window, "block_sizes": SIZES}
             attend = functools.partial(splash_attn.flax_attention_fn, **options)
             layer = nn.MultiHeadDotProductAttention(HEADS, dtype=jnp.bfloat16, attention_fn=attend)
             x += layer(x, mask=splash_attn.SegmentIds(documents, documents))

@@ -198,7 +198,8 @@ def main() -> None:
     parser.add_argument("--sweep", action="store_true", help="time every configuration again, and only that")
     parser.add_argument("--jobs")
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="FOLDER")
-    options, summaries = parser.parse_args(), {}
+    options = parser.parse_args()
+    summaries: dict[str, Any] = {}
     for target in [options.target] if options.target else ["offline", "h100"]:
         named, path = cases(target), options.results / f"tuner_search_{target}.json"
         if options.sweep:

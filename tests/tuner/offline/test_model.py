@@ -105,3 +105,9 @@ def test_a_budget_holds_and_the_pick_keeps_clear_of_the_vmem_limit(chip, library
         <= result.vmem_bytes
         <= 0.9 * kernels.vmem_limit
     )
+
+
+def test_with_one_kv_head_only_the_split_backward_uses_both_cores():
+    programs = AttentionPrograms(Workload(seq=8192, q_heads=8, kv_heads=1, head_dim=128).per_chip(), "v5p")
+    model, sizes = StepModel(programs), programs.library.defaults()
+    assert [model.work(kernel, sizes).core_share for kernel in Kernel] == [0.5, 1, 0.5, 0.5]

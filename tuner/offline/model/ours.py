@@ -49,7 +49,6 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     streamed, awaited = _traffic(call, kernel, tiling, sizes, blocks)
     terms_streamed, terms_awaited = terms.traffic(call, kernel, tiling, blocks)
     query_turns, from_seq_minor, to_seq_minor = _transposed_dims(call, kernel, sizes)
-    holds_queries = kernel in (Kernel.FORWARD, Kernel.DQ)
     return Work(
         kernel,
         call.chip,
@@ -72,10 +71,16 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
         streamed_bytes=streamed + terms_streamed,
         awaited_bytes=awaited + terms_awaited,
         steps=head_steps * blocks,
-        core_share=call.busiest_core_share(
-            int(head_steps) // (1 if holds_queries else tiling.steps_per_group)
-        ),
+        core_share=call.busiest_core_share(_independent_steps(kernel, tiling)),
     )
+
+
+def _independent_steps(kernel: Kernel, tiling: Tiling) -> int:
+    """Those that a megacore can share out. The fused kernel's key blocks all add to one dq."""
+    steps = tiling.problem.batch * tiling.problem.q_heads // tiling.heads
+    if kernel in (Kernel.FORWARD, Kernel.DQ):
+        return steps * tiling.q_blocks
+    return steps // tiling.steps_per_group * (tiling.kv_blocks if kernel == Kernel.DKV else 1)
 
 
 def bytes_moved_around(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
