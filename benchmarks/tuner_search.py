@@ -12,6 +12,7 @@ already hold the answer.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import json
 import math
@@ -38,6 +39,7 @@ from tuner.search import selection, surrogate
 from tuner.search.space import Space, space_of
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
+from tuner.search.studies import Trial
 from tuner.support import files
 
 RESULTS = Path(__file__).parent / "results"
@@ -107,6 +109,30 @@ class Recorded(Bench):
         return next((row["ms"] for row in rows), None) or math.inf
 
 
+class Replayed(Search):
+    """Takes its starts and candidates from the sweep, which may be older than the back end's own."""
+
+    def __init__(self, bench: Recorded, programs: AttentionPrograms, limits: Limits) -> None:
+        super().__init__(bench, programs, open_storage(IN_MEMORY), limits)
+        self._sweep, forms = bench.sweep, (False,) if programs.forward_only else (True, False)
+        self._forms = [self._first(fused) for fused in forms]
+        self.defaults = self._forms[0]
+
+    def _first(self, fused: bool) -> BlockSizes:
+        firsts = (
+            self._sweep[kernel][0]["values"] for kernel in step_kernels(fused, self.programs.forward_only)
+        )
+        own = functools.reduce(dict.__or__, firsts)
+        return BlockSizes(**own, use_fused_bwd_kernel=fused)
+
+    def _try_defaults(self) -> list[Trial]:
+        return self.steps(self._forms)
+
+    def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
+        space = Space(kernel, base, [row["values"] for row in self._sweep[kernel]], [])
+        return dataclasses.replace(space, configurations=list(map(space.sizes, space.candidates)))
+
+
 def at_random(candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: Any) -> int:
     untried = np.setdiff1d(np.arange(len(candidates.points)), [*costs, *pending])
     return 0 if untried[0] == 0 else int(rng.choice(untried))
@@ -147,7 +173,7 @@ SEARCHES = {
 def searched(programs: AttentionPrograms, sweep: Sweep, trials: int, seed: int) -> tuple[float, int]:
     with Recorded(programs.chip, sweep) as bench:
         limits = Limits(trials, seed=seed, layouts=False, front=False)
-        search = Search(bench, programs, open_storage(IN_MEMORY), limits)
+        search = Replayed(bench, programs, limits)
         search.run()
         return selection.winner(search).outcome.ms, bench.compiles
 

@@ -106,7 +106,11 @@ def _add_relayout(parser: argparse.ArgumentParser) -> None:
 
 def _add_defaults(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--chip", nargs="+", help="default: every TPU. h100 is measured, and must be attached")
+    add(
+        "--chip",
+        nargs="+",
+        help="default: every TPU. h100 must be attached, and its table overrides its rule",
+    )
     add("--workloads", nargs="+", metavar="NAME", help="default: the whole benchmark suite")
     add("--out", metavar="FOLDER", help="default: the installed package's own tables")
     add("--afresh", action="store_true", help="tune again the entries that already have as many trials")

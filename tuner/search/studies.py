@@ -28,6 +28,9 @@ FIRST_TIMINGS = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224
 RETIMINGS = {
     "matrix waits": {("v5e", "measured"), *((chip, "estimated") for chip in ("v4", "v5e", "v5p", "7x"))},
     "unpadded Hopper kernels": {("h100", "measured")},
+    "megacore shares blocks": {
+        (chip, method) for chip in ("v4", "v5p") for method in ("estimated", "measured")
+    },
 }
 """Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are."""
 

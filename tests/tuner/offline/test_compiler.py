@@ -14,7 +14,7 @@ from jax.experimental import topologies
 import splash_attn
 import tuner
 from splash_attn import BlockSizes
-from splash_attn.core.backend import CHIPS, TPU_CHIPS, Kernel
+from splash_attn.core.backend import TPU_CHIPS, Kernel
 from tuner import Workload
 from tuner.api import layouts, tables
 from tuner.offline import compiler
@@ -153,7 +153,7 @@ def test_the_replay_checks_its_matrix_work(bench):
     assert outcome.replay_failed and "of the matrix work" in outcome.failure
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", TPU_CHIPS)
 def test_each_table_is_whole_and_each_entry_is_what_its_workload_gets(chip):
     entries = json.loads((tables.SHIPPED / f"{chip}.json").read_text())["entries"]
     assert entries.keys() == tables.workloads_for(chip).keys()
