@@ -200,7 +200,7 @@ def test_lowers_to_our_kernels_for_a_tpu(case, use_tokamax):
 def test_our_default_sizes_can_replace_maxtexts(case):
     def sources():
         with maxtext_step(case, "flash", use_tokamax=True) as step:
-            return {row.source for row in splash_attn.explain(step, *arrays, chip="v6e")}
+            return {row.source for row in splash_attn.explain(step.__wrapped__, *arrays, chip="v6e")}
 
     arrays = jax.device_get(operands(case))
     assert sources() == {"argument"}
