@@ -52,7 +52,10 @@ def lower_mask(mask: Any, axes: tuple[str, ...], advice: str) -> tuple[Pattern, 
     if not is_mask(mask):
         mask = arguments.mask_array(mask)
         if mask.dtype != bool:
-            raise TypeError(f"mask must be bool[{', '.join(axes)}], but it is {arguments.describe(mask)}.")
+            raise TypeError(
+                f"mask must be bool[{', '.join(axes)}], but it is {arguments.describe(mask)}. "
+                f"{arguments.NUMERIC_MASK_ADVICE}"
+            )
     if len(mask.shape) != len(axes) or 0 in mask.shape:
         raise ValueError(f"mask must be [{', '.join(axes)}], but its shape is {mask.shape}. {advice}")
     if isinstance(mask, jax.Array):
