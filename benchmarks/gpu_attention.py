@@ -6,6 +6,7 @@ Worker processes compile side by side. Then one at a time has the GPU.
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -25,7 +26,7 @@ from benchmarks import gpu_report, gpu_samples
 from benchmarks.gpu_report import OURS
 from benchmarks.workloads import MODELS, WORKLOADS, Workload
 
-RUNS, MOST_CALLS, RUN_MS, REST_MS = 3, 10, 20, 15
+RUNS, MOST_CALLS, RUN_MS, REST_MS = 3, 10, 12, 10
 _FRAMEWORKS = ("benchmarks.gpu_jax_calls", "benchmarks.gpu_torch_calls")
 
 NEIGHBOURS = {
@@ -58,7 +59,6 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], clock: Cal
         return clock(functools.partial(run, calls)) / calls
 
     calls = max(min(int(RUN_MS / host_milliseconds(functools.partial(run, 1))), MOST_CALLS), 1)
-    run(calls)  # JAX's memory pool grows while several calls are in flight.
     return statistics.median(timed_run() for _ in range(RUNS))
 
 
@@ -79,23 +79,21 @@ class Worker:
         if OURS in self.framework.LIBRARIES:
             self.found[name, "exact"] = gpu_samples.exact_results(workload, samples)
 
-    def start_profiler(self) -> None:
-        self.framework.kernel_milliseconds(lambda: self.framework.wait(None))
-
-    def time(self, where: str) -> dict[tuple[str, str], Any]:
-        clock = host_milliseconds if where == "host" else self.framework.kernel_milliseconds
-        for key, calls in self.compiled.items():
-            with self._entry(*key) as entry:
-                passes = calls.on_device()
-                *_, results = (call() for call in passes.values())
-                if where == "host":
-                    entry["results"] = calls.checked_parts(results)
-                self.framework.wait(results)
-                entry[f"{where}_ms"] = {
-                    x: milliseconds(call, self.framework.wait, clock) for x, call in passes.items()
-                }
-                del passes, results
-        self.framework.free_memory()
+    def time(self) -> dict[tuple[str, str], Any]:
+        atexit.register(os._exit, 0)  # Skips a slow teardown, for which the next worker would wait.
+        self.framework.take_turn()
+        # The host's clock goes first, since a profiler slows launches once it is attached.
+        for where, clock in {"host": host_milliseconds, "device": self.framework.kernel_milliseconds}.items():
+            for key, calls in self.compiled.items():
+                with self._entry(*key) as entry:
+                    passes = calls.on_device()
+                    *_, results = (call() for call in passes.values())
+                    if where == "host":
+                        entry["results"] = calls.checked_parts(results)
+                    self.framework.wait(results)
+                    times = (milliseconds(call, self.framework.wait, clock) for call in passes.values())
+                    entry[f"{where}_ms"] = dict(zip(passes, times, strict=True))
+                    del passes, results
         return self.found
 
     @contextlib.contextmanager
@@ -124,31 +122,18 @@ def measure(names: Sequence[str], libraries: list[str] | None) -> dict[str, Any]
     def call(worker: tuple[str, ProcessPoolExecutor], method: str, *arguments: Any) -> Any:
         return worker[1].submit(_in_worker, worker[0], method, *arguments).result()
 
-    def on_all(work: Callable[[Any], Any], *, at_once: int, what: str) -> list[Any]:
-        with ThreadPoolExecutor(at_once) as threads:
-            results = list(threads.map(work, workers))
-        print(f"{what} after {time.perf_counter() - start:.0f} s.", flush=True)
-        return results
-
     def compile_some(worker: tuple[str, ProcessPoolExecutor]) -> None:
         for name in waiting[worker[0]]:
             call(worker, "compile", name, libraries)
 
-    on_all(compile_some, at_once=len(workers), what="Compiled")
-    # The host's clock goes first, since a profiler slows launches once it is attached.
-    timed = on_all(lambda worker: call(worker, "time", "host"), at_once=1, what="Timed on the host")
-    try:
-        on_all(lambda worker: call(worker, "start_profiler"), at_once=4, what="Profilers ready")
-    except RuntimeError as error:  # Some machines allow no profiling.
-        print(f"Only the host's clock is reported. {error}")
-    else:
-        timed = on_all(lambda worker: call(worker, "time", "device"), at_once=1, what="Timed on the device")
+    with ThreadPoolExecutor(len(workers)) as threads:
+        list(threads.map(compile_some, workers))
+    print(f"Compiled in {time.perf_counter() - start:.0f} s.", flush=True)
     found: dict[str, Any] = {name: {} for name in names}
-    for entries in timed:
-        for (name, library), entry in entries.items():
+    for worker in workers:
+        for (name, library), entry in call(worker, "time").items():
             found[name][library] = entry
-    for _, process in workers:
-        process.shutdown(wait=False)
+        worker[1].shutdown()  # JAX frees its memory only by ending, and all the workers' would fill the card.
     return {name: _checked(EVERYTHING[name], entries) for name, entries in found.items()}
 
 

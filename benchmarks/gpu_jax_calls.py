@@ -131,8 +131,9 @@ def _swap_bias(arrays: list[Any]) -> list[Any]:
 wait = jax.block_until_ready
 
 
-def free_memory() -> None:
-    """JAX keeps its pool, which grows only to the largest workload."""
+def take_turn() -> None:
+    """Grows JAX's pool to 16 GiB now, or it would grow during a timed run, with several calls in flight."""
+    wait([jnp.zeros((2**15, 2**17), jnp.float32)])
 
 
 def kernel_milliseconds(run: Callable[[], None]) -> float:

@@ -124,7 +124,7 @@ class Calls:
         for call in self.on_device().values():  # Compiles.
             wait(call())
         del call
-        free_memory()
+        torch.cuda.empty_cache()
 
     def on_device(self) -> dict[str, Callable[[], Any]]:
         dtype, pairs = (
@@ -154,7 +154,7 @@ def wait(_: Any) -> None:
     torch.cuda.synchronize()
 
 
-free_memory = torch.cuda.empty_cache
+take_turn = torch.cuda.empty_cache
 
 
 def kernel_milliseconds(run: Callable[[], None]) -> float:
