@@ -40,7 +40,7 @@ def fuses(problem: Problem) -> bool:
     features = Features.of(Kernel.FUSED, problem)
     if features.sums_bias:  # In a fixed order, as the split form does it, that takes twice as long.
         return True
-    if _width(problem) > 128 and features.has_costly_gradients:
+    if features.is_long or (_width(problem) > 128 and features.has_costly_gradients):
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)

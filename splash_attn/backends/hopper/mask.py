@@ -19,7 +19,7 @@ from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.programmable.masks import BlockWords, MaskFunction
 from splash_attn.backends.hopper.programmable.terms import Grid, Place
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import PER_COLUMN, PER_ROW, STRIP, across_columns, across_rows
+from splash_attn.backends.hopper.softmax import STRIP, load_across
 from splash_attn.core.backend import Kernel
 from splash_attn.masks import schedule as schedules
 from splash_attn.masks.pattern import Band, Lengths, Pattern, SegmentIds, array_module
@@ -224,12 +224,7 @@ class _Axis(NamedTuple):
         return _join([room > left * self.number for left in range(0, self.width, STRIP)])
 
     def values(self, table: Ref) -> jax.Array:
-        if self.number == 0:
-            rows = plgpu.load(table.at[pl.ds(self.first, ROWS)], layout=PER_ROW, optimized=False)
-            return across_columns(rows, self.width)
-        return across_rows(
-            plgpu.load(table.at[pl.ds(self.first, self.width)], layout=PER_COLUMN, optimized=False)
-        )
+        return load_across(table, self.first, self.number, self.width)
 
 
 def _shorter(length: Any, other: int | None) -> Any:

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper.plan import ROWS, Plan
+from splash_attn.backends.hopper.smem import Ref
 from splash_attn.scoring.scoring import Scoring
 
 LOG2_E = math.log2(math.e)
@@ -37,6 +39,15 @@ def across_rows(per_column: jax.Array) -> jax.Array:
     return plgpu.layout_cast(
         lax.broadcast_in_dim(per_column, (ROWS, *per_column.shape), [1]), plgpu.Layout.WGMMA
     )
+
+
+def load_across(vector: Ref, first: Any, axis: int, width: int) -> jax.Array:
+    """A tile whose rows (`axis` 0) or columns hold the values of `vector` from `first` on."""
+    if axis == 0:
+        return across_columns(
+            plgpu.load(vector.at[pl.ds(first, ROWS)], layout=PER_ROW, optimized=False), width
+        )
+    return across_rows(plgpu.load(vector.at[pl.ds(first, width)], layout=PER_COLUMN, optimized=False))
 
 
 def exponent_factor(scoring: Scoring) -> float:

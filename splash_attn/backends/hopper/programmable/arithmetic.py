@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
@@ -19,6 +20,7 @@ from splash_attn.backends.hopper.programmable.threads import Threads, scalars, t
 from splash_attn.backends.hopper.wgmma import ROWS
 from splash_attn.pair_functions.program import OPERATIONS, Program
 
+_SLICE = 16
 _LINEAR: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "neg": operator.neg}
 _WITHOUT_CALLS = {"div": "div.full.f32", "sqrt": "sqrt.approx.f32", "rsqrt": "rsqrt.approx.f32"}
 """Good to two units in the last place. The rounded forms call a subroutine, which would serialise WGMMA."""
@@ -80,6 +82,31 @@ def evaluator(
         score, read_term, {name: functools.partial(apply, name) for name in OPERATIONS}
     )
     return lambda step: as_tile(value_of(step))
+
+
+def in_slices(
+    program: Program,
+    scores: jax.Array,
+    read_term: Callable[[int], Any],
+    threads: Threads,
+    steps: Sequence[int],
+) -> list[jax.Array]:
+    """The tiles of these steps, a few columns at a time, so that a long function's other steps stay small."""
+    read_whole = functools.cache(read_term)
+
+    def sliced(value: Any, left: int) -> Any:
+        if isinstance(value, Ramp):
+            return dataclasses.replace(value, width=_SLICE, first=value.first + left * value.per_column)
+        return value[:, left : left + _SLICE]
+
+    def evaluate(left: int) -> list[jax.Array]:
+        value_of = evaluator(
+            program, sliced(scores, left), lambda n: sliced(read_whole(n), left), threads, _SLICE
+        )
+        return lax.optimization_barrier(list(map(value_of, steps)))
+
+    slices = map(evaluate, range(0, scores.shape[1], _SLICE))
+    return [lax.concatenate(parts, 1) for parts in zip(*slices, strict=True)]
 
 
 def _log1p(x: jax.Array, divide: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:

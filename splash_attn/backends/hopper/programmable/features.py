@@ -20,6 +20,8 @@ WINDOW_MULTIPLE = 32
 """TMA writes to multiples of 128 bytes."""
 _LONGEST_WINDOW = 256
 """Of one TMA copy."""
+_FEW_STEPS = 7
+"""A function with more operations keeps about another tile's worth of their results in registers."""
 
 
 class Form(enum.Enum):
@@ -92,7 +94,7 @@ class Features:
 
     def registers(self, width: int) -> int:
         """What a thread needs beyond a plain kernel's, for a tile of scores this wide."""
-        return width // 2 * self._keeps_scores
+        return width // 2 * (self._keeps_scores or self.is_long)
 
     @property
     def sums_bias(self) -> bool:
@@ -102,9 +104,14 @@ class Features:
 
     @property
     def has_costly_gradients(self) -> bool:
-        """Whether the terms' gradients need more registers than dk and dv leave at a head dim of 128."""
+        """Whether the terms' gradients need more registers than dk and dv of 128 columns leave."""
         forms = [form_of(self.terms[number].kind, self.holds_keys) for number in self.differentiated]
         return self._keeps_scores or Form.COLUMN in forms
+
+    @property
+    def is_long(self) -> bool:
+        steps = () if self.program is None else self.program.steps_behind(self.program.result)
+        return sum(bool(step.arguments) for step in steps) > _FEW_STEPS
 
     @property
     def _keeps_scores(self) -> bool:

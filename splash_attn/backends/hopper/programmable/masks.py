@@ -11,14 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper.plan import ROWS
 from splash_attn.backends.hopper.programmable.arithmetic import evaluator
 from splash_attn.backends.hopper.programmable.terms import Grid, Place, Terms, index_of
 from splash_attn.backends.hopper.smem import Ref
-from splash_attn.backends.hopper.softmax import PER_COLUMN, PER_ROW, across_columns, across_rows
+from splash_attn.backends.hopper.softmax import load_across
 from splash_attn.masks.block_tiles import block_bits
 from splash_attn.masks.pattern import Blocks, Pattern
 from splash_attn.masks.tiles import tile_count
@@ -83,20 +81,13 @@ class BlockWords:
     def allowed(self, place: Place, left: jax.Array) -> jax.Array:
         plan, query_words, key_bits = self.grid.plan, self.query_words, self.key_bits
         first_query, first_key = (left, place.first) if plan.holds_keys else (place.first, left)
+        query_axis = int(plan.holds_keys)
         words = query_words.at[*index_of(query_words, place), lax.div(first_key, np.int32(plan.block_kv))]
 
-        def spread(vector: Ref, first: jax.Array, along_rows: bool) -> jax.Array:
-            if along_rows:
-                rows = plgpu.load(vector.at[pl.ds(first, ROWS)], layout=PER_ROW, optimized=False)
-                return across_columns(rows, plan.width)
-            return across_rows(
-                plgpu.load(vector.at[pl.ds(first, plan.width)], layout=PER_COLUMN, optimized=False)
-            )
-
         def shared_bits(word: int) -> jax.Array:
-            keys = spread(key_bits.at[word], first_key, plan.holds_keys)
+            keys = load_across(key_bits.at[word], first_key, 1 - query_axis, plan.width)
             if self.run > 1:
                 return keys & words[word, lax.div(first_query, np.int32(self.run))]
-            return keys & spread(words.at[word], first_query, not plan.holds_keys)
+            return keys & load_across(words.at[word], first_query, query_axis, plan.width)
 
         return jnp.not_equal(functools.reduce(operator.or_, map(shared_bits, range(key_bits.shape[0]))), 0)

@@ -6,20 +6,20 @@ A plain call's scorer has no terms, and adds nothing to a kernel.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper import pipeline
 from splash_attn.backends.hopper.pipeline import Ring
 from splash_attn.backends.hopper.plan import Plan
-from splash_attn.backends.hopper.programmable.arithmetic import evaluator
+from splash_attn.backends.hopper.programmable.arithmetic import evaluator, in_slices
 from splash_attn.backends.hopper.programmable.gradients import Gradient
 from splash_attn.backends.hopper.programmable.runs import Run
 from splash_attn.backends.hopper.programmable.terms import Grid, Place, Terms
@@ -151,7 +151,7 @@ class Tile:
         """From `Scoring.scores`, in the units of `Scorer.for_softmax`."""
         if (program := self.scorer.plan.features.program) is None:
             return scores
-        return _rounded(program, self._evaluator(program, scores)(program.result))
+        return _rounded(program, *self._evaluate(program, scores, [program.result]))
 
     def kept(self, weights: jax.Array) -> jax.Array:
         """Dropout, without its gain."""
@@ -166,16 +166,17 @@ class Tile:
         self, scores: jax.Array, mask: Callable[[jax.Array], jax.Array], shift: Sequence[jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
         """A backward pass's weights, and what `cotangents` takes in their place."""
-        logits = mask(self.logits(scores))
-        weights = weights_of(self.scorer.for_softmax, logits, *shift)
-        if (program := self.scorer.plan.features.program) is None:
-            return weights, times_slope(self.scorer.scoring, weights, logits)
-        if not self.scorer.slopes_weights:
-            return weights, weights
-        sloped = self._times_slope(
-            program, self._evaluator(program, scores), program.score_slope, weights, weights
-        )
-        return weights, times_slope(self.scorer.scoring, sloped, scores)
+        scorer, features = self.scorer, self.scorer.plan.features
+        if (program := features.program) is None:
+            logits = mask(scores)
+            weights = weights_of(scorer.scoring, logits, *shift)
+            return weights, times_slope(scorer.scoring, weights, logits)
+        # The slope comes before the mask's branch, or the steps that it shares would be kept across that.
+        steps = [program.result, *[program.score_slope] * (scorer.slopes_weights and features.has_slope)]
+        logits, *slope = self._evaluate(program, scores, steps)
+        weights = weights_of(scorer.for_softmax, mask(_rounded(program, logits)), *shift)
+        sloped = weights * _where_attended(*slope, weights=weights) if slope else weights
+        return weights, times_slope(scorer.scoring, sloped, scores) if scorer.slopes_weights else weights
 
     def cotangents(self, scores: jax.Array, sloped: jax.Array, centred: jax.Array, group: Any) -> jax.Array:
         """Those of the scaled products. The first column `group` also adds to the terms' gradients.
@@ -185,15 +186,25 @@ class Tile:
         scorer, features, d_logits = self.scorer, self.scorer.plan.features, centred * sloped
         if (program := features.program) is None or not scorer.gradients:
             return d_logits
-        times = functools.partial(self._times_slope, program, self._evaluator(program, scores))
-        tiles = [times(program.term_slopes[number], d_logits, sloped) for number in features.differentiated]
+        # The barrier has a long function computed again, not kept in registers since `weights`.
+        again = lax.optimization_barrier(scores) if features.is_long else scores
+        steps = [program.score_slope, *(program.term_slopes[number] for number in features.differentiated)]
+        slopes = dict(zip(steps, self._evaluate(program, again, steps), strict=True))
+
+        def times(slope: Any) -> jax.Array:
+            if program.is_constant(slope, 1):
+                return d_logits
+            is_finite = program.steps[slope].operation == "to_float"
+            return d_logits * (slopes[slope] if is_finite else _where_attended(slopes[slope], sloped))
+
+        tiles = list(map(times, steps[1:]))
 
         @pl.when(group == 0)
         def _() -> None:
             for gradient, ref, tile in zip(scorer.gradients, scorer.sums, tiles, strict=True):
                 gradient.add(ref, tile, self.place, self.left, scorer.plan.weight_gain)
 
-        return times_slope(scorer.scoring, times(program.score_slope, d_logits, sloped), scores)
+        return times_slope(scorer.scoring, times(program.score_slope), scores)
 
     def release(self) -> None:
         if self.ring is not None:
@@ -202,27 +213,20 @@ class Tile:
     def _read(self, number: int) -> Any:
         return self.scorer.terms.read(number, self.sources[number], self.place, self.left)
 
-    def _evaluator(self, program: Program, scores: jax.Array) -> Callable[[int], jax.Array]:
-        threads = self.scorer.terms.grid.threads
-        return evaluator(program, scores * self.scorer.scoring.unit, self._read, threads, scores.shape[1])
+    def _evaluate(self, program: Program, scores: jax.Array, steps: Sequence[Any]) -> list[jax.Array]:
+        arguments = program, scores * self.scorer.scoring.unit, self._read, self.scorer.terms.grid.threads
+        if self.scorer.plan.features.is_long:
+            return in_slices(*arguments, steps)
+        return list(map(evaluator(*arguments, scores.shape[1]), steps))
 
     def _keeps(self) -> jax.Array:
         assert self.scorer.dropout is not None
         return self.scorer.dropout.keeps(self._read(-2), self._read(-1))
 
-    @staticmethod
-    def _times_slope(
-        program: Program,
-        value_of: Callable[[int], jax.Array],
-        slope: Any,
-        tile: jax.Array,
-        weights: jax.Array,
-    ) -> jax.Array:
-        """A slope may be NaN at a masked pair, unless it is only an integer."""
-        if program.is_constant(slope, 1):
-            return tile
-        is_finite = program.steps[slope].operation == "to_float"
-        return tile * (value_of(slope) if is_finite else jnp.where(weights == 0, 0.0, value_of(slope)))
+
+def _where_attended(slope: jax.Array, weights: jax.Array) -> jax.Array:
+    """A slope may be NaN at a masked pair."""
+    return jnp.where(weights == 0, 0.0, slope)
 
 
 def dropped(tile: jax.Array, factors: jax.Array | None) -> jax.Array:

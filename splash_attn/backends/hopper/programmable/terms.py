@@ -26,7 +26,7 @@ from splash_attn.backends.hopper.programmable.features import (
 )
 from splash_attn.backends.hopper.programmable.threads import Threads, offsets
 from splash_attn.backends.hopper.smem import Ref
-from splash_attn.backends.hopper.softmax import PER_COLUMN, PER_ROW, across_columns, across_rows
+from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, load_across
 from splash_attn.masks.tiles import round_up
 from splash_attn.pair_functions.terms import Term
 from splash_attn.support.axes import STATIC
@@ -144,7 +144,7 @@ class Terms:
             case Form.ROW:
                 return across_columns(source, width)
             case Form.COLUMN:
-                return across_rows(plgpu.load(source.at[pl.ds(0, width)], layout=PER_COLUMN, optimized=False))
+                return load_across(source, 0, 1, width)
             case Form.DIAGONAL:
                 steps = sorted({across - down for down, across in offsets(width)})
                 found = threads.gather(source, seat.column - seat.tile_row + ROWS, steps)

@@ -122,6 +122,25 @@ def undefined_when_masked(where):
     )
 
 
+def every_operation(where):
+    """Those of `OPERATIONS`, each on something that a kernel has to compute for itself."""
+    rows, columns = (jnp.arange(length) % 11 - 5 for length in where[2:4])
+
+    def score_mod(score, b, h, q, kv):
+        product, square = rows[q] * columns[kv] - h, score * score + 1
+        ints = (
+            jax.lax.div(product, 4)
+            + jax.lax.rem(q + kv, 3)
+            + jnp.clip(-product, -1, 1)
+            + (~product & 1 | 2 ^ b)
+        )
+        floats = jnp.log(square) - jnp.sqrt(square) + jax.lax.rsqrt(square) + jnp.tanh(jnp.exp(-abs(score)))
+        chosen = ((product == 0) ^ (q < 2 * kv)) | ~(product != 3) & (q <= kv + b)
+        return jnp.where(chosen, jnp.clip(score, -50, 50) / square, floats + jnp.log1p(square / 9)) + ints / 8
+
+    return score_mod
+
+
 def dilated(where):
     return lambda b, h, q, kv: (q - kv) % 3 == 0
 
@@ -156,6 +175,7 @@ CALLS = {
     "decay": Call(lambda: documents(333), TWO_ROWS, score_mod=decay),
     "soft-cap": Call(band(260, band=CAUSAL), {"head_dim": 128}, score_mod=soft_cap),
     "undefined-when-masked": Call(band(197, band=CAUSAL), score_mod=undefined_when_masked),
+    "every-operation": Call(band(130, 200), TWO_ROWS, score_mod=every_operation),
     "minus-infinity": Call(band(130, 300), bias=additive_mask(-np.inf), max_logits=True),
     "dropout": Call(band(200, 330), {**TWO_ROWS, "sinks": True}, dropout_rate=0.3),
     "capped-dropout": Call(band(260, band=CAUSAL), {"head_dim": 128}, soft_cap=3.0, dropout_rate=0.1),
