@@ -60,8 +60,17 @@ def find_calls(
         positional, named = jax.tree.unflatten(tree, [replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
         return [x for x in jax.tree.leaves(function(*positional, **named)) if isinstance(x, jax.Array)]
 
-    traced = jax.jit(program).trace(*arrays.values())
-    scope = Scope(traced.jaxpr, [known_values.given(leaf) for leaf in arrays.values()])
+    given = list(arrays.values())
+    try:
+        traced = jax.jit(program).trace(*given)
+    except ValueError as error:
+        if "compiler_options" not in str(error) or not isinstance(function, jax.stages.Wrapped):
+            raise
+        # Such a `jit` must be the outermost. It traces Python numbers too, unless it has them as static.
+        traced = function.trace(*args, **kwargs)
+        types = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in traced.jaxpr.in_avals]
+        given = next(each for each in (given, leaves, types) if len(each) == len(types))
+    scope = Scope(traced.jaxpr, [known_values.given(leaf) for leaf in given])
     sites = list(_sites(scope, 1, False, {}))
     has_mesh = any(_spans_devices(x) for x in arrays.values()) or _states_sharding(scope)
     shards = _shards_when_lowered(traced, platform) if sites and has_mesh else {}

@@ -53,6 +53,7 @@ def test_the_sizes_are_those_that_the_kernels_get():
 
 
 @pytest.mark.filterwarnings("ignore:.*meant for a TPU")
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="the Hopper kernels need JAX 0.11.1")
 def test_a_mask_without_values_gives_a_bound_and_says_so():
     _, row = rows = explain(model, X, jax.ShapeDtypeStruct(IDS.shape, IDS.dtype), chip="h100")
     assert row.backend == "gpu" and row.live_share == pytest.approx(0.5, abs=0.01) and "<=50" in str(rows)
@@ -84,6 +85,7 @@ def test_vmap_folds_into_the_batch_at_both_entry_points():
     ]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="the Hopper kernels need JAX 0.11.1")
 def test_a_fallback_gives_its_reason():
     (row,) = rows = explain(
         lambda x: attend(x), jax.ShapeDtypeStruct((1, 128, 1, 1024), jnp.bfloat16), chip="h100"
@@ -126,3 +128,10 @@ def test_a_ring_shows_its_diagonal_and_its_full_blocks(differentiated):
     with jax.set_mesh(mesh):
         rows = explain(gradient(ring) if differentiated else ring, X, chip="v6e")
     assert [(row.mask, row.q_len, row.count) for row in rows] == [("causal", 128, 1), ("full", 128, 3)]
+
+
+def test_a_step_with_its_own_compiler_options():
+    options = {"xla_backend_optimization_level": 0}
+    step = jax.jit(lambda x, ids, gain: gain * attend(x, segment_ids=ids), compiler_options=options)
+    (row,) = explain(step, X, IDS, 2.0, chip="v6e")
+    assert row.live_share == pytest.approx(64.5 / 512)

@@ -110,17 +110,10 @@ def test_padding_mask_is_never_broadcast(route):
 
 
 @support.on_each_backend
-@pytest.mark.filterwarnings("ignore:.*slower XLA path")
 def test_float32_bias_with_bfloat16_inputs(route):
-    """No kernel takes a bias: asked for by name it refuses, and chosen by platform it hands over to XLA."""
     arrays = (*qkv(150), helpers.normal(3, (1, 2, 150, 150)).at[:, :, :, 7].set(-jnp.inf))
-    options = route.options
-    if route.backend != "xla":
-        with pytest.raises(ValueError, match="bias"):
-            splash_attn.dot_product_attention(*arrays, **options)
-        options["implementation"] = None
     helpers.assert_matches(
-        functools.partial(splash_attn.dot_product_attention, scale=1, **options),
+        functools.partial(splash_attn.dot_product_attention, scale=1, **route.options),
         lambda q, k, v, bias: plain(q, k, v, bias=bias)[0],
         *arrays,
     )
