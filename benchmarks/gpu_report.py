@@ -17,7 +17,7 @@ _SHORT = {
     "cuDNN (JAX)": "cuDNN",
     "FlexAttention": "Flex",
 }
-_CHARTED = (OURS, "FlashAttention-4", "cuDNN (PyTorch)", "cuDNN (JAX)")
+_CHARTED = (OURS, "FlashAttention-4", "cuDNN (PyTorch)", "cuDNN (JAX)", "tokamax")
 
 
 def times(entry: dict[str, Any], which: str, clock: str = "device") -> dict[str, float]:
