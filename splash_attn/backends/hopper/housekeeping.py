@@ -41,7 +41,7 @@ class _Chunk(NamedTuple):
     batch: jax.Array
     head: jax.Array
     rows: Any
-    count: jax.Array
+    row_count: jax.Array
     """How many of `rows` exist."""
     head_block: jax.Array
     """Numbers the sets of heads that share their items, across the batch."""
@@ -92,8 +92,8 @@ class Housekeeping:
             out, d_out = (ref.at[chunk.batch, chunk.rows, chunk.head] for ref in (self.out, self.d_out))
             plgpu.async_prefetch(out)
             plgpu.async_prefetch(d_out)
-            row_passes.zero(self.sums.at[chunk.batch, chunk.head, chunk.rows], chunk.count)
-            live = chunk.count
+            row_passes.zero(self.sums.at[chunk.batch, chunk.head, chunk.rows], chunk.row_count)
+            live = chunk.row_count
             if (lengths := self.q_lengths) is not None:  # What lies past them may be NaN.
                 length = jnp.maximum(lengths[chunk.batch if lengths.shape[0] > 1 else 0, 0], 0)
                 live = jnp.minimum(live, length - chunk.rows.start)
@@ -110,7 +110,9 @@ class Housekeeping:
             pl.when(chunk.is_first)(lambda: counters.wait_for(finished, items, every_ns=2000))
             sums = self.sums.at[chunk.batch, chunk.head, chunk.rows]
             plgpu.async_prefetch(sums)
-            row_passes.cast(self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.count)
+            row_passes.cast(
+                self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.row_count
+            )
 
         self._claim_chunks(_CAST, np.int32(self._total), cast)
 
