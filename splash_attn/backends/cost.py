@@ -15,6 +15,9 @@ from splash_attn.masks.pattern import Pattern
 _PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
 """The matrix products in a tile: those over the queries' head dim, and those over the values'."""
 
+_LARGEST = 2**63 - 1
+"""XLA reads an int64, which a batch of millions of tokens can pass."""
+
 
 def live_pairs(problem: Problem, pattern: Pattern, tile_q: int, tile_kv: int) -> int:
     """In the live tiles of every batch row and head. A traced mask counts as far as its share is known."""
@@ -39,7 +42,9 @@ def estimate(
         for x in jax.tree.leaves(arrays)
     )
     return pl.CostEstimate(
-        flops=pairs * _flops_per_pair(kernel, problem), transcendentals=pairs, bytes_accessed=sum(sizes)
+        flops=min(pairs * _flops_per_pair(kernel, problem), _LARGEST),
+        transcendentals=pairs,
+        bytes_accessed=sum(sizes),
     )
 
 

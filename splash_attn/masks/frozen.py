@@ -16,7 +16,6 @@ from splash_attn.masks import tiles
 from splash_attn.masks.pattern import Band, KeyIntervals, TileKind
 
 _SIDE = 64  # A bitmap's cells are this many pairs a side, so that a cell's row is one uint64.
-_ROWS_AT_ONCE = 1 << 16  # Keeps the temporaries of a mask of millions of queries small.
 
 
 class _Frozen:
@@ -46,7 +45,7 @@ class Runs(_Frozen):
     def __init__(self, start: np.ndarray, stop: np.ndarray, kv_len: int) -> None:
         start, stop = np.broadcast_arrays(np.atleast_2d(start), np.atleast_2d(stop))
         edges = np.zeros((2, *start.shape), np.int32)
-        for rows in _strips(start.shape[1]):
+        for rows in tiles.query_strips(start.shape[1]):
             first, end = (np.clip(bound[:, rows], 0, kv_len).astype(np.int32) for bound in (start, stop))
             if len(start) > 1:
                 first, end = _merge_overlaps(first, end, kv_len)
@@ -78,7 +77,7 @@ class Runs(_Frozen):
         low = (self.start[0] - rows).min(where=sees_keys, initial=kv_len)
         hull = Band(int(low), int((self.stop[0] - rows).max(where=sees_keys, initial=-q_len)) - 1)
         is_exact = all(
-            Runs.of_band(hull, rows[strip], kv_len) == self.rows(strip) for strip in _strips(q_len)
+            Runs.of_band(hull, rows[strip], kv_len) == self.rows(strip) for strip in tiles.query_strips(q_len)
         )
         return hull.within(q_len, kv_len) if is_exact else None
 
@@ -173,10 +172,6 @@ def scan(shape: tuple[int, int], read_rows: Callable[[slice], np.ndarray]) -> Fr
     if is_intervals:
         return Runs(start, start + count, kv_len)
     return Bitmap(shape, np.frombuffer(b"".join(numbers), "<u8").reshape(-1, _SIDE), index)
-
-
-def _strips(q_len: int) -> list[slice]:
-    return [slice(top, top + _ROWS_AT_ONCE) for top in range(0, q_len, _ROWS_AT_ONCE)]
 
 
 def _pack(pairs: np.ndarray) -> np.ndarray:

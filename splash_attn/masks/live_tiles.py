@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
-from splash_attn.masks.tiles import TileIndices, tile_count, tile_kinds
+from splash_attn.masks.tiles import TileIndices, query_strips, tile_count, tile_kinds
 
 LARGEST_PLAIN_TABLE = 1 << 20
 """Up to this many tiles, a table of them all is small, and quicker to work out than a list."""
@@ -44,26 +44,27 @@ def _has_runs(pattern: Pattern) -> bool:
     return all(mask.runs() is not None for mask in pattern.fixed)
 
 
-def _key_runs(pattern: Pattern) -> Iterator[KeyIntervals]:
-    """Between them, these hold each key that a query sees in any head."""
-    band = pattern.band.key_intervals(np.arange(pattern.q_len, dtype=np.int32), pattern.kv_len)
-    if not pattern.fixed:
-        yield band
-    for mask in dict.fromkeys(pattern.fixed):
-        for start, stop in zip(*mask.runs() or (), strict=True):
-            yield band.intersect(KeyIntervals(start, stop))
+def _key_runs(pattern: Pattern, block_q: int) -> Iterator[tuple[int, KeyIntervals]]:
+    """Each for a strip of queries, with its first. Together they hold what each query sees in any head."""
+    for strip in query_strips(pattern.q_len, block_q):
+        band = pattern.band.key_intervals(np.arange(strip.start, strip.stop, dtype=np.int32), pattern.kv_len)
+        if not pattern.fixed:
+            yield strip.start, band
+        for mask in dict.fromkeys(pattern.fixed):
+            for start, stop in zip(*mask.runs() or (), strict=True):
+                yield strip.start, band.intersect(KeyIntervals(start[strip], stop[strip]))
 
 
 def _spans(pattern: Pattern, block_q: int, block_kv: int) -> tuple[np.ndarray, np.ndarray]:
     """Where each stretch of live tiles begins and ends, with tiles numbered row after row. None overlap."""
     columns, found = tile_count(pattern.kv_len, block_kv), []
-    for start, stop in _key_runs(pattern):
+    for top, (start, stop) in _key_runs(pattern, block_q):
         first, end = start // block_kv, np.where(start < stop, stop + (block_kv - 1), 0) // block_kv
         # Most queries meet the same tiles as the one before.
         is_new = np.r_[True, (first[1:] != first[:-1]) | (end[1:] != end[:-1])]
         is_new[::block_q] = True
         (queries,) = np.nonzero(is_new & (first < end))
-        found.append(np.stack([first[queries], end[queries]]) + queries // block_q * columns)
+        found.append(np.stack([first[queries], end[queries]]) + (top + queries) // block_q * columns)
     spans = np.concatenate(found, axis=1)
     first, end = spans[:, np.argsort(spans[0])]
     end = np.maximum.accumulate(end)

@@ -88,11 +88,10 @@ def _outlines(
     if (runs := mask.runs()) is None:
         yield from range(len(rows))
         return
-    padding = [(0, 0), (0, -runs.start.shape[1] % block_q)]
-    by_row = np.pad(np.concatenate(runs), padding).reshape(2 * len(runs.start), -1, block_q).swapaxes(0, 1)
+    q_len = runs.start.shape[1]
     for first in range(0, len(rows), _TILES_AT_ONCE):
-        some = slice(first, first + _TILES_AT_ONCE)
-        edges = np.clip(
-            by_row[rows[some]] - (columns[some, None, None] * block_kv).astype(np.int32), 0, block_kv
-        )
-        yield from (outline.tobytes() for outline in edges)
+        row, column = (x[first : first + _TILES_AT_ONCE, None].astype(np.int32) for x in (rows, columns))
+        queries = row * block_q + np.arange(block_q, dtype=np.int32)
+        edges = np.concatenate([bound.take(queries, axis=1, mode="clip") for bound in runs])
+        edges = np.where(queries < q_len, np.clip(edges - column * block_kv, 0, block_kv), 0)
+        yield from (outline.tobytes() for outline in edges.swapaxes(0, 1))

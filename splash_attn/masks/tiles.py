@@ -15,6 +15,8 @@ from splash_attn.masks.pattern import FixedMask, KeyIntervals, Pattern, SegmentI
 from splash_attn.pair_functions import bounds
 from splash_attn.support.axes import Array, array_module
 
+_QUERIES_AT_ONCE = 1 << 16
+
 
 class TileIndices(NamedTuple):
     """Some tiles, as int32 arrays of one rank that broadcast together.
@@ -34,6 +36,12 @@ def round_up(length: int, multiple: int) -> int:
     return tile_count(length, multiple) * multiple
 
 
+def query_strips(q_len: int, block_q: int = 1) -> list[slice]:
+    """Whole tiles, few enough at a time that the host's temporaries stay small at millions of queries."""
+    size = round_up(_QUERIES_AT_ONCE, block_q)
+    return [slice(top, min(top + size, q_len)) for top in range(0, q_len, size)]
+
+
 def split_into_tiles(values: Array, block: int, axis: int = -1) -> Array:
     """Splits a negative `axis` into `[tiles, block]`. Repeating the last value fills a ragged tile."""
     widths = [(0, 0)] * values.ndim
@@ -48,6 +56,10 @@ def interval_tile_bounds(
 ) -> tuple[Array, Array, Array, Array]:
     """Each query tile's `start <= full_start <= full_stop <= stop`, counted in key tiles."""
     xp = array_module(*intervals)
+    if xp is np and len(strips := query_strips(intervals.start.shape[-1], block_q)) > 1:
+        parts = (KeyIntervals(intervals.start[..., strip], intervals.stop[..., strip]) for strip in strips)
+        edges = np.concatenate([interval_tile_bounds(x, kv_len, block_q, block_kv) for x in parts], axis=-1)
+        return edges[0], edges[1], edges[2], edges[3]
     first, end = (split_into_tiles(bound, block_q) for bound in intervals)
     sees_keys = first < end
     stop = -(-xp.where(sees_keys, end, 0).max(-1) // block_kv)

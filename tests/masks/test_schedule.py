@@ -115,7 +115,8 @@ def test_a_list_of_steps_brings_its_stored_tiles(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_list_holds_just_the_tiles_with_a_pair(seed):
+def test_the_list_holds_just_the_tiles_with_a_pair(seed, monkeypatch):
+    monkeypatch.setattr(tiles, "_QUERIES_AT_ONCE", 100)
     rng = np.random.default_rng(seed)
     starts = np.sort(rng.integers(-50, KV_LEN, (2, 3, Q_LEN))) // rng.integers(1, 4, (2, 3, 1))
     heads = tuple(frozen.Runs(start, start + rng.integers(-3, 9, start.shape), KV_LEN) for start in starts)

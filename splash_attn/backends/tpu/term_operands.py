@@ -14,12 +14,13 @@ from splash_attn.backends.tpu.layouts import tile_slice
 from splash_attn.backends.tpu.term_layouts import Region, TermLayout
 from splash_attn.backends.tpu.tile_math import Piece
 from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.masks.tiles import unfolded
 from splash_attn.pair_functions.terms import Term, TermKind
 
 
 def term_operands(terms: Sequence[Term], grid: Grid) -> tuple[list[jax.Array], list[pl.BlockSpec]]:
     layouts = [TermLayout.of(grid.tiling, term.type) for term in terms]
-    arrays = [layout.stored(term.values) for layout, term in zip(layouts, terms, strict=True)]
+    arrays = [layout.stored(unfolded(term.values)) for layout, term in zip(layouts, terms, strict=True)]
     return arrays, [_spec(layout, grid) for layout in layouts]
 
 

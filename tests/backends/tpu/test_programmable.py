@@ -112,7 +112,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 60))]
+    "seed", [pytest.param(n, marks=() if n in (3, 4) else pytest.mark.slow) for n in range(60)]
 )
 def test_random_mixtures(seed):
     check(*random_case(seed))
@@ -121,7 +121,7 @@ def test_random_mixtures(seed):
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        ("alibi", {TermKind.SCALAR, TermKind.QUERY, TermKind.KEY}),
+        pytest.param("alibi", {TermKind.SCALAR, TermKind.QUERY, TermKind.KEY}, marks=pytest.mark.slow),
         ("buckets", {TermKind.DISTANCE}),
         ("decay", {TermKind.QUERY, TermKind.KEY}),
     ],
@@ -139,10 +139,7 @@ BIAS_SHAPES = list(itertools.product(*((1, size) for size in (2, 4, 200, 300))))
 
 @pytest.mark.parametrize(
     "shape",
-    [
-        pytest.param(x, marks=() if x in ((1, 4, 200, 300), (2, 1, 200, 300)) else pytest.mark.slow)
-        for x in BIAS_SHAPES
-    ],
+    [pytest.param(x, marks=() if x == (1, 4, 200, 300) else pytest.mark.slow) for x in BIAS_SHAPES],
     ids=str,
 )
 def test_a_bias_in_each_broadcast_shape(shape):
@@ -180,7 +177,9 @@ def test_nan_where_nothing_attends_reaches_nothing(band):
     check(scored(inputs, score_mod=score_mod), sizes(True))
 
 
-@pytest.mark.parametrize(("fused", "bias_shape"), [(True, (1, 2)), (False, (2, 1))])
+@pytest.mark.parametrize(
+    ("fused", "bias_shape"), [(True, (1, 2)), pytest.param(False, (2, 1), marks=pytest.mark.slow)]
+)
 def test_no_race_and_no_stray_read_on_two_cores(fused, bias_shape):
     pattern = Pattern(130, 200, blocks=Blocks(jnp.asarray(helpers.normal(0, (1, 1, 3, 4)) < 1), (64, 64)))
     inputs = helpers.random_inputs(pattern, batch=2, head_dim=16)

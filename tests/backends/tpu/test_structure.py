@@ -10,12 +10,14 @@ from jax.experimental import pallas as pl
 
 from splash_attn import BlockSizes, QKVLayout, SegmentIds
 from splash_attn.backends import tpu
+from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.grid import Grid
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Problem, Settings
 from splash_attn.dispatch import defaults
 from splash_attn.masks.pattern import Band, Blocks, Pattern
 from splash_attn.pair_functions.tracing import Coordinates
+from splash_attn.scoring.dropout import Dropout
 from splash_attn.scoring.score_mod import score_function
 from splash_attn.scoring.scoring import Scoring
 
@@ -177,3 +179,48 @@ def test_the_cost_estimate_follows_the_live_tiles():
     one_product = 2 * (8 + 7) * 256 * 256 * 2 * 128
     assert flops(None) == [2 * one_product, 3 * one_product, 4 * one_product]
     assert flops(pl.CostEstimate(flops=700, transcendentals=0, bytes_accessed=0)) == [700, 300, 400]
+
+
+def declared_vmem_bytes(kernel):
+    """Blocks twice and scratch once, in whole vregs."""
+    mapping = kernel.params["grid_mapping"]
+    blocks = [block.block_aval for block in mapping.block_mappings]
+    return sum(
+        np.prod([*ref.shape[:-2], -(-ref.shape[-2] // 8) * 8, -(-ref.shape[-1] // 128) * 128])
+        * ref.dtype.itemsize
+        for ref in [*blocks, *blocks, *mapping.scratch_avals]
+        if str(ref.memory_space).lower() in ("none", "default", "vmem")
+    )
+
+
+def test_the_vmem_account_grows_as_the_buffers_do():
+    where, table = Coordinates(1, 2, 4096, 4096), jnp.ones((2, 4096))
+    indices = where.batch_rows(), where.head_numbers(), where.queries(), where.keys()
+    sizes = dataclasses.replace(
+        SIZES,
+        block_q_dkv=1024,
+        block_kv_dkv=4096,
+        block_kv_dkv_compute=128,
+        block_q_dkv_compute=128,
+        heads_per_step_bwd=2,
+    )
+
+    def declared_and_counted(pattern, scoring):
+        inputs = shapes(pattern)._replace(scoring=scoring).marked(range(9))
+        tiling = Tiling.of(Kernel.DKV, sizes, Problem.of(inputs))
+        declared = declared_vmem_bytes(kernels(jaxpr_of(inputs, sizes))["splash_attn_dkv"])
+        return np.array([declared, vmem.needed_bytes(Kernel.DKV, tiling, sizes)])
+
+    def scored(bias=None, score_mod=None):
+        return plain, Scoring(function=score_function(bias, score_mod, where, jnp.float32))
+
+    plain = Pattern(4096, 4096)
+    base = declared_and_counted(plain, Scoring())
+    for case in [
+        scored(bias=jnp.zeros((1, 1, 4096, 4096), jnp.bfloat16)),
+        scored(score_mod=lambda s, b, h, q, kv: s + table[h, (q - kv) % 7] + table[h, q] * table[h, kv]),
+        (plain, Scoring(dropout=Dropout.of(0.1, jax.random.key(0), *indices))),
+        (Pattern(4096, 4096, blocks=Blocks(jnp.ones((1, 1, 64, 2048), bool), (64, 2))), Scoring()),
+    ]:
+        declared, counted = declared_and_counted(*case) - base
+        assert 0 < declared <= counted <= declared + vmem.MIB
