@@ -2,7 +2,7 @@
 
 python -m benchmarks.schedule          # ours, in seconds
 python -m benchmarks.schedule --jax    # JAX's too, which takes minutes
-python -m benchmarks.schedule --long   # also the whole of lowering, at 1M and 10M tokens
+python -m benchmarks.schedule --long   # instead, the whole of lowering, at 1M and 10M tokens
 """
 
 from __future__ import annotations
@@ -74,8 +74,24 @@ def cpu_seconds(work: Callable[[], None], repeats: int) -> float:
     return round(statistics.median(once() for _ in range(repeats)), 4)
 
 
+def schedules(with_jax: bool) -> list[dict[str, Any]]:
+    if with_jax:
+        theirs("causal", BLOCK)  # Keeps its imports and JAX's start-up out of the first timing.
+
+    print(f"{'mask':<24}{'tokens':>10}{'ours, s':>10}{'JAX, s':>10}")
+    rows = []
+    for name, length in CASES:
+        seconds = cpu_seconds(functools.partial(ours, name, length), repeats=5)
+        is_compared = with_jax and length <= LONGEST_FOR_JAX
+        # Once only, because JAX caches its schedules.
+        jax_seconds = cpu_seconds(functools.partial(theirs, name, length), repeats=1) if is_compared else None
+        rows.append({"mask": name, "tokens": length, "seconds": seconds, "jax_seconds": jax_seconds})
+        print(f"{name:<24}{length:>10}{seconds:>10.4f}{jax_seconds or '-':>10}", flush=True)
+    return rows
+
+
 def long_calls() -> list[dict[str, Any]]:
-    print(f"\n{'mask':<24}{'tokens':>10}{'target':>10}{'CPU s':>10}{'peak MiB':>10}")
+    print(f"{'mask':<24}{'tokens':>10}{'target':>10}{'CPU s':>10}{'peak MiB':>10}")
     rows = []
     for name, length, target in itertools.product(long_lowering.MASKS, LONG, long_lowering.TARGETS):
         found = long_lowering.measure(name, length, target)
@@ -87,27 +103,18 @@ def long_calls() -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jax", action="store_true", help=f"time JAX's too, up to {LONGEST_FOR_JAX} tokens")
-    parser.add_argument("--long", action="store_true", help="lower very long calls too, which takes minutes")
+    parser.add_argument(
+        "--long", action="store_true", help="lower very long calls instead, which takes minutes"
+    )
     parser.add_argument("--out", type=Path, help="write the results here as JSON")
     arguments = parser.parse_args()
-    if arguments.jax:
-        theirs("causal", BLOCK)  # Keeps its imports and JAX's start-up out of the first timing.
-
-    print(f"{'mask':<24}{'tokens':>10}{'ours, s':>10}{'JAX, s':>10}")
-    rows = []
-    for name, length in CASES:
-        seconds = cpu_seconds(functools.partial(ours, name, length), repeats=5)
-        is_compared = arguments.jax and length <= LONGEST_FOR_JAX
-        # Once only, because JAX caches its schedules.
-        jax_seconds = cpu_seconds(functools.partial(theirs, name, length), repeats=1) if is_compared else None
-        rows.append({"mask": name, "tokens": length, "seconds": seconds, "jax_seconds": jax_seconds})
-        print(f"{name:<24}{length:>10}{seconds:>10.4f}{jax_seconds or '-':>10}", flush=True)
-    results = {"rows": rows} | ({"lowering": long_calls()} if arguments.long else {})
+    results: dict[str, Any] = {"jax": jax.__version__, "cpu": platform.machine(), "clock": "process CPU time"}
+    if arguments.long:
+        results |= {"rows": long_calls()}
+    else:
+        results |= {"block": BLOCK, "heads": HEADS, "rows": schedules(arguments.jax)}
     if arguments.out:
-        setting = {"jax": jax.__version__, "cpu": platform.machine(), "block": BLOCK, "heads": HEADS}
-        arguments.out.write_text(
-            json.dumps({**setting, "clock": "process CPU time", **results}, indent=1) + "\n"
-        )
+        arguments.out.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
