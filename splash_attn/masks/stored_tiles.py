@@ -91,7 +91,7 @@ def _outlines(
     q_len = runs.start.shape[1]
     for first in range(0, len(rows), _TILES_AT_ONCE):
         row, column = (x[first : first + _TILES_AT_ONCE, None].astype(np.int32) for x in (rows, columns))
-        queries = row * block_q + np.arange(block_q, dtype=np.int32)
+        queries: np.ndarray = row * block_q + np.arange(block_q, dtype=np.int32)
         edges = np.concatenate([bound.take(queries, axis=1, mode="clip") for bound in runs])
         edges = np.where(queries < q_len, np.clip(edges - column * block_kv, 0, block_kv), 0)
         yield from (outline.tobytes() for outline in edges.swapaxes(0, 1))
