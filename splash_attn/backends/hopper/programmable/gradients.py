@@ -82,7 +82,7 @@ class Gradient(NamedTuple):
         """`tile` is `gain` times too large."""
         threads, (_, width) = self.grid.threads, tile.shape
         ref = ref.at[lax.axis_index("warpgroup") if threads.interpret else 0]
-        indices = index_of(ref, place)
+        indices: tuple[Any, ...] = index_of(ref, place)
         if self.has_copies:
             axes = zip(
                 self.own_shape,

@@ -88,5 +88,7 @@ def in_runs(launch: Launch, run: Run) -> Launch:
     if run.length == 1:
         return launch
     batch, head_blocks = launch.order.batch // run.batch, launch.order.head_blocks // run.heads
-    fields = vars(launch.order) | {"batch": batch, "head_blocks": head_blocks, "section": batch * head_blocks}
-    return _LaunchOfRuns(**vars(launch) | {"order": _OrderOfRuns(**fields, run=run)})
+    coarse = dataclasses.replace(
+        launch.order, batch=batch, head_blocks=head_blocks, section=batch * head_blocks
+    )
+    return _LaunchOfRuns(**vars(dataclasses.replace(launch, order=_OrderOfRuns(**vars(coarse), run=run))))

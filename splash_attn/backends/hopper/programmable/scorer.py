@@ -175,7 +175,7 @@ class Tile:
         steps = [program.result, *[program.score_slope] * (scorer.slopes_weights and features.has_slope)]
         logits, *slope = self._evaluate(program, scores, steps)
         weights = weights_of(scorer.for_softmax, mask(_rounded(program, logits)), *shift)
-        sloped = weights * _where_attended(*slope, weights=weights) if slope else weights
+        sloped = weights * _where_attended(slope[0], weights) if slope else weights
         return weights, times_slope(scorer.scoring, sloped, scores) if scorer.slopes_weights else weights
 
     def cotangents(self, scores: jax.Array, sloped: jax.Array, centred: jax.Array, group: Any) -> jax.Array:

@@ -152,6 +152,6 @@ class Terms:
         return pair_tiles.read(source.T if self.grid.plan.holds_keys else source, seat)
 
 
-def index_of(table: Ref, place: Place) -> tuple[Any, ...]:
+def index_of(table: Ref, place: Place) -> tuple[Any, Any]:
     """Of this batch row and head, in an array that may broadcast along either."""
     return place.batch if table.shape[0] > 1 else 0, place.head if table.shape[1] > 1 else 0
