@@ -11,6 +11,9 @@ from typing import Any, Self
 
 from tuner.run.pool import Worker, WorkerError
 
+_finished: queue.SimpleQueue[concurrent.futures.Future[None]] = queue.SimpleQueue()
+"""In a worker, the calls of `Lane.call_ahead` that have ended."""
+
 
 class Lane:
     """One worker at a time. Any failure retires it, since a device fault can spoil all that follows."""
@@ -34,7 +37,9 @@ class Lane:
     def call_ahead(self, function: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
         """Fills the worker's caches from several threads. A failure is left for the real call to meet."""
         with contextlib.suppress(WorkerError):
-            self.call(_in_threads, function, calls)
+            self.call(_start_threads, function, calls)
+            for _ in calls:  # Each wait has the whole timeout, so that a slow batch is not taken for a hang.
+                self.call(_wait_for_a_thread)
 
     def close(self) -> None:
         with self._lock:
@@ -72,7 +77,12 @@ class Crew:
         self._threads.shutdown()
 
 
-def _in_threads(function: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
-    with concurrent.futures.ThreadPoolExecutor(len(calls)) as threads:
-        for args in calls:
-            threads.submit(function, *args)
+def _start_threads(function: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
+    threads = concurrent.futures.ThreadPoolExecutor(len(calls))
+    for args in calls:
+        threads.submit(function, *args).add_done_callback(_finished.put)
+    threads.shutdown(wait=False)
+
+
+def _wait_for_a_thread() -> None:
+    _finished.get()

@@ -32,7 +32,7 @@ def _summary(findings: Findings) -> str:
         lines.append(
             f"Largest error among those that passed: {worst.error_share:.0%} of the allowed, in {where}"
         )
-    if counts[Status.NOT_RUN]:
+    if counts[Status.NOT_RUN] or findings.was_interrupted:
         lines.append("Interrupted" if findings.was_interrupted else "Out of time: raise `--timeout`")
     return "\n".join(f"- {line}" for line in lines)
 

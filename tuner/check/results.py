@@ -10,7 +10,7 @@ from typing import Any
 
 CHECK_FORMAT_VERSION = 1
 
-_FOLDERS = re.compile(r"(?<![\w.])/(?:[^\s/'\"]+(?: [^\s/'\"]+)?/)+(?=[^\s/])")
+_FOLDERS = re.compile(r"(?<![\w./])/(?:[^\s/'\"]+(?: [^\s/'\"]+)?/)+(?=[^\s/])")
 
 
 class Status(enum.StrEnum):

@@ -180,8 +180,8 @@ class _Run:
 
     def _threads(self, crew: Crew) -> int:
         """With which each worker compiles. That is how a TPU's one process gets the host's other cores."""
-        spare = 1 if self.target.interpret else bench.core_count() // len(crew.lanes)
-        return min(max(spare, 1), device.MOST_CASES_AHEAD)
+        is_alone = len(crew.lanes) == 1 and not self.target.interpret
+        return min(bench.core_count(), device.MOST_CASES_AHEAD) if is_alone else 1
 
     @property
     def _has_time(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import sys
 
 from tuner.check import cases, report, runner
 from tuner.check.contenders import WORKLOADS
@@ -39,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
         files.write_text(report_path, text)
     finally:
         print(text, end="")
+    if settings.progress:
+        print(f"\nWritten to {report_path} and {json_path}.", file=sys.stderr)
     return _INTERRUPTED if findings.was_interrupted else _EXIT_STATUSES[findings.verdict]
 
 
