@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
 import jax
 
-from splash_attn.backends import padding
+from splash_attn.backends import cost, padding
 from splash_attn.backends.hopper import backward_dkv, backward_dq, backward_fused, fused_plan, split_kv
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands, row_statistics
@@ -71,10 +72,11 @@ def _plan(kernel: Kernel, inputs: Inputs, settings: Settings) -> Plan:
             f"interpret=True needs JAX 0.12.1 or later for the GPU kernels, not {jax.__version__}. "
             'Upgrade JAX, or pass implementation="xla".'
         )
-    return Plan.of(
-        kernel,
-        settings.block_sizes,
-        Problem.of(inputs),
-        multiprocessors=settings.multiprocessors or H100_MULTIPROCESSORS,
-        interpret=settings.interpret,
+    problem, multiprocessors = Problem.of(inputs), settings.multiprocessors or H100_MULTIPROCESSORS
+    plan = Plan.of(
+        kernel, settings.block_sizes, problem, multiprocessors=multiprocessors, interpret=settings.interpret
     )
+    pairs = cost.live_pairs(problem, inputs.pattern, plan.block_q, plan.block_kv)
+    # The output is about as large as q, and a backward pass moves a gradient for each array too.
+    arrays = (inputs, inputs.q) * (1 if kernel == Kernel.FORWARD else 2)
+    return dataclasses.replace(plan, cost_estimate=cost.estimate(kernel, problem, settings, pairs, arrays))

@@ -69,6 +69,7 @@ class Plan:
     """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
     multiprocessors: int = H100_MULTIPROCESSORS
     interpret: Any = False
+    cost_estimate: Any = None
 
     @classmethod
     def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem, **options: Any) -> Plan:

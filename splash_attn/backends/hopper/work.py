@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.masks.pattern import Array, array_module
 
+_TAKES_COST_ESTIMATE = "cost_estimate" in inspect.signature(plgpu.kernel).parameters  # Not in JAX 0.11.
 _COMPILER_PARAMS = plgpu.CompilerParams(
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
@@ -238,6 +240,7 @@ def run_kernel(
         kernel_name=f"splash_{plan.kernel}",
         interpret=plgpu.InterpretGPUParams() if plan.interpret is True else plan.interpret or None,
         compiler_params=dataclasses.replace(_COMPILER_PARAMS, approx_math=not plan.is_exact),
+        **({"cost_estimate": plan.cost_estimate} if _TAKES_COST_ESTIMATE else {}),
     )
 
     @pl.run_state  # Unlike `jax.new_ref`, this leaves no effect for the caller's primitives to handle.
