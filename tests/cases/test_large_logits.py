@@ -100,3 +100,13 @@ def test_the_xla_path_keeps_float32_accuracy_at_any_size(factor):
         lambda v: support.plain((q * factor).astype(v.dtype), k.astype(v.dtype), v),
         v,
     )
+
+
+@support.on_each_backend
+@pytest.mark.parametrize(
+    ("dtype", "largest"), [(jnp.float32, 100), pytest.param(jnp.bfloat16, 1e4, marks=pytest.mark.slow)]
+)
+def test_the_bar_holds_at_the_largest_logits_that_it_is_promised_for(route, dtype, largest):
+    q, k, v = qkv(160, dtype=dtype)
+    q *= float(largest / np.abs(np.einsum("bqhd,bkhd->bhqk", np.float32(q), np.float32(k))).max())
+    support.assert_accurate(route, (q, k, v))
