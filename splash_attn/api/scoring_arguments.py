@@ -16,6 +16,14 @@ from splash_attn.scoring.scoring import Scoring
 from splash_attn.support import checks
 from splash_attn.support.dtypes import sum_dtype
 
+_PRESETS = {
+    "DEFAULT": "default",
+    "BF16_BF16_F32": "default",
+    "BF16_BF16_F32_X3": "high",
+    "TF32_TF32_F32": "high",
+}
+"""The cheapest precision that is as exact as each of these algorithms. Any other gets the highest."""
+
 
 class BroadcastKey(NamedTuple):
     """A `dropout_rng` whose one draw serves every batch row and head, as Flax's `broadcast_dropout` asks."""
@@ -102,6 +110,10 @@ def _precision(value: Any) -> jax.lax.Precision:
     """Of a pair, one for each operand, the higher."""
     if value is None:
         return jax.lax.Precision.HIGHEST
+    if isinstance(value, jax.lax.DotAlgorithmPreset | jax.lax.DotAlgorithm) or (
+        isinstance(value, str) and value in jax.lax.DotAlgorithmPreset.__members__
+    ):
+        return jax.lax.Precision(_PRESETS.get(getattr(value, "name", str(value)), "highest"))
     try:
         sides = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
         return max(map(jax.lax.Precision, sides), key=lambda precision: precision.value)

@@ -216,3 +216,19 @@ def test_a_traced_block_index_out_of_range_is_no_block():
     np.testing.assert_array_equal(
         attend(jnp.array([[1, 2**31 - 1], [-7, 2]])), attend(jnp.array([[1, 1], [-1, -1]]))
     )
+
+
+@pytest.mark.parametrize(
+    ("precision", "name"),
+    [
+        (None, "HIGHEST"),
+        ("bfloat16", "DEFAULT"),
+        (("default", jax.lax.Precision.HIGH), "HIGH"),
+        (jax.lax.DotAlgorithmPreset.BF16_BF16_F32, "DEFAULT"),
+        ("F32_F32_F32", "HIGHEST"),
+    ],
+)
+def test_precision_in_each_form_that_jax_takes(precision, name):
+    attend = functools.partial(splash_attn.dot_product_attention, implementation="xla", precision=precision)
+    equations = support.equations(jax.make_jaxpr(attend)(X, X, X).jaxpr)
+    assert {x.params["precision"][0].name for x in equations if x.primitive.name == "dot_general"} == {name}

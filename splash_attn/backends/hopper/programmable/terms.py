@@ -27,7 +27,7 @@ from splash_attn.backends.hopper.programmable.features import (
 from splash_attn.backends.hopper.programmable.threads import Threads, offsets
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, load_across
-from splash_attn.masks.tiles import round_up
+from splash_attn.masks.tiles import round_up, unfolded
 from splash_attn.pair_functions.terms import Term
 from splash_attn.support.axes import STATIC
 
@@ -95,7 +95,9 @@ class Terms:
         def laid_out(term: Term) -> jax.Array:
             form = form_of(term.kind, grid.plan.holds_keys)
             if form == Form.PAIR:
-                return pad_axis(term.values.astype(stored_dtype(term.values.dtype)), 3, DIM_MULTIPLE)
+                return pad_axis(
+                    unfolded(term.values).astype(stored_dtype(term.values.dtype)), 3, DIM_MULTIPLE
+                )
             if form == Form.SCALAR or term.is_position:
                 return term.values[..., 0] if term.is_position else term.values
             before, length, whole = grid.extent(form)
