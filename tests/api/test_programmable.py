@@ -16,8 +16,8 @@ from tests.api.programs import LINEAR, PROGRAMS
 pytestmark = pytest.mark.filterwarnings("ignore:.*stored for every pair")
 SHAPE = (2, 2, 150, 170)
 QUICK = {
-    "xla": {"t5", "decay", "NaN where masked", "prefix", "offsets", "small blocks", "swin", "everything"},
-    "tpu": {"t5", "everything"},
+    "xla": {"t5", "NaN where masked", "offsets", "everything"},
+    "tpu": {"everything"},
 }
 
 
@@ -49,7 +49,7 @@ def test_results_and_all_gradients(backend, name):
 
 @pytest.mark.parametrize(
     ("backend", "seed"),
-    [("xla", 0), ("xla", 1)]
+    [("xla", 0), ("tpu", 1)]
     + [
         pytest.param(backend, seed, marks=pytest.mark.slow)
         for backend in ("xla", "tpu")

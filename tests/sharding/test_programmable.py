@@ -44,7 +44,7 @@ def check(name, mesh, attend, shape=SHAPE):
     ("kind", "name", "how"),
     [
         (AUTO, "everything", {}),
-        (EXPLICIT, "everything", {}),
+        slow(EXPLICIT, "everything", {}),
         slow(AUTO, "everything", INTERPRETED),
         *(
             slow(kind, name, {})
@@ -84,7 +84,7 @@ def context_parallel(*, balanced=True, inside_shard_map=False, **how):
     return call
 
 
-QUICK = {("ring", "everything"), ("ring", "t5"), ("all_gather", "t5"), ("ring", "small blocks")}
+QUICK = {("ring", "everything"), ("ring", "t5"), ("all_gather", "small blocks")}
 
 
 @pytest.mark.parametrize(

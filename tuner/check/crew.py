@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tuner.run.pool import Worker, WorkerError
 
+_SIGNAL_DELAY_S = 0.2
 _finished: queue.SimpleQueue[concurrent.futures.Future[None]] = queue.SimpleQueue()
 """In a worker, the calls of `Lane.call_ahead` that have ended."""
 
@@ -66,7 +67,13 @@ class Crew:
         self.on_each(drain)
 
     def on_each[T](self, work: Callable[[Lane], T]) -> list[T]:
-        return list(self._threads.map(work, self.lanes))
+        futures = [self._threads.submit(work, lane) for lane in self.lanes]
+        for future in futures:
+            # A signal that lands on another thread, or just before a wait, does not end that wait.
+            while concurrent.futures.wait([future], timeout=_SIGNAL_DELAY_S).not_done:
+                pass
+            future.result()  # Raises without waiting for the other lanes.
+        return [future.result() for future in futures]
 
     def __enter__(self) -> Self:
         return self

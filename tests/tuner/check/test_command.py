@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -141,8 +142,10 @@ def test_an_interruption_keeps_what_was_found(on_a_tpu, monkeypatch):
         if case.name == "causal":
             return passing(worker, case, form)
         os.kill(os.getpid(), signal.SIGTERM)
-        while worker.is_alive:
-            pass
+        deadline = time.monotonic() + 20
+        while worker.is_alive and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert not worker.is_alive
         raise pool.WorkerError("crashed (Terminated)")
 
     monkeypatch.setattr(PretendWorker, "result", interrupted_at_the_second_case)
