@@ -16,7 +16,7 @@ from tests.api.programs import LINEAR, PROGRAMS
 pytestmark = pytest.mark.filterwarnings("ignore:.*stored for every pair")
 SHAPE = (2, 2, 150, 170)
 QUICK = {
-    "xla": {"t5", "NaN where masked", "offsets", "everything"},
+    "xla": {"NaN where masked", "offsets", "small blocks"},
     "tpu": {"everything"},
 }
 
@@ -69,7 +69,7 @@ def test_random_programs_shapes_and_dtypes(backend, seed):
 @pytest.mark.parametrize(
     "mapped", [(0, 0, 0, None), pytest.param((None, None, None, 0), marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
+@pytest.mark.parametrize("order", [pytest.param("grad of vmap", marks=pytest.mark.slow), "vmap of grad"])
 def test_vmap_keeps_the_indices_of_each_call(order, mapped):
     program, shape = PROGRAMS["everything"], (2, 2, 20, 24)
 

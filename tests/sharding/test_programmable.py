@@ -135,7 +135,7 @@ def test_a_bias_is_split_along_its_queries():
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 4 * 2048**2
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("kind", [slow(AUTO), EXPLICIT])
 @pytest.mark.parametrize(
     ("manual", "strategy"), [("seq", "all_gather"), ("data", None), slow("seq", "ring"), slow("data", "ring")]
 )

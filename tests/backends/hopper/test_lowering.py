@@ -19,6 +19,8 @@ from tests.backends.hopper.cases import CASES, both_passes
 FUSED = ("full", "four-warpgroups", "documents", "mask-for-each-head", "wide-capped", "capped", "decode")
 SPLIT = ("one-token", "window-packed-heads", "three-warpgroups", "traced-mask", "latent", "split-keys")
 SLOW = ("padded", "padded-decode", "odd-head-dim", "narrow-tiles", "uneven-wide", "float32-capped")
+LIKE_PTXAS = ("full", "documents", "wide-capped", "capped", "window-packed-heads", "latent")
+"""`test_ptxas.py` lowers calls of these kinds too."""
 
 
 def traced(name, fused, **changes):
@@ -57,7 +59,10 @@ def step_through_entry_point(shape, kv_heads, **options):
 @pytest.mark.parametrize(
     ("name", "fused"),
     [
-        *((name, name in FUSED) for name in FUSED + SPLIT),
+        *(
+            pytest.param(x, x in FUSED, marks=pytest.mark.slow if x in LIKE_PTXAS else ())
+            for x in FUSED + SPLIT
+        ),
         *(pytest.param(x, False, marks=pytest.mark.slow) for x in SLOW),
     ],
 )

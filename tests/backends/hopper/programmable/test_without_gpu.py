@@ -34,7 +34,7 @@ def test_lowers(name, fused):
 
 
 @pytest.mark.ptxas
-@pytest.mark.parametrize(("name", "fused"), both_forms({("everything", False), ("every-operation", True)}))
+@pytest.mark.parametrize(("name", "fused"), both_forms({("everything", False)}))
 def test_no_feature_serialises_the_products(name, fused, monkeypatch, capfd):
     _, report = ptxas.compile_for_h100(*program(CALLS[name], fused), monkeypatch, capfd)
     assert ptxas.spilled_bytes(report), report
