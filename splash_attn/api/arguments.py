@@ -13,7 +13,7 @@ import numpy as np
 from splash_attn.api import splash_config
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch.options import Options
-from splash_attn.masks.pattern import SegmentIds
+from splash_attn.masks.pattern import FARTHEST, SegmentIds
 from splash_attn.support import checks
 from splash_attn.support.axes import Array, array_module
 from splash_attn.support.dtypes import sum_dtype
@@ -22,7 +22,6 @@ NUMERIC_MASK_ADVICE = (
     "If 1 attends and 0 hides, pass `mask == 1`. "
     "If it is additive, so that 0 attends, pass `mask == 0`, or pass it as `bias`."
 )
-_FARTHEST = 2**30
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 _IMPLEMENTATIONS = {None: None, "tpu": "tpu", "gpu": "gpu", "cudnn": "gpu", "xla": "xla"}
 
@@ -58,9 +57,9 @@ def describe(array: Array) -> str:
 def positions(integers: Any) -> jax.Array:
     """As int32. Those far past any length, such as `sys.maxsize` for an open side, are brought nearer."""
     if isinstance(integers, int):
-        return jnp.int32(max(-_FARTHEST, min(integers, _FARTHEST)))
+        return jnp.int32(max(-FARTHEST, min(integers, FARTHEST)))
     limits = np.iinfo(integers.dtype)
-    nearer = array_module(integers).clip(integers, max(limits.min, -_FARTHEST), min(limits.max, _FARTHEST))
+    nearer = array_module(integers).clip(integers, max(limits.min, -FARTHEST), min(limits.max, FARTHEST))
     return jnp.asarray(nearer.astype(np.int32))
 
 

@@ -8,12 +8,9 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from splash_attn.core.backend import Kernel, Problem, Settings
+from splash_attn.core.backend import KERNEL_PRODUCTS, Kernel, Problem, Settings
 from splash_attn.masks import schedule
 from splash_attn.masks.pattern import Pattern
-
-_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
-"""The matrix products in a tile: those over the queries' head dim, and those over the values'."""
 
 _LARGEST = 2**63 - 1
 """XLA reads an int64, which a batch of millions of tokens can pass."""
@@ -49,7 +46,7 @@ def estimate(
 
 
 def _flops_per_pair(kernel: Kernel, problem: Problem) -> int:
-    over_keys, over_values = _PRODUCTS[kernel]
+    over_keys, over_values = KERNEL_PRODUCTS[kernel]
     return 2 * (over_keys * problem.head_dim + over_values * problem.head_dim_v)
 
 

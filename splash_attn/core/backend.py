@@ -13,6 +13,7 @@ from splash_attn.core.problem import Problem
 
 __all__ = [
     "CHIPS",
+    "KERNEL_PRODUCTS",
     "TPU_CHIPS",
     "Backend",
     "Cotangents",
@@ -24,6 +25,9 @@ __all__ = [
     "Problem",
     "Settings",
 ]
+
+KERNEL_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
+"""The matrix products in a tile: those over the queries' head dim, and those over the values'."""
 
 
 @dataclasses.dataclass(frozen=True)

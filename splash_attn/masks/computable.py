@@ -10,7 +10,7 @@ import numpy as np
 
 from splash_attn.masks.base import Mask, checked_shape, positions
 from splash_attn.masks.frozen import FrozenMask, Runs
-from splash_attn.masks.pattern import Band
+from splash_attn.masks.pattern import FARTHEST, Band
 from splash_attn.support.checks import integer
 
 
@@ -202,4 +202,4 @@ def window_band(window: tuple[int | None, int | None], offset: int = 0) -> Band:
     """Bounds are capped far past any length, so that `sys.maxsize` can stand for an open side."""
     left, right = window
     bounds = (None if left is None else offset - left, None if right is None else offset + right)
-    return Band(*(None if bound is None else max(-(2**30), min(bound, 2**30)) for bound in bounds))
+    return Band(*(None if bound is None else max(-FARTHEST, min(bound, FARTHEST)) for bound in bounds))

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from splash_attn.masks import lowering
 from splash_attn.masks.computable import window_band
-from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds
+from splash_attn.masks.pattern import FARTHEST, KeyIntervals, Pattern, SegmentIds
 from splash_attn.pair_functions import graph, tracing
 from splash_attn.pair_functions.graph import PAIR, Node, Source
 from splash_attn.pair_functions.program import Program
@@ -25,7 +25,6 @@ from splash_attn.pair_functions.tracing import Coordinates, Tracing
 from splash_attn.pair_functions.translation import Translator, kind_of
 
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
-_FAR = 2**30
 
 
 class _Condition(NamedTuple):
@@ -90,7 +89,7 @@ def _edges(traced: Tracing, condition: _Condition) -> list[_Edge] | None:
     """Edges that between them leave each query the condition's keys, if those are one interval."""
     node, where = condition.node, traced.where
     if node.constant is not None:
-        return [] if node.constant != condition.is_negated else [_Edge(False, -_FAR)]
+        return [] if node.constant != condition.is_negated else [_Edge(False, -FARTHEST)]
     if Source.KEY not in node.sources:
         holds = traced.tabulate([node], TermKind.QUERY) != condition.is_negated
         return [_Edge(False, jnp.where(holds, where.kv_len, 0).astype(jnp.int32))]
@@ -131,7 +130,7 @@ def _edge(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> _Ed
     def bound(small: jax.Array, large: jax.Array) -> jax.Array:
         # An open side is often written as the largest integer, which must not overflow.
         small, large = (
-            jnp.clip(x.astype(jnp.promote_types(x.dtype, jnp.int32)), 2 - _FAR, _FAR - 2)
+            jnp.clip(x.astype(jnp.promote_types(x.dtype, jnp.int32)), 2 - FARTHEST, FARTHEST - 2)
             for x in (small, large)
         )
         excess = (sign * small + gap - large).astype(jnp.int32)
@@ -147,7 +146,7 @@ def _united(choices: Sequence[list[_Edge] | None], q_len: int) -> list[_Edge] | 
         return None
     widest = jnp.minimum if edges[0].is_start else jnp.maximum
     rows = jnp.arange(q_len, dtype=jnp.int32)
-    bounds = (rows + max(-_FAR, min(x, _FAR)) if isinstance(x, int) else x for _, x in edges)
+    bounds = (rows + max(-FARTHEST, min(x, FARTHEST)) if isinstance(x, int) else x for _, x in edges)
     return [_Edge(edges[0].is_start, functools.reduce(widest, bounds))]
 
 

@@ -14,6 +14,9 @@ import numpy as np
 from splash_attn.pair_functions.terms import PairFunction
 from splash_attn.support.axes import PER_HEAD, PER_KEY, PER_PAIR, PER_QUERY, STATIC, Array, array_module
 
+FARTHEST = 2**30
+"""A bound on positions that is far past any length, and to which one can still be added in int32."""
+
 
 class TileKind(enum.IntEnum):
     """Ordered so that `minimum` intersects two masks and `maximum` unites them."""

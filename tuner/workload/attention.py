@@ -11,11 +11,10 @@ import jax
 import numpy as np
 
 from splash_attn.calls import known_mask
-from splash_attn.core.backend import Inputs, Kernel, Problem
+from splash_attn.core.backend import KERNEL_PRODUCTS, Inputs, Kernel, Problem
 from splash_attn.masks.pattern import Pattern
 from tuner.workload.tile_counts import TileCounter, TileCounts
 
-_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
 _TANH_OPERATIONS = 2
 _DROPOUT_OPERATIONS = 3
 
@@ -63,7 +62,7 @@ class Attention:
     @staticmethod
     def products(kernel: Kernel) -> tuple[int, int]:
         """How many of the kernel's matrix products span the q/k head dim, and how many v's."""
-        return _PRODUCTS[kernel]
+        return KERNEL_PRODUCTS[kernel]
 
     def macs_per_pair(self, kernel: Kernel) -> int:
         over_qk, over_v = self.products(kernel)
