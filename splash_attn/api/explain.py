@@ -20,6 +20,7 @@ from splash_attn.dispatch.target import Target
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import Pattern
 from splash_attn.support import checks, text
+from splash_attn.support.rounding import tile_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +76,7 @@ class Row:
         width, sizes = checks.integer("width", width, minimum=1), self.block_sizes
         tile = sizes.block_q_compute or sizes.block_q, sizes.block_kv_compute or sizes.block_kv
         lengths = self.q_len, self.kv_len
-        cell = [
-            side * tiles.tile_count(length, side * width) for side, length in zip(tile, lengths, strict=True)
-        ]
+        cell = [side * tile_count(length, side * width) for side, length in zip(tile, lengths, strict=True)]
         kinds = np.asarray(tiles.tile_kinds(known_mask.folded(self._pattern), cell[0], cell[1]))[0, 0]
         legend = f"# full, + partial, . skipped; each is {cell[0]} queries by {cell[1]} keys"
         legend += ", before the traced masks" * bool(self._call.unknown_arrays)

@@ -18,9 +18,9 @@ from splash_attn.masks.block_mask import BlockMask
 from splash_attn.masks.computable import window_band
 from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
-from splash_attn.masks.tiles import tile_count
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.support import checks
+from splash_attn.support.rounding import tile_count
 
 
 def split_off_segments(

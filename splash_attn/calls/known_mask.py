@@ -8,6 +8,7 @@ import numpy as np
 
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
+from splash_attn.support.rounding import round_up
 
 _SAMPLED_TILE = 64
 
@@ -43,7 +44,7 @@ def live_share(pattern: Pattern) -> float:
     if is_intervals(pattern := folded(pattern)):
         start, stop = pattern.visible_keys()
         return float(np.maximum(stop - start, 0).mean()) / pattern.kv_len
-    side = max(_SAMPLED_TILE, tiles.round_up(max(pattern.q_len, pattern.kv_len) // 4096, _SAMPLED_TILE))
+    side = max(_SAMPLED_TILE, round_up(max(pattern.q_len, pattern.kv_len) // 4096, _SAMPLED_TILE))
     return float(np.mean(tiles.tile_kinds(pattern, side, side))) / TileKind.FULL
 
 

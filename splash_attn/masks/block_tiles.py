@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.masks.pattern import Pattern
+from splash_attn.support.rounding import round_up
 
 _WORD_BITS = 32
 
@@ -52,7 +53,7 @@ def block_bits(pattern: Pattern, block_q: int, block_kv: int) -> BlockBits | Non
     bits = np.where(place // _WORD_BITS == words, 1 << place % _WORD_BITS, 0).astype(np.uint32).view(np.int32)
     seen = jnp.take(pattern.blocks.allowed, touched, axis=3, mode="clip")
     by_block = jnp.moveaxis(jnp.where(seen[..., None, :], bits, 0).sum(-1, dtype=jnp.int32), 2, -1)
-    rows = np.arange(-(-pattern.q_len // block_q) * block_q, dtype=np.int32)
+    rows = np.arange(round_up(pattern.q_len, block_q), dtype=np.int32)
     key = np.arange(len(touched) * block_kv)
     own_place = np.minimum(key // keys - touched[key // block_kv, 0], place[-1])
     return BlockBits(jnp.take(by_block, rows // queries, axis=-1, mode="clip"), bits[:, own_place])

@@ -14,6 +14,7 @@ import numpy as np
 
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import Band, KeyIntervals, TileKind
+from splash_attn.support.rounding import tile_count
 
 _SIDE = 64  # A bitmap's cells are this many pairs a side, so that a cell's row is one uint64.
 
@@ -143,7 +144,9 @@ class Bitmap(_Frozen):
         (top, bottom, _), (left, right, _) = (
             part.indices(n) for part, n in zip(index, self.shape, strict=True)
         )
-        covering = self.index[top // _SIDE : -(-bottom // _SIDE), left // _SIDE : -(-right // _SIDE)]
+        covering = self.index[
+            top // _SIDE : tile_count(bottom, _SIDE), left // _SIDE : tile_count(right, _SIDE)
+        ]
         words = np.ascontiguousarray(self.cells[covering].swapaxes(1, 2)).reshape(-1, covering.shape[1])
         pairs = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little").view(bool)
         return pairs[top % _SIDE :, left % _SIDE :][: bottom - top, : right - left]
@@ -156,7 +159,7 @@ def scan(shape: tuple[int, int], read_rows: Callable[[slice], np.ndarray]) -> Fr
     """Reads every pair once, a strip of rows at a time. Gives `Runs` if each row is one interval."""
     q_len, kv_len = shape
     numbers = {bytes(8 * _SIDE): 0, b"\xff" * 8 * _SIDE: 1}
-    index = np.zeros((tiles.tile_count(q_len, _SIDE), tiles.tile_count(kv_len, _SIDE)), np.int32)
+    index = np.zeros((tile_count(q_len, _SIDE), tile_count(kv_len, _SIDE)), np.int32)
     start, count = np.zeros((2, q_len), np.int32)
     is_intervals = True
     for strip, top in enumerate(range(0, q_len, _SIDE)):
@@ -177,7 +180,7 @@ def scan(shape: tuple[int, int], read_rows: Callable[[slice], np.ndarray]) -> Fr
 def _pack(pairs: np.ndarray) -> np.ndarray:
     """uint64 `[_SIDE, words]`, the first key in the lowest bit, padded with zeros."""
     packed = np.packbits(pairs, axis=1, bitorder="little")
-    padded = np.zeros((_SIDE, 8 * tiles.tile_count(pairs.shape[1], _SIDE)), np.uint8)
+    padded = np.zeros((_SIDE, 8 * tile_count(pairs.shape[1], _SIDE)), np.uint8)
     padded[: packed.shape[0], : packed.shape[1]] = packed
     return padded.view("<u8")
 

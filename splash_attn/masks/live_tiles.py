@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
-from splash_attn.masks.tiles import TileIndices, query_strips, tile_count, tile_kinds
+from splash_attn.masks.tiles import TileIndices, query_strips, tile_kinds
+from splash_attn.support.rounding import tile_count
 
 LARGEST_PLAIN_TABLE = 1 << 20
 """Up to this many tiles, a table of them all is small, and quicker to work out than a list."""

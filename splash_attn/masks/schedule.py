@@ -14,6 +14,7 @@ from splash_attn.masks.pattern import Band, Pattern, TileKind
 from splash_attn.masks.stored_tiles import StoredTiles, stored_tiles
 from splash_attn.masks.tiles import TileIndices
 from splash_attn.support.axes import Array, array_module
+from splash_attn.support.rounding import tile_count
 
 __all__ = ["Schedule", "StoredTiles", "schedule_by_key", "schedule_by_query", "stored_tiles", "tile_counts"]
 
@@ -80,10 +81,8 @@ def _schedule(pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool) ->
     kinds = tiles.tile_kinds(pattern, block_q, block_kv, listed)
     stored = stored_tiles(pattern, block_q, block_kv, listed)
     if by_key:
-        return _from_list(
-            kinds, TileIndices(*listed[::-1]), tiles.tile_count(pattern.kv_len, block_kv), stored
-        )
-    return _from_list(kinds, listed, tiles.tile_count(pattern.q_len, block_q), stored)
+        return _from_list(kinds, TileIndices(*listed[::-1]), tile_count(pattern.kv_len, block_kv), stored)
+    return _from_list(kinds, listed, tile_count(pattern.q_len, block_q), stored)
 
 
 def _from_list(kinds: Array, listed: TileIndices, rows: int, stored: StoredTiles | None) -> Schedule:

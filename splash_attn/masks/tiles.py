@@ -14,6 +14,7 @@ from splash_attn.masks import block_tiles
 from splash_attn.masks.pattern import FixedMask, KeyIntervals, Pattern, SegmentIds, TileKind
 from splash_attn.pair_functions import bounds
 from splash_attn.support.axes import Array, array_module
+from splash_attn.support.rounding import round_up, tile_count
 
 _QUERIES_AT_ONCE = 1 << 16
 
@@ -26,14 +27,6 @@ class TileIndices(NamedTuple):
 
     rows: np.ndarray
     columns: np.ndarray
-
-
-def tile_count(length: int, block: int) -> int:
-    return -(-length // block)
-
-
-def round_up(length: int, multiple: int) -> int:
-    return tile_count(length, multiple) * multiple
 
 
 def query_strips(q_len: int, block_q: int = 1) -> list[slice]:

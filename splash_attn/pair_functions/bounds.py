@@ -17,6 +17,7 @@ import numpy as np
 
 from splash_attn.pair_functions.program import OPERATIONS, Program, Step
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
+from splash_attn.support.rounding import tile_count
 
 _INT32 = np.iinfo(np.int32)
 _WIDEST = {"float": (-np.inf, np.inf), "int": (_INT32.min, _INT32.max), "bool": (False, True)}
@@ -42,7 +43,7 @@ def live_and_full(
     """Whether the function may be true in each tile, or in those `at`, and whether it must be."""
     if at is None:
         rows, columns = (
-            np.arange(-(-n // size), dtype=np.int32) for n, size in zip(lengths, tile, strict=True)
+            np.arange(tile_count(n, size), dtype=np.int32) for n, size in zip(lengths, tile, strict=True)
         )
         at = rows[:, None], columns[None]
     program = function.program
@@ -85,7 +86,7 @@ def _by_distance(
     at: _Tiles,
 ) -> jax.Array:
     """Tile `(i, j)` reads a stretch of the table that starts at a multiple of the tile sizes' gcd."""
-    unit, rows = int(np.gcd(*tile)), -(-lengths[0] // tile[0])
+    unit, rows = int(np.gcd(*tile)), tile_count(lengths[0], tile[0])
     before = rows * tile[0] - lengths[0]
     start = (jnp.asarray(at[1] * tile[1]) + jnp.asarray((rows - 1 - at[0]) * tile[0])) // unit
     # The stretch is one short of whole runs, so its last run is reduced without its last value.

@@ -12,6 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 import splash_attn
+from splash_attn.support.rounding import tile_count
 from tuner.check.case import Keywords, Shape, normal
 
 _T5_BUCKET_STARTS = (1, 2, 3, 4, 6, 9, 14, 22, 35, 55, 90)
@@ -154,7 +155,7 @@ def gates(shape: Shape) -> Keywords:
 
 
 def _block_mask(shape: Shape, queries: int, keys: int) -> Keywords:
-    q_blocks, kv_blocks = -(-shape.q_len // queries), -(-shape.kv_len // keys)
+    q_blocks, kv_blocks = tile_count(shape.q_len, queries), tile_count(shape.kv_len, keys)
     indices = _integers(-1, kv_blocks, (shape.batch, shape.q_heads, q_blocks, 4))
     return {"mask": splash_attn.BlockMask(indices, (queries, keys))}
 

@@ -16,6 +16,7 @@ from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.core.chips import tpu_info
 from splash_attn.masks import ChunkedCausalMask, to_pattern
 from splash_attn.masks.pattern import FixedMask, Pattern
+from splash_attn.support.rounding import round_up
 from tuner.libraries.fields import block
 from tuner.support.chips import MIB, TPUS
 from tuner.support.errors import TunerError
@@ -122,7 +123,7 @@ class Kernels:
         """Bounds on what the compiler will need: the blocks and a float32 tile, or six such tiles."""
         block_q, block_kv, *inner = (getattr(sizes, name) for name in _fields(kernel))
         dims = (self._attention.problem.head_dim, self._attention.problem.head_dim_v)
-        width = sum(-(-dim // _LANES) * _LANES for dim in dims)
+        width = sum(round_up(dim, _LANES) for dim in dims)
         blocks = 2 * (block_q + block_kv) * width * jnp.dtype(self._attention.problem.dtype).itemsize
         tile = 4 * block_q * min([block_kv, *inner])
         return blocks + tile, 5 * blocks + 6 * 4 * block_q * block_kv

@@ -10,6 +10,7 @@ import numpy as np
 from splash_attn.calls import known_mask
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
+from splash_attn.support.rounding import tile_count
 
 
 class TileCounts(NamedTuple):
@@ -40,7 +41,7 @@ class TileCounter:
             bounds = tiles.interval_tile_bounds(self._extremes(block_q), kv_len, 2, block_kv)
             start, full_start, full_stop, stop = map(np.asarray, bounds)
             in_rows, partial = stop - start, stop - start - (full_stop - full_start)
-            columns = tiles.tile_count(kv_len, block_kv) + 1
+            columns = tile_count(kv_len, block_kv) + 1
             entering, leaving = (np.bincount(x[0, 0], minlength=columns) for x in (start, stop))
             in_columns = np.cumsum(entering - leaving)
         live, partial = (float(counts.sum(-1, dtype=np.int64).mean()) for counts in (in_rows, partial))

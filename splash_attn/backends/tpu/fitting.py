@@ -10,7 +10,7 @@ from splash_attn.backends.tpu.tiling import FIELDS, LANES, Tiling
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.chips import tpu_info
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 MOST_SCORES = 1 << 21
 """In a tile of head dim 128, over all its heads. A tile is unrolled, so this bounds the compile time."""

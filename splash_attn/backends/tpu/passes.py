@@ -16,8 +16,8 @@ from splash_attn.backends.tpu.backward_fused import backward_fused
 from splash_attn.backends.tpu.backward_tile import BackwardPass
 from splash_attn.backends.tpu.layouts import pad_to
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
-from splash_attn.masks.tiles import round_up
 from splash_attn.pair_functions.program import GeneralProgram
+from splash_attn.support.rounding import round_up
 
 _DIM_MULTIPLE = 8
 

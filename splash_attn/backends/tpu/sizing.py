@@ -12,8 +12,8 @@ from splash_attn.backends.tpu.tiling import FIELDS, LANES
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
 from splash_attn.core.chips import tpu_info
-from splash_attn.masks.tiles import round_up
 from splash_attn.pair_functions.terms import TermKind, TermType
+from splash_attn.support.rounding import round_up
 
 _MOST_HEADS = 32
 _MOST_HEADS_SEARCHED = 16

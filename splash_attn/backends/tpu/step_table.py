@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from splash_attn.masks.tiles import TileIndices, split_into_tiles, tile_count
+from splash_attn.masks.tiles import TileIndices, split_into_tiles
 from splash_attn.support.axes import Array, array_module
+from splash_attn.support.rounding import tile_count
 
 MAX_ENTRIES = 1 << 16
 """Two words each: half of every chip's SMEM."""

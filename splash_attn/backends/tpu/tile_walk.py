@@ -28,8 +28,8 @@ from splash_attn.backends.tpu.term_operands import TermReader, Tile
 from splash_attn.backends.tpu.tile_math import Piece
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.masks.pattern import TileKind
-from splash_attn.masks.tiles import tile_count
 from splash_attn.pair_functions.program import Program
+from splash_attn.support.rounding import tile_count
 
 type Visit = Callable[[jax.Array, jax.Array | None], None]
 """Takes a key tile's number in its block, and the allowed `[keys, queries]` (None for a full tile)."""

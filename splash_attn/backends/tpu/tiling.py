@@ -7,7 +7,7 @@ import math
 
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 LANES, SUBLANES = 128, 8
 """The shape of a vector register (vreg) of 32-bit values."""

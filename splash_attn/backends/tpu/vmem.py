@@ -9,8 +9,8 @@ from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.core.chips import tpu_info
-from splash_attn.masks.tiles import round_up, tile_count
 from splash_attn.pair_functions.terms import TermKind
+from splash_attn.support.rounding import round_up, tile_count
 
 MIB = 1 << 20
 _ROW = 4 * SUBLANES

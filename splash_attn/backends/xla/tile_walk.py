@@ -17,6 +17,7 @@ from splash_attn.masks.live_tiles import live_tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
 from splash_attn.pair_functions.evaluation import apply_to_tile
 from splash_attn.pair_functions.terms import Term, TermKind, on_pairs
+from splash_attn.support.rounding import tile_count
 
 
 class _Tile(NamedTuple):
@@ -190,7 +191,7 @@ def _grouped_dot(
 def _visits(pattern: Pattern, block_q: int, block_kv: int) -> tuple[tiles.TileIndices, Any]:
     """`[rows, steps]`: the tiles that the fixed part leaves live, and whether the whole pattern does."""
     rows, columns = live_tiles(pattern, block_q, block_kv)
-    counts = np.bincount(rows, minlength=tiles.tile_count(pattern.q_len, block_q))
+    counts = np.bincount(rows, minlength=tile_count(pattern.q_len, block_q))
     is_listed = np.arange(counts.max(initial=1)) < counts[:, None]
     visited = tiles.TileIndices(
         np.arange(len(counts), dtype=np.int32)[:, None], np.zeros(is_listed.shape, np.int32)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from splash_attn.core.backend import TPU_CHIPS, Problem
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 _KEY_BLOCKS = ("block_kv", "block_kv_dkv", "block_kv_dq")
 _LONGEST_BLOCK = 16384

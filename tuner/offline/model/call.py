@@ -8,7 +8,7 @@ import functools
 import jax.numpy as jnp
 
 from splash_attn.core.block_sizes import QKVLayout
-from splash_attn.masks.tiles import round_up
+from splash_attn.support.rounding import round_up, tile_count
 from tuner.support.chips import TPUS, Tpu
 from tuner.workload.attention import Attention
 
@@ -84,4 +84,4 @@ class Call:
 
     def busiest_core_share(self, parallel_steps: int) -> float:
         """Of a kernel's work, when the cores divide that many independent steps between them."""
-        return -(-parallel_steps // self.tpu.cores) / parallel_steps
+        return tile_count(parallel_steps, self.tpu.cores) / parallel_steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 from tuner.workload.attention import Attention
 
 _MULTIPROCESSORS = 132

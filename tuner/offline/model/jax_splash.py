@@ -6,7 +6,7 @@ import math
 
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 from tuner.libraries.fields import block, inner_tile
 from tuner.offline.model.call import LANES, VREG, Call
 from tuner.offline.model.timing import Work

@@ -7,7 +7,7 @@ import dataclasses
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
-from splash_attn.masks.tiles import round_up
+from splash_attn.support.rounding import round_up
 from tuner.libraries.fields import step_kernels
 from tuner.offline.model import terms
 from tuner.offline.model.call import LANES, VREG, Array, Call
