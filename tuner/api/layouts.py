@@ -24,6 +24,7 @@ from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench
 from tuner.run.pool import dumps
 from tuner.support.errors import TunerError
 from tuner.support.units import choice
+from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 from tuner.workload.producers import PRODUCERS
 
@@ -121,7 +122,8 @@ def compare(bench: Bench, programs: Programs, sizes: BlockSizes, progress: bool 
             bench.submit(Job(programs, each, None, use_cost_model, find_copies=True)) for each in variants
         ]
         return [
-            future.result() for future in tqdm.tqdm(futures, bench.chip, unit="layout", disable=not progress)
+            finished(future).result()
+            for future in tqdm.tqdm(futures, bench.chip, unit="layout", disable=not progress)
         ]
 
     outcomes, estimator = run_all(False), "replay" if bench.method == "estimated" else None

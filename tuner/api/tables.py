@@ -26,6 +26,7 @@ from tuner.search.space import Space
 from tuner.search.stages import Limits, Search
 from tuner.support import files
 from tuner.support.errors import TunerError
+from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 
 SHIPPED = Path(str(resources.files("splash_attn.dispatch.defaults")))
@@ -128,7 +129,8 @@ def make_table(
 
     threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
     try:
-        errors = {name: future.exception() for name, future in [(x, threads.submit(make, x)) for x in names]}
+        futures = {name: threads.submit(make, name) for name in names}
+        errors = {name: finished(future).exception() for name, future in futures.items()}
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         bar.close()

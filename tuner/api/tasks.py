@@ -25,6 +25,7 @@ from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.support.errors import TunerError
 from tuner.support.units import parse_bytes, parse_count, parse_seconds
+from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 
 TRIALS = 40
@@ -75,11 +76,9 @@ def run_tasks(
     """In the order of `tasks`. The defaults are timed first, and the trials then follow the time."""
     total, opened = limits.trials or TRIALS * (len(tasks) + 1) // 2, _storage_for(bench, storage)
     searches = [Search(bench, x.programs, opened, limits._replace(split_only=x.split_only)) for x in tasks]
-    bar, done, counting = (
-        tqdm.tqdm(total=total, desc=bench.chip, unit="trial", disable=not progress),
-        {},
-        threading.Lock(),
-    )
+    bar = tqdm.tqdm(total=total, desc=bench.chip, unit="trial", disable=not progress)
+    done: dict[Search, int] = {}
+    counting = threading.Lock()
 
     def show_progress(search: Search, trials: int) -> None:
         with counting:
@@ -95,16 +94,17 @@ def run_tasks(
     try:
         weights = [1.0]
         if len(tasks) > 1:
-            times = threads.map(lambda search: search.default_step().outcome.ms, searches)
+            steps = [threads.submit(search.default_step) for search in searches]
+            times = [finished(step).result().outcome.ms for step in steps]
             weights = [task.steps * ms for task, ms in zip(tasks, times, strict=True)]
         allowed = _apportion(total, weights)
         order = sorted(range(len(tasks)), key=lambda number: -weights[number])
         futures = {n: threads.submit(finish, tasks[n], searches[n], allowed[n]) for n in order}
-        concurrent.futures.wait(futures.values())
+        errors = [finished(futures[number]).exception() for number in range(len(tasks))]
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         bar.close()
-    _raise_worst(tasks, [futures[number].exception() for number in range(len(tasks))])
+    _raise_worst(tasks, errors)
     results = [futures[number].result() for number in range(len(tasks))]
     whole_ms = sum(task.steps * result.ms for task, result in zip(tasks, results, strict=True))
     return [

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tuner.run.pool import Worker, WorkerError
+from tuner.support.waiting import finished
 
-_SIGNAL_DELAY_S = 0.2
-_finished: queue.SimpleQueue[concurrent.futures.Future[None]] = queue.SimpleQueue()
+_ended: queue.SimpleQueue[concurrent.futures.Future[None]] = queue.SimpleQueue()
 """In a worker, the calls of `Lane.call_ahead` that have ended."""
 
 
@@ -68,12 +68,7 @@ class Crew:
 
     def on_each[T](self, work: Callable[[Lane], T]) -> list[T]:
         futures = [self._threads.submit(work, lane) for lane in self.lanes]
-        for future in futures:
-            # A signal that lands on another thread, or just before a wait, does not end that wait.
-            while concurrent.futures.wait([future], timeout=_SIGNAL_DELAY_S).not_done:
-                pass
-            future.result()  # Raises without waiting for the other lanes.
-        return [future.result() for future in futures]
+        return [finished(future).result() for future in futures]
 
     def __enter__(self) -> Self:
         return self
@@ -87,9 +82,9 @@ class Crew:
 def _start_threads(function: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
     threads = concurrent.futures.ThreadPoolExecutor(len(calls))
     for args in calls:
-        threads.submit(function, *args).add_done_callback(_finished.put)
+        threads.submit(function, *args).add_done_callback(_ended.put)
     threads.shutdown(wait=False)
 
 
 def _wait_for_a_thread() -> None:
-    _finished.get()
+    _ended.get()

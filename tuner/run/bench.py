@@ -23,6 +23,7 @@ from tuner.run.pool import Pool, Worker, WorkerError
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count, parse_seconds
+from tuner.support.waiting import finished
 
 TRIAL_TIMEOUT_S = 300
 METHODS = ("measured", "estimated", "modelled")
@@ -113,7 +114,8 @@ class DeviceBench(Bench):
         self._holders: dict[str, Worker] = {}
         self.interpret = bool(interpret)
         try:
-            self.device_kind, *_ = self._threads.map(lambda _: self._open_device(), range(jobs))
+            openings = [self._threads.submit(self._open_device) for _ in range(jobs)]
+            self.device_kind, *_ = [finished(opening).result() for opening in openings]
             self.chip = chip_name(interpret or str(self.device_kind))
         except TunerError as error:
             self.__exit__()
