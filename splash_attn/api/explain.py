@@ -15,6 +15,7 @@ from splash_attn.calls.call import Call
 from splash_attn.core import chips
 from splash_attn.core.backend import Problem
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.problem import CallShape
 from splash_attn.dispatch import census, choice
 from splash_attn.dispatch.target import Target
 from splash_attn.masks import tiles
@@ -24,15 +25,14 @@ from splash_attn.support.rounding import tile_count
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
-    """One distinct call, as one chip runs it.
+class Row(CallShape):
+    """One distinct call, as one chip runs it. Its `batch` has any `vmap` folded in.
 
     Attributes:
       backend: `"tpu"`, `"gpu"` or `"xla"`.
       source: Of `block_sizes`: `"argument"`, `"tuned"` or `"default"`.
       count: How often the function makes the call. A `scan` counts its turns, while a `while_loop`'s body and
         each branch of a `cond` count once.
-      batch: With any `vmap` folded in.
       mask: Its form, such as `"window 1024, segments"`.
       scoring: What else happens to the logits, such as `"dropout"`.
       sharding: The manual mesh axes around the call, and how an automatic mesh splits it.
@@ -45,14 +45,6 @@ class Row:
     block_sizes: BlockSizes
     source: str
     count: int
-    batch: int
-    q_len: int
-    kv_len: int
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    head_dim_v: int
-    dtype: str
     mask: str
     scoring: str
     sharding: str
@@ -143,14 +135,15 @@ def _row(found: census.Found, target: Target | None) -> Row:
     chosen = choice.choose(options, target, Problem.of(call.inputs))
     choice.note_tuned(chosen, options, call.inputs)
     sizes, source = choice.block_sizes_for(chosen, options, call.inputs)
-    described = {name: value for name, value in vars(call.signature).items() if name != "keys_per_query"}
     return Row(
-        chosen.name,
-        chosen.chip,
-        sizes,
-        source,
-        found.uses,
-        **described,
+        **call.signature.shape_fields(),
+        backend=chosen.name,
+        chip=chosen.chip,
+        block_sizes=sizes,
+        source=source,
+        count=found.uses,
+        mask=str(call.signature.mask),
+        scoring=str(call.signature.scoring),
         sharding=found.sharding,
         fallback_reason=chosen.fallback_reason,
         forward_passes=call.forward_passes,

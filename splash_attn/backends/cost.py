@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from splash_attn.core.backend import KERNEL_PRODUCTS, Kernel, Problem, Settings
+from splash_attn.core.backend import Kernel, Problem, Settings, macs_per_pair
 from splash_attn.masks import schedule
 from splash_attn.masks.pattern import Pattern
 
@@ -39,21 +39,16 @@ def estimate(
         for x in jax.tree.leaves(arrays)
     )
     return pl.CostEstimate(
-        flops=min(pairs * _flops_per_pair(kernel, problem), _LARGEST),
+        flops=min(2 * pairs * macs_per_pair(kernel, problem), _LARGEST),
         transcendentals=pairs,
         bytes_accessed=sum(sizes),
     )
 
 
-def _flops_per_pair(kernel: Kernel, problem: Problem) -> int:
-    over_keys, over_values = KERNEL_PRODUCTS[kernel]
-    return 2 * (over_keys * problem.head_dim + over_values * problem.head_dim_v)
-
-
 def _share_of(whole: pl.CostEstimate, kernel: Kernel, problem: Problem) -> pl.CostEstimate:
     if kernel in (Kernel.FORWARD, Kernel.FUSED):
         return whole
-    dq, dkv = (_flops_per_pair(each, problem) for each in (Kernel.DQ, Kernel.DKV))
+    dq, dkv = (macs_per_pair(each, problem) for each in (Kernel.DQ, Kernel.DKV))
 
     def share(total: int) -> int:
         of_dq = total * dq // (dq + dkv)

@@ -5,26 +5,19 @@ from __future__ import annotations
 import dataclasses
 
 from splash_attn.core.backend import Inputs, Problem
+from splash_attn.core.problem import CallShape
 from splash_attn.masks.pattern import Band, Pattern
 from splash_attn.pair_functions.terms import PairFunction, TermKind
 from splash_attn.scoring.scoring import Scoring
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class Signature(CallShape):
     """Tuned files store these fields and match calls by them, so their wording is a stored format.
 
     In a file, None stands for any value.
     """
 
-    batch: int
-    q_len: int
-    kv_len: int
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    head_dim_v: int
-    dtype: str
     mask: str | None = None
     keys_per_query: int | None = None
     scoring: str | None = None
@@ -33,10 +26,12 @@ class Signature:
     def of(cls, inputs: Inputs) -> Signature:
         """Reads no values, so it is the same when recording, on every host, and in both passes."""
         problem = Problem.of(inputs)
-        shared = {
-            f.name: getattr(problem, f.name) for f in dataclasses.fields(cls) if hasattr(problem, f.name)
-        }
-        return cls(**shared, mask=mask_form(inputs.pattern), scoring=_scoring_form(inputs.scoring))
+        return cls(
+            **problem.shape_fields(),
+            mask=mask_form(inputs.pattern),
+            keys_per_query=problem.keys_per_query,
+            scoring=_scoring_form(inputs.scoring),
+        )
 
     def covers(self, call: Signature) -> bool:
         return all(value is None or value == getattr(call, name) for name, value in vars(self).items())

@@ -24,10 +24,17 @@ __all__ = [
     "Outputs",
     "Problem",
     "Settings",
+    "macs_per_pair",
 ]
 
 KERNEL_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
 """The matrix products in a tile: those over the queries' head dim, and those over the values'."""
+
+
+def macs_per_pair(kernel: Kernel, problem: Problem) -> int:
+    """The multiply-accumulates that the kernel spends on one query and one key."""
+    over_queries, over_values = KERNEL_PRODUCTS[kernel]
+    return over_queries * problem.head_dim + over_values * problem.head_dim_v
 
 
 @dataclasses.dataclass(frozen=True)

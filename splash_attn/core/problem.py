@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,9 @@ class FunctionType:
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class CallShape:
+    """The sizes and the dtype of one chip's q, k and v."""
+
     batch: int
     q_len: int
     kv_len: int
@@ -35,6 +38,14 @@ class Problem:
     head_dim: int
     head_dim_v: int
     dtype: str
+
+    def shape_fields(self) -> dict[str, Any]:
+        """Without those that a subclass adds."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(CallShape)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(CallShape):
     keys_per_query: int
     """The mean, as far as it is known before the call runs."""
     has_segments: bool = False

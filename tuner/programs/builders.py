@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.core.backend import TPU_CHIPS, Gradients, Inputs, Kernel, Outputs
+from splash_attn.core.backend import TPU_CHIPS, Gradients, Inputs, Kernel, Outputs, macs_per_pair
 from splash_attn.core.block_sizes import BlockSizes
 from tuner import libraries
 from tuner.libraries.fields import step_kernels
@@ -33,7 +33,9 @@ class Program(NamedTuple):
         """The least matrix work that the kernels can do."""
         if self.attention is None:
             return 0
-        return self.attention.live_pairs() * sum(map(self.attention.macs_per_pair, self.kernels))
+        return self.attention.live_pairs() * sum(
+            macs_per_pair(kernel, self.attention.problem) for kernel in self.kernels
+        )
 
     def compile_with_fewest_options[T](self, compile_: Callable[[Any], T]) -> tuple[T, dict[str, Any]]:
         *earlier, last = map(dict, self.compiler_options)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from splash_attn.calls import known_mask
-from splash_attn.core.backend import KERNEL_PRODUCTS, Inputs, Kernel, Problem
+from splash_attn.core.backend import Inputs, Problem
 from splash_attn.masks.pattern import Pattern
 from tuner.workload.tile_counts import TileCounter, TileCounts
 
@@ -58,15 +58,6 @@ class Attention:
         """Whether `mask_rows` and a scoring with no arrays describe the whole call."""
         has_arrays = jax.tree.leaves((dataclasses.replace(self._folded, intervals=None), self.inputs.scoring))
         return not has_arrays and self.pattern.function is self.inputs.scoring.function is None
-
-    @staticmethod
-    def products(kernel: Kernel) -> tuple[int, int]:
-        """How many of the kernel's matrix products span the q/k head dim, and how many v's."""
-        return KERNEL_PRODUCTS[kernel]
-
-    def macs_per_pair(self, kernel: Kernel) -> int:
-        over_qk, over_v = self.products(kernel)
-        return over_qk * self.problem.head_dim + over_v * self.problem.head_dim_v
 
     @functools.cached_property
     def operations_per_score(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from splash_attn.core.backend import Kernel
+from splash_attn.core.backend import KERNEL_PRODUCTS, Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.support.rounding import round_up, tile_count
 from tuner.libraries.fields import block, inner_tile
@@ -38,7 +38,7 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     dim, dim_v = (
         round_up(each, LANES) for each in (attention.problem.head_dim, attention.problem.head_dim_v)
     )
-    over_qk, over_v = attention.products(kernel)
+    over_qk, over_v = KERNEL_PRODUCTS[kernel]
     depth = over_qk * round_up(dim, width) + over_v * round_up(dim_v, width)
     query_sums = {Kernel.FORWARD: dim_v, Kernel.DKV: 0}.get(kernel, dim)
     key_sums = dim + dim_v if kernel in (Kernel.FUSED, Kernel.DKV) else 0
