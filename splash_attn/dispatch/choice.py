@@ -115,10 +115,9 @@ def settings_for(choice: Choice, options: Options, target: Target, operands: Ope
 
 
 @library_modes()
-def run_pass(operands: Operands, options: Options, target: Target) -> Outputs | Gradients:
+def run_pass(choice: Choice, options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
     """One pass on one device, with results as `Operands.results_like` describes them."""
     inputs, outputs, cotangents = operands
-    choice = choose(options, target, Problem.of(inputs))
     settings = settings_for(choice, options, target, operands)
     if outputs is not None and cotangents is not None:
         found = choice.backend.backward(inputs, outputs, cotangents, settings)

@@ -59,8 +59,8 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
     expected, call = expected_target(options, mesh), None
     # Batching and splitting both change the shapes, so a trace of these would be wasted.
     if expected is not None and not needs_splitting(mesh) and not any(map(jax_internals.is_vmapped, leaves)):
-        call = _trace(tree, options, expected, leaves)
         chosen = choice.choose(options, expected, Problem.of(operands.inputs))
+        call = _trace(tree, chosen, options, expected, leaves)
         chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
         if chosen.assumption is None:
             choice.note_tuned(chosen, options, operands.inputs)
@@ -68,35 +68,37 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
 
 
 @functools.lru_cache(primitives.CACHED_CALLS)
-def _flat_pass(tree: Any, options: Options, target: Target) -> Any:
+def _flat_pass(tree: Any, chosen: choice.Choice, options: Options, target: Target) -> Any:
     def run_pass(*leaves: jax.Array) -> Outputs | Gradients:
         operands = tree.unflatten(leaves)
-        run = functools.partial(choice.run_pass, options=options, target=target)
-        backend = choice.choose(options, target, Problem.of(operands.inputs)).name
-        return row_by_row(run, operands) if needs_known_batch(backend, operands) else run(operands)
+        run = functools.partial(choice.run_pass, chosen, options, target)
+        return row_by_row(run, operands) if needs_known_batch(chosen.name, operands) else run(operands)
 
     return jax.jit(run_pass, inline=True)
 
 
-def _announce(options: Options, target: Target, inputs: Inputs) -> None:
+def _choose_and_warn(options: Options, target: Target, inputs: Inputs) -> choice.Choice:
     chosen = choice.choose(options, target, Problem.of(inputs))
     chosen.warn()
     choice.note_tuned(chosen, options, inputs)
+    return chosen
 
 
 def _run(options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
-    _announce(options, target, operands.inputs)
+    chosen = _choose_and_warn(options, target, operands.inputs)
     if (recorder := recording.current()) is not None:
         recorder.watch(operands, options)
     leaves, tree = primitives.flatten(operands)
-    return _flat_pass(tree, options, target)(*leaves)
+    return _flat_pass(tree, chosen, options, target)(*leaves)
 
 
-def _trace(tree: Any, options: Options, expected: Target, leaves: Sequence[jax.Array]) -> Any:
+def _trace(
+    tree: Any, chosen: choice.Choice, options: Options, expected: Target, leaves: Sequence[jax.Array]
+) -> Any:
     types = [primitives.plain_type(jax.typeof(leaf)) for leaf in leaves]
     try:
         with jax_internals.without_vma_checks():
-            return _flat_pass(tree, options, expected).trace(*types).jaxpr
+            return _flat_pass(tree, chosen, options, expected).trace(*types).jaxpr
     except ValueError:
         if options.block_sizes is None or expected != Target("tpu"):
             raise
@@ -127,7 +129,7 @@ def _lower(
         run, call = functools.partial(observe, types, options), None
     split = options.partitioner and options.partitioner(ctx, run, types, mesh_of(types))
     if split is None and call is not None and target == expected and recording.current() is None:
-        _announce(options, target, types.inputs)
+        _choose_and_warn(options, target, types.inputs)
         return primitives.lower_inline(ctx, core.jaxpr_as_fun(call), *values)
     return primitives.lower_inline(
         ctx, lambda *leaves: jax.tree.leaves((split or run)(tree.unflatten(leaves))), *values

@@ -28,7 +28,6 @@ class _Usage:
     matches: int = 0
     misses: int = 0
     last_miss: Signature | None = None
-    other_chips: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +50,6 @@ class Tuned:
         if self.path is None:
             return
         if chip != self.chip:
-            self.usage.other_chips += 1
             warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}. Tune for {chip}.")
         elif self.sizes_for(call, chip):
             self.usage.matches += 1
