@@ -10,32 +10,39 @@ from splash_attn.backends import padding
 from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.masks.pattern import Pattern
 from splash_attn.pair_functions.evaluation import apply_to_tile
-from splash_attn.pair_functions.terms import Term, on_pairs
+from splash_attn.pair_functions.terms import Term, TermKind, on_pairs
 from splash_attn.support.modes import library_modes
 
 
-def dense_mask(pattern: Pattern) -> jax.Array:
-    """bool `[batch or 1, heads or 1, q_len, kv_len]`, worked out pair by pair and with no schedule."""
-    query, key = jnp.arange(pattern.q_len)[:, None], jnp.arange(pattern.kv_len)
-    allowed = jnp.ones((1, 1, pattern.q_len, pattern.kv_len), bool)
+def dense_mask(pattern: Pattern, rows: np.ndarray | None = None) -> jax.Array:
+    """bool `[batch or 1, heads or 1, queries, kv_len]`, worked out pair by pair and with no schedule.
+
+    `rows` picks some of the queries.
+    """
+    picked = slice(None) if rows is None else rows
+    query, key = jnp.arange(pattern.q_len)[picked, None], jnp.arange(pattern.kv_len)
+    allowed = jnp.ones((1, 1, len(query), pattern.kv_len), bool)
     if pattern.band.low is not None:
         allowed &= key - query >= pattern.band.low
     if pattern.band.high is not None:
         allowed &= key - query <= pattern.band.high
     if pattern.fixed:
-        allowed &= np.stack([mask[:, :] for mask in pattern.fixed])[None]
+        strips = [slice(None)] if rows is None else [slice(row, row + 1) for row in rows]
+        allowed &= np.stack([np.vstack([mask[strip, :] for strip in strips]) for mask in pattern.fixed])[None]
     if pattern.intervals is not None:
-        allowed &= (key >= pattern.intervals.start[..., None]) & (key < pattern.intervals.stop[..., None])
+        start, stop = (bound[:, :, picked, None] for bound in pattern.intervals)
+        allowed &= (key >= start) & (key < stop)
     for index, length in zip((query, key), pattern.lengths or (), strict=False):
         allowed &= True if length is None else index < length[..., None, None]
     if pattern.segments is not None:
-        allowed &= pattern.segments.q[..., :, None] == pattern.segments.kv[..., None, :]
+        allowed &= pattern.segments.q[:, :, picked, None] == pattern.segments.kv[..., None, :]
     if pattern.dense is not None:
-        allowed &= pattern.dense
+        allowed &= pattern.dense[:, :, picked]
     if pattern.blocks is not None:
         allowed &= pattern.blocks.at(query, key)
     if pattern.function is not None:
-        allowed &= apply_to_tile(pattern.function, None, _whole(pattern.function.terms, pattern.q_len))
+        terms = [_on_rows(term, query, key, pattern.q_len) for term in pattern.function.terms]
+        allowed &= apply_to_tile(pattern.function, None, terms)
     return allowed
 
 
@@ -69,6 +76,14 @@ def attention(inputs: Inputs) -> Outputs:
     out = jnp.einsum("bhqk,bhkd->bhqd", weights, v, precision="highest")
     logsumexp = (peak + jnp.log(total))[..., 0].astype(wide)
     return padding.blank_outputs(inputs, Outputs(out, logsumexp, max_logit=max_logit))
+
+
+def _on_rows(term: Term, query: jax.Array, key: jax.Array, q_len: int) -> jax.Array:
+    """A mask function's term, for positions of shapes `[n, 1]` and `[m]`."""
+    if term.kind == TermKind.SCALAR:
+        return term.values[..., None, None]
+    at = {TermKind.QUERY: query, TermKind.KEY: key[None], TermKind.DISTANCE: key - query + q_len - 1}
+    return jnp.asarray(term.values)[:, :, at[term.kind]]
 
 
 def _whole(terms: tuple[Term, ...], q_len: int) -> list[jax.Array]:

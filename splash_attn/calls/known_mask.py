@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
+import jax
 import numpy as np
 
-from splash_attn.masks import tiles
-from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
-from splash_attn.support.rounding import round_up
+from splash_attn.backends.reference import dense_mask
+from splash_attn.masks.pattern import KeyIntervals, Pattern
 
-_SAMPLED_TILE = 64
+_SAMPLED_PAIRS = 1 << 26
+_MOST_SAMPLED_ROWS = 1024
 
 
 def folded(pattern: Pattern) -> Pattern:
@@ -40,12 +42,17 @@ def is_intervals(pattern: Pattern) -> bool:
 
 
 def live_share(pattern: Pattern) -> float:
-    """Of all pairs. Exact where each query's keys are one interval; elsewhere a partial tile counts half."""
+    """Of all pairs. Exact where each query's keys are one interval, and else from a sample of the queries."""
     if is_intervals(pattern := folded(pattern)):
         start, stop = pattern.visible_keys()
         return float(np.maximum(stop - start, 0).mean()) / pattern.kv_len
-    side = max(_SAMPLED_TILE, round_up(max(pattern.q_len, pattern.kv_len) // 4096, _SAMPLED_TILE))
-    return float(np.mean(tiles.tile_kinds(pattern, side, side))) / TileKind.FULL
+    shapes = [(1, len(pattern.fixed) or 1), *(array.shape[:2] for array in jax.tree.leaves(pattern))]
+    pairs_per_row = math.prod(np.broadcast_shapes(*shapes)) * pattern.kv_len
+    count = min(max(_SAMPLED_PAIRS // pairs_per_row, 1), _MOST_SAMPLED_ROWS, pattern.q_len)
+    # One row from each equal stretch. Even steps could fall in with the mask's own period.
+    edges = np.arange(count + 1) * pattern.q_len // count
+    rows = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    return float(np.mean(np.asarray(jax.jit(lambda known: dense_mask(known, rows))(pattern))))
 
 
 def _documents(queries: np.ndarray, keys: np.ndarray) -> KeyIntervals | None:

@@ -135,3 +135,17 @@ def test_a_step_with_its_own_compiler_options():
     step = jax.jit(lambda x, ids, gain: gain * attend(x, segment_ids=ids), compiler_options=options)
     (row,) = explain(step, X, IDS, 2.0, chip="v6e")
     assert row.live_share == pytest.approx(64.5 / 512)
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "share"),
+    [
+        (lambda b, h, q, kv: (q - kv) % 8 == 0, 1 / 8),
+        (lambda b, h, q, kv: ((q + kv) % 4 == h) & (kv <= q), 1 / 8),
+        (lambda b, h, q, kv: (q - kv).astype(jnp.uint32) < 64, 1 / 64),
+    ],
+)
+def test_the_live_share_counts_pairs_inside_partial_tiles(mask_mod, share):
+    x = jax.ShapeDtypeStruct((1, 4096, 2, 64), jnp.bfloat16)
+    (row,) = explain(lambda x: splash_attn.dot_product_attention(x, x, x, mask_mod=mask_mod), x, chip="v6e")
+    assert row.live_share == pytest.approx(share, rel=0.02)
