@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from splash_attn.pair_functions.program import ON_HOST
+from splash_attn.support.varying import replicated, vary_over, varying_axes
 
 _PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
@@ -47,6 +48,8 @@ class Node:
     output: int = 0
     value: Any = None
     given_slopes: Slopes | None = None
+    depth: int = 0
+    """The longest chain of operations behind it."""
 
     @property
     def operation(self) -> str | None:
@@ -135,7 +138,9 @@ def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = Tr
             results = build(_body(equation), inputs, keep_custom_rules=keep_custom_rules)
         else:
             sources = functools.reduce(Source.__or__, (node.sources for node in inputs), Source(0))
-            results = [Node(out.aval, sources, equation, inputs, n) for n, out in enumerate(equation.outvars)]
+            depth = 1 + max((node.depth for node in inputs), default=0)
+            outputs = enumerate(equation.outvars)
+            results = [Node(out.aval, sources, equation, inputs, n, depth=depth) for n, out in outputs]
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -154,14 +159,21 @@ def _body(equation: Any) -> Any:
 def trace(function: Callable[..., Any], arguments: Sequence[Node], **options: bool) -> Any:
     """The function's result, with a node for each array in it."""
     types = [jax.ShapeDtypeStruct(node.aval.shape, node.aval.dtype) for node in arguments]
+
     # A new function each time, since JAX would reuse a trace even when what the user's reads has changed.
-    jaxpr, shape = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*types)
+    def on_mesh(*values: jax.Array) -> Any:
+        return function(*map(vary_over, values, (varying_axes(node.aval) for node in arguments)))
+
+    jaxpr, shape = jax.make_jaxpr(on_mesh, return_shape=True)(*types)
     return jax.tree.unflatten(jax.tree.structure(shape), build(jaxpr, arguments, **options))
 
 
 def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """A copy of the graph that starts at `inputs`, and so holds nothing of what lies behind them."""
-    copies = {node: Node(node.aval, node.sources | Source.ARRAY) for node in inputs}
+    copies = {
+        node: Node(jax.core.ShapedArray(node.aval.shape, node.aval.dtype), node.sources | Source.ARRAY)
+        for node in inputs
+    }
 
     def copy(node: Node) -> Node:
         if node not in copies and node.operation in ("pvary", "reshard"):  # The new inputs are on no mesh.
@@ -171,6 +183,21 @@ def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
         return copies[node]
 
     return [copy(node) for node in nodes]
+
+
+def first_floats(result: Node) -> list[Node]:
+    """The float scalars through which closed-over arrays first reach `result`, among those that vary over
+    the same mesh axes as it does."""
+
+    @functools.cache
+    def behind(node: Node) -> dict[Node, None]:
+        is_float = Source.ARRAY in node.sources and jnp.issubdtype(node.aval.dtype, jnp.floating)
+        if not is_float or varying_axes(node.aval) != varying_axes(result.aval):
+            return {}
+        earlier = {found: None for argument in node.inputs for found in behind(argument)}
+        return earlier or ({} if node.aval.shape else {node: None})
+
+    return list(behind(result))
 
 
 def on_host(node: Node, given: Mapping[Node, Any]) -> Any:
@@ -197,8 +224,12 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
             return given[node]
         if (equation := node.equation) is None:
             return node.value
+        if node.operation == "pvary":  # A given value may vary over those axes already.
+            return vary_over(value_of(node.inputs[node.output]), varying_axes(node.aval))
         if (call := (id(equation), node.inputs)) not in results:
             primitive, values = equation.primitive, [value_of(x) for x in node.inputs]
+            if node.sources & ~Source.ARRAY:  # Mapped over an index, a lookup becomes a gather.
+                values = list(map(replicated, values))
             found = primitive.bind(*values, **primitive.get_bind_params(equation.params))
             results[call] = found if primitive.multiple_results else [found]
         return results[call][node.output]

@@ -20,25 +20,18 @@ from splash_attn.pair_functions.graph import PAIR, Node, Source
 from splash_attn.pair_functions.terms import Term, TermKind
 from splash_attn.pair_functions.translation import NotElementwise, check_elementwise
 from splash_attn.pair_functions.unrolling import unrolled
+from splash_attn.support.varying import replicated, vary_over, varying_axes
 from splash_attn.support.warn import warn_once
 
 _CHEAP = {
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "convert_element_type",
-    "select_n",
-    "and",
-    "or",
-    "not",
+    *("add", "sub", "mul", "neg", "abs", "max", "min", "convert_element_type", "select_n"),
+    *("and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge"),
+    *graph.COPIES,
 }
-_CHEAP |= {"eq", "ne", "lt", "le", "gt", "ge", *graph.COPIES}
 _MOST_CHEAP_STEPS = 6
 """Up to this many, a kernel works a function of the distance out faster than it reads a table."""
+_LONGEST_CHAIN = 150
+"""Of operations. The graph is walked by recursion, which Python limits."""
 
 
 class Coordinates(NamedTuple):
@@ -73,7 +66,11 @@ class Tracing:
         by_row = Source.BATCH if np.shape(where.query_offset)[:1] not in ((), (1,)) else Source(0)
         self.batch = Node(index, Source.BATCH)
         self.head = Node(index, Source.HEAD)
-        self.query = Node(index, Source.QUERY | by_row, given_slopes=(1, 0))
+        # Inside `shard_map`, each device may have an offset of its own.
+        position = index
+        if axes := varying_axes(where.query_offset):
+            position = jax.typeof(vary_over(jnp.int32(0), axes))
+        self.query = Node(position, Source.QUERY | by_row, given_slopes=(1, 0))
         self.key = Node(index, Source.KEY, given_slopes=(0, 1))
 
     def trace(self, name: str, function: Any, *leading: Node) -> Node:
@@ -88,6 +85,10 @@ class Tracing:
             raise TypeError(
                 f"{name} uses NumPy on its arguments. Use jax.numpy, and jnp.asarray on what it indexes."
             ) from error
+        except jax.errors.TracerIntegerConversionError as error:
+            raise TypeError(
+                f"{name} uses an argument as a Python int. To index a list, wrap it in jnp.asarray."
+            ) from error
         except jax.errors.ConcretizationTypeError as error:
             raise TypeError(
                 f"{name} branches on its arguments. Use jnp.where, & and | for `if`, `and` and `or`."
@@ -95,6 +96,11 @@ class Tracing:
         if not isinstance(result, Node) or result.aval.shape:
             found = result.aval.str_short() if isinstance(result, Node) else type(result).__name__
             raise TypeError(f"{name} must return one scalar for each {signature}, but it returns {found}.")
+        if result.depth > _LONGEST_CHAIN:
+            raise ValueError(
+                f"{name} chains {result.depth} operations, and the limit is {_LONGEST_CHAIN}. "
+                "Replace its Python loop with a lookup in an array."
+            )
         return unrolled(result)
 
     def tabulate(
@@ -105,7 +111,7 @@ class Tracing:
 
         def value_at(batch: Any, head: Any, row: Any, key: Any, offset: Any) -> Any:
             given = {self.batch: batch, self.head: head, self.query: row + offset, self.key: key}
-            return jnp.asarray(combine(*graph.evaluate(nodes, given)))
+            return jnp.asarray(combine(*(_value_with_safe_gradient(node, given) for node in nodes)))
 
         zero = np.int32(0)
         rows = jnp.arange(where.q_len, dtype=jnp.int32) if kind in (TermKind.QUERY, TermKind.PAIR) else zero
@@ -121,7 +127,7 @@ class Tracing:
                 mapped = jax.vmap(mapped, [0 if number == position else None for number in range(5)])
         batch = jnp.arange(where.batch if Source.BATCH in sources else 1, dtype=jnp.int32)
         heads = jnp.arange(where.heads if Source.HEAD in sources else 1, dtype=jnp.int32)
-        offsets = jnp.ravel(jnp.asarray(where.query_offset, jnp.int32))
+        offsets = jnp.ravel(replicated(jnp.asarray(where.query_offset, jnp.int32)))
         offsets = offsets if offsets.shape == batch.shape else jnp.broadcast_to(offsets[0], batch.shape)
         mapped = jax.vmap(jax.vmap(mapped, (None, 0, None, None, None)), (0, None, None, None, 0))
         return mapped(batch, heads, rows, keys, offsets)
@@ -133,6 +139,19 @@ class Tracing:
         is_position = node.aval.dtype == jnp.int32 and node.slopes[kind == TermKind.KEY] == 1
         values = stored(self.tabulate([node], kind), kind, float_dtype)
         return Term(values, kind, is_position and kind in (TermKind.QUERY, TermKind.KEY))
+
+
+def _value_with_safe_gradient(node: Node, given: dict[Node, Any]) -> Any:
+    """A table holds the masked pairs too, where `slope * log(q - kv + 1)`, say, is not finite. Those get a
+    cotangent of 0, which would make the slope's gradient NaN, so no gradient passes through them."""
+    (value,), floats = graph.evaluate([node], given), graph.first_floats(node)
+    if node.aval.shape or floats in ([], [node]):
+        return value
+    shielded = {
+        each: jnp.where(jnp.isfinite(value), x, jax.lax.stop_gradient(x))
+        for each, x in zip(floats, graph.evaluate(floats, given), strict=True)
+    }
+    return graph.evaluate([node], given | shielded)[0]
 
 
 def reads_query_position(name: str, function: Any) -> bool:
@@ -198,7 +217,8 @@ def _is_term(node: Node) -> bool:
         return True
     inner = list(_pairwise(node))
     if node.is_by_distance:
-        return len(inner) > _MOST_CHEAP_STEPS or any(x.operation not in _CHEAP for x in inner)
+        is_cheap = all(x.operation in _CHEAP and is_elementwise(x) for x in inner)
+        return len(inner) > _MOST_CHEAP_STEPS or not is_cheap
     # A bias takes in as much as it can without gaining an axis, so that there are few of them.
     awkward = [x for x in inner if not x.is_by_distance and not is_elementwise(x)]
     return not is_elementwise(node) or any(not (node.sources & ~x.sources & ~Source.ARRAY) for x in awkward)

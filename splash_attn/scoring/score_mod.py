@@ -43,7 +43,7 @@ def score_function(
         tracing.warn_of_pairs("score_mod", terms)
     # The function outlives this call, so it must not hold on to what `score_mod` closed over.
     result, score, *inputs = graph.detached([result, score, *nodes], [score, *nodes])
-    types, biased = [node.aval for node in nodes], bias is not None
+    types, biased = [node.aval for node in inputs], bias is not None
 
     def on_scalars(value: jax.Array, *values: jax.Array) -> jax.Array:
         given = {node: x.astype(node.aval.dtype) for node, x in zip(inputs, values, strict=False)}

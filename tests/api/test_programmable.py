@@ -126,6 +126,14 @@ def test_a_score_function_keeps_its_own_derivative_rules():
     check(program, on("xla"), program.arrays((1, 2, 20, 24)))
 
 
+def test_a_table_may_be_infinite_where_it_is_masked():
+    def modified(p, s, b, h, q, kv):
+        return s - jnp.exp(p["w"][h]) * jnp.log(q - kv + 1.0)
+
+    program = programs.scored(modified, programs.per_head, is_causal=True)
+    check(program, on("xla"), program.arrays((1, 2, 8, 8)))
+
+
 def test_a_lookup_by_the_score_runs_on_the_xla_path():
     def modified(p, s, b, h, q, kv):
         return s + p["w"][h, jnp.clip(jnp.round(s).astype(jnp.int32) + 2 + (kv > q), 0, 4)] * jnp.sin(s + b)
@@ -182,6 +190,8 @@ X = jax.ShapeDtypeStruct((2, 8, 2, 8), jnp.float32)
         ({"score_mod": lambda s, b, h, q, kv: None}, "score_mod must return one scalar.*NoneType"),
         ({"score_mod": lambda b, h, q, kv: 0.0}, r"score_mod must be a function of \(score, batch"),
         ({"score_mod": lambda s, b, h, q, kv: s + np.ones(2)[h]}, "score_mod uses NumPy.*jnp.asarray"),
+        ({"score_mod": lambda s, b, h, q, kv: s + [1.0, 2.0][h]}, "score_mod.*index a list.*jnp.asarray"),
+        ({"mask_mod": lambda b, h, q, kv: sum([q] * 400) > kv}, "mask_mod chains 40. operations"),
         ({"mask_mod": lambda b, h, q, kv: q - kv}, "mask_mod must return a bool.*int32"),
         ({"mask_mod": lambda b, h, q, kv: q > kv and kv > 0}, "mask_mod branches"),
         ({"mask_mod": np.ones((8, 8), bool)}, "mask_mod must be a function"),

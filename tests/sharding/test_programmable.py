@@ -156,15 +156,22 @@ def test_gradients_inside_a_shard_map_over_some_axes(kind, manual, strategy):
     assert [x.shape for x in lowered.out_info] == [q.shape, (4,)]
 
 
-@pytest.mark.parametrize("kind", [AUTO, slow(EXPLICIT)])
-def test_functions_close_over_a_shard_inside_shard_map(kind):
+@pytest.mark.parametrize(
+    ("kind", "inside_shard_map"), [(AUTO, True), (EXPLICIT, False), slow(EXPLICIT, True), slow(AUTO, False)]
+)
+def test_functions_close_over_sharded_arrays(kind, inside_shard_map):
     def attend(q, slopes, lengths):
+        def score_mod(s, b, h, q, kv):
+            by_distance = jax.nn.softplus(2 * slopes[h]) * jnp.sin(kv - q)
+            return jnp.tanh(s * slopes[h]) + slopes[h] * (kv - q) + by_distance + lengths[b]
+
         return splash_attn.dot_product_attention(
             q,
             q,
             q,
-            score_mod=lambda s, b, h, q, kv: jnp.tanh(s * slopes[h]) + slopes[h] * (kv - q) + lengths[b],
-            mask_mod=lambda b, h, q, kv: (kv < lengths[b]) & ((q + kv) % 4 != lengths[b] % 2),
+            score_mod=score_mod,
+            mask_mod=lambda b, h, q, kv: (kv < lengths[b]) & ((q + kv) % 4 != lengths[b] % 2) & (kv <= q),
+            query_offset=lengths // 4,
         )
 
     def step(attend, *arrays):
@@ -176,8 +183,8 @@ def test_functions_close_over_a_shard_inside_shard_map(kind):
     specs = (jax.P("data", None, "model"), jax.P("model"), jax.P("data"))
     expected = helpers.quick_jit(functools.partial(step, attend), *arrays)
     with jax.set_mesh(make_mesh(kind, data=2, model=2)):
-        sharded = functools.partial(step, jax.shard_map(attend, in_specs=specs, out_specs=specs[0]))
-        placed = jax.device_put(arrays, specs)
+        own = jax.shard_map(attend, in_specs=specs, out_specs=specs[0]) if inside_shard_map else attend
+        sharded, placed = functools.partial(step, own), jax.device_put(arrays, specs)
         found = helpers.quick_jit(sharded, *placed)
         assert [row.backend for row in splash_attn.explain(sharded, *placed, chip="v6e")] == ["tpu"]
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, expected)
