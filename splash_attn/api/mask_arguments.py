@@ -21,6 +21,7 @@ from splash_attn.masks.pattern import Blocks, KeyIntervals, Lengths, Pattern, Se
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.support import checks
 from splash_attn.support.rounding import tile_count
+from splash_attn.support.warn import warn_once
 
 
 def split_off_segments(
@@ -116,7 +117,10 @@ def _window_sides(window: Any, batch: int) -> list[Any]:
     sides = tuple(window) if isinstance(window, Sequence) or np.ndim(window) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be a pair (left, right), but it is {window!r}.")
-    return [None if side is None else shapes.per_row("local_window_size", side, batch) for side in sides]
+    left, right = (None if x is None else shapes.per_row("local_window_size", x, batch) for x in sides)
+    if isinstance(left, int) and isinstance(right, int) and left + right < 0:
+        warn_once(f"local_window_size={left, right} holds no key. An open side is None here, and not -1.")
+    return [left, right]
 
 
 def _with_window(pattern: Pattern, where: Coordinates, left: Any, right: Any) -> Pattern:

@@ -99,6 +99,8 @@ def _bias(bias: Any, where: Coordinates) -> jax.Array | None:
         return None
     if is_mask(bias) or type(bias).__name__ in ("KeyIntervals", "BlockMask", "SegmentIds"):
         raise TypeError(f"bias, the fourth argument, is a {type(bias).__name__}. Pass it as mask=.")
+    if callable(bias):
+        raise TypeError("bias is a function. Pass it as score_mod=.")
     array = arguments.as_array("bias", bias)
     if array.dtype == bool or jnp.iscomplexobj(array):
         raise TypeError(f"bias must hold real numbers, but it is {array.dtype}. Pass booleans as `mask`.")

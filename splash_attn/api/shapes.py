@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments
+from splash_attn.masks.pattern import FARTHEST
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.support import checks
 from splash_attn.support.axes import Array
 
 _LAYOUT = "[batch, seq, heads, dim]"
+_LARGEST_OFFSET = FARTHEST // 2
 
 
 class Scores(NamedTuple):
@@ -67,4 +69,7 @@ def per_row(name: str, value: Any, batch: int) -> int | jax.Array:
 
 
 def coordinates(scores: Scores, query_offset: Any) -> Coordinates:
-    return Coordinates(*scores, per_row("query_offset", query_offset, scores.batch))
+    offset = per_row("query_offset", query_offset, scores.batch)
+    if isinstance(offset, int) and abs(offset) > _LARGEST_OFFSET:
+        raise ValueError(f"query_offset must be within {_LARGEST_OFFSET:,} of 0, but it is {offset}.")
+    return Coordinates(*scores, offset)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from typing import Any
 
@@ -17,6 +19,7 @@ from splash_attn.masks.block_mask import BlockMask
 from splash_attn.masks.pattern import KeyIntervals
 from splash_attn.pair_functions.tracing import reads_query_position
 from splash_attn.support.modes import entry_point
+from splash_attn.support.warn import warn_once
 
 _FROM_CACHE = "cache"
 
@@ -44,7 +47,8 @@ def flax_attention_fn(
     """Pass as `attention_fn` to `nnx.MultiHeadAttention` or `linen.MultiHeadDotProductAttention`.
 
     Arrays are `[batch..., seq, heads, dim]`. As in Flax, any mask entry but 0 attends. Bind further `options`
-    of `dot_product_attention` with `functools.partial`.
+    of `dot_product_attention` with `functools.partial`, but give the module those that it passes itself:
+    `mask`, dropout, `precision` and, in NNX, `is_causal`.
 
     When Flax decodes, it passes one query, its whole cache, and a mask of the slots written so far. With
     `is_causal`, a window or `query_offset="cache"`, the query then stands at the last of those slots.
@@ -55,6 +59,8 @@ def flax_attention_fn(
         raise NotImplementedError("The kernels do their own products. Leave the *_einsum_cls fields None.")
     if "input_positions" in options:
         raise NotImplementedError("input_positions: apply RoPE in a function that then calls this one.")
+    # A decoding step's mask is causal already.
+    _warn_of_lost_options(mask=mask, dropout_rate=dropout_rate, is_causal=is_causal or query.shape[-3] == 1)
 
     dtype = jnp.result_type(query, key, value, float) if dtype is None else dtype
     batch = query.shape[:-3]
@@ -66,6 +72,29 @@ def flax_attention_fn(
         options |= {"dropout_rate": dropout_rate, "dropout_rng": rng}
     results = dot_product_attention(q, k, v, bias, mask, is_causal=is_causal, precision=precision, **options)
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results) if len(batch) > 1 else results
+
+
+def _warn_of_lost_options(**received: Any) -> None:
+    """A module passes these even when they are unset, which replaces what `functools.partial` had bound.
+
+    No trace of that reaches the callee, so this looks at the module that is calling.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("splash_attn."):
+        frame = frame.f_back
+    bound = frame and getattr(frame.f_locals.get("self"), "attention_fn", None)
+    if not isinstance(bound, functools.partial):
+        return
+    for name, value in received.items():
+        if _is_unset(value) and not _is_unset(bound.keywords.get(name)):
+            warn_once(
+                f"{name} is bound to attention_fn, but has no effect: Flax passes its own {name}={value}. "
+                "Give it to the module, or to the module's call."
+            )
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, int | float) and not value)
 
 
 def _query_offset(q: jax.Array, k: jax.Array, mask: Any, is_causal: Any, options: dict[str, Any]) -> Any:

@@ -121,7 +121,10 @@ class _Combination(Mask):
     def __post_init__(self) -> None:
         for side in (self.left, self.right):
             if not is_mask(side):
-                raise TypeError(f"& and | take masks, not {type(side).__name__}. Wrap an array in NumpyMask.")
+                raise TypeError(
+                    f"& and | take fixed masks, not {type(side).__name__}. Wrap an array in NumpyMask, "
+                    "or say the rest with is_causal, local_window_size or mask_mod."
+                )
         if tuple(self.left.shape) != tuple(self.right.shape):
             raise ValueError(f"Masks of shapes {self.left.shape} and {self.right.shape} cannot be combined.")
 

@@ -48,7 +48,7 @@ class BlockMask:
         """A picture of the first batch row and head, as far as it fits."""
         queries, keys = self.block_shape
         title = f"BlockMask of {queries} x {keys} blocks, from indices of shape {np.shape(self.indices)}"
-        if isinstance(self.indices, jax.core.Tracer) or np.ndim(self.indices) < 2:
+        if isinstance(self.indices, jax.core.Tracer | jax.ShapeDtypeStruct) or np.ndim(self.indices) < 2:
             return title
         rows = np.asarray(self.indices)[(0,) * (np.ndim(self.indices) - 2)][:_PICTURE_SIDE]
         columns = range(min(int(rows.max(initial=0)) + 1, _PICTURE_SIDE))

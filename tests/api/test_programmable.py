@@ -209,6 +209,8 @@ X = jax.ShapeDtypeStruct((2, 8, 2, 8), jnp.float32)
         ({"bias": KeyIntervals(0, 4)}, "Pass it as mask="),
         ({"query_offset": np.arange(3)}, r"query_offset must be an int, or int\[2\]"),
         ({"query_offset": 1.5}, "query_offset must be an integer"),
+        ({"query_offset": 2**40}, "query_offset must be within"),
+        ({"bias": lambda s, b, h, q, kv: s}, "Pass it as score_mod="),
         ({"precision": "best"}, "precision must be"),
         ({"batch_axis_name": "data"}, "batch_axis_name='data' needs a mesh"),
     ],
@@ -216,6 +218,13 @@ X = jax.ShapeDtypeStruct((2, 8, 2, 8), jnp.float32)
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(functools.partial(splash_attn.dot_product_attention, **arguments), X, X, X)
+
+
+def test_a_window_written_as_for_flash_attention_warns():
+    with pytest.warns(UserWarning, match=r"local_window_size=\(-1, 0\) holds no key.*None"):
+        jax.eval_shape(
+            functools.partial(splash_attn.dot_product_attention, local_window_size=(-1, 0)), X, X, X
+        )
 
 
 def test_a_traced_block_index_out_of_range_is_no_block():

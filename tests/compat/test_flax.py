@@ -132,3 +132,17 @@ def test_sowing_the_weights_is_refused(nnx):
 
     with pytest.raises(NotImplementedError, match="sow_weights"):
         jax.eval_shape(call, jax.ShapeDtypeStruct((2, 5, 16), jnp.float32))
+
+
+@pytest.mark.parametrize(
+    "bound", [{"is_causal": True}, {"mask": splash_attn.CausalMask((8, 8))}, {"dropout_rate": 0.1}]
+)
+def test_a_bound_option_that_the_module_replaces_warns(bound):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def run(x):
+        attend = functools.partial(splash_attn.flax_attention_fn, **bound)
+        return nnx.MultiHeadAttention(1, 8, attention_fn=attend, decode=False, rngs=nnx.Rngs(0))(x)
+
+    with pytest.warns(UserWarning, match=f"{next(iter(bound))} is bound to attention_fn, but has no effect"):
+        jax.eval_shape(run, jnp.ones((1, 8, 8)))
