@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from splash_attn.calls import known_mask
 from splash_attn.calls.call import Call
@@ -18,7 +17,6 @@ from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.problem import CallShape
 from splash_attn.dispatch import census, choice
 from splash_attn.dispatch.target import Target
-from splash_attn.masks import tiles
 from splash_attn.masks.pattern import Pattern
 from splash_attn.support import checks, text
 from splash_attn.support.rounding import tile_count
@@ -69,7 +67,7 @@ class Row(CallShape):
         tile = sizes.block_q_compute or sizes.block_q, sizes.block_kv_compute or sizes.block_kv
         lengths = self.q_len, self.kv_len
         cell = [side * tile_count(length, side * width) for side, length in zip(tile, lengths, strict=True)]
-        kinds = np.asarray(tiles.tile_kinds(known_mask.folded(self._pattern), cell[0], cell[1]))[0, 0]
+        kinds = known_mask.tile_kinds(known_mask.folded(self._pattern), cell[0], cell[1])[0, 0]
         legend = f"# full, + partial, . skipped; each is {cell[0]} queries by {cell[1]} keys"
         legend += ", before the traced masks" * bool(self._call.unknown_arrays)
         return "\n".join([*("".join(".+#"[kind] for kind in row) for row in kinds), legend])

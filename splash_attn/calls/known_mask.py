@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 import jax
 import numpy as np
 
 from splash_attn.backends.reference import dense_mask
+from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern
 
 _SAMPLED_PAIRS = 1 << 26
@@ -39,6 +41,13 @@ def is_intervals(pattern: Pattern) -> bool:
     """Whether `visible_keys` says all there is."""
     others = (pattern.segments, pattern.blocks, pattern.function)
     return not pattern.needs_stored_tiles and all(part is None for part in others)
+
+
+def tile_kinds(pattern: Pattern, block_q: int, block_kv: int) -> np.ndarray:
+    """Arrays that NumPy does not classify get one compiled program, in place of one for each operation."""
+    needs_jax = any(part is not None for part in (pattern.segments, pattern.blocks, pattern.function))
+    classify = functools.partial(tiles.tile_kinds, block_q=block_q, block_kv=block_kv)
+    return np.asarray((jax.jit(classify) if needs_jax else classify)(pattern))
 
 
 def live_share(pattern: Pattern) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -44,6 +45,10 @@ def tune_program(
     if not callable(function):
         raise TunerError(
             f"function must be callable, not a {type(function).__name__}; for a Workload, use tune."
+        )
+    if unknown := sorted(options.keys() - inspect.signature(tune_calls).parameters.keys()):
+        raise TunerError(
+            f"tune_program takes no {unknown[0]}; if it is the function's, bind it with functools.partial."
         )
     found = census.find_calls(function, args, {}, None if chip is None else _target(chip_name(chip)).platform)
     return tune_calls([each.call for each in found], chip=chip, **options)

@@ -11,7 +11,7 @@ from tuner.check.contenders import WORKLOADS
 from tuner.support import files
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
-from tuner.support.units import parse_count, parse_seconds
+from tuner.support.units import parse_count, parse_seconds, split_words
 
 _EXIT_STATUSES = {"passed": 0, "failed": 1, "incomplete": 3}
 _INTERRUPTED = 130
@@ -50,7 +50,7 @@ def _settings(options: argparse.Namespace) -> runner.Settings:
     quick, interpret = flag("quick", False), flag("interpret", False)
     if "chip" in options and not interpret:
         raise TunerError("the check runs on the attached device; leave --chip out, or add --interpret.")
-    names = " ".join(flag("cases", [])).replace(",", " ").lower().replace("_", "-").split()
+    names = [name.lower().replace("_", "-") for name in split_words(flag("cases", []))]
     if "cases" in options and not names:
         raise TunerError("--cases names no case; --list shows them all.")
     timed = 0 if interpret or names else 1 if quick else len(WORKLOADS)

@@ -23,7 +23,7 @@ from tuner.search.storage import file_of, open_storage
 from tuner.support import files
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
-from tuner.support.units import choice, parse_count, parse_seconds
+from tuner.support.units import choice, parse_count, parse_seconds, split_words
 from tuner.workload import model_config
 from tuner.workload.description import MASK_PARAMETERS, MASKS, Workload
 
@@ -60,8 +60,8 @@ def relayout(options: argparse.Namespace) -> None:
 
 def defaults(options: argparse.Namespace) -> None:
     flag = vars(options).get
-    chips = [chip_name(name) for name in _listed(flag("chip", TPU_CHIPS))]
-    asked = _listed(flag("workloads", []))
+    chips = [chip_name(name) for name in ",".join(flag("chip", TPU_CHIPS)).split(",") if name.strip()]
+    asked = split_words(flag("workloads", []))
     for known in map(tables.workloads_for, chips):
         if unknown := [name for name in asked if name not in known]:
             raise TunerError(f"workload {unknown[0]!r} is unknown; choose from {', '.join(known)}.")
@@ -98,9 +98,8 @@ def _split(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any],
 def _tune_calls(flags: dict[str, Any], given: dict[str, Any]) -> ProgramResult:
     if extra := [*given, *(name for name in ("kernel", "producer", "forward_only") if name in flags)]:
         raise TunerError(f"--calls says what to tune; leave --{extra[0].replace('_', '-')} out.")
-    jax.config.update(
-        "jax_platforms", "cpu"
-    )  # Some masks' tiles are counted here. The device is the workers'.
+    # Some masks' tiles are counted here. The device is the workers'.
+    jax.config.update("jax_platforms", "cpu")
     return program.tune_calls(**flags)
 
 
@@ -117,6 +116,8 @@ def _refuse_overwriting(outputs: dict[str, str], flags: dict[str, Any]) -> None:
 
 def _workload(given: dict[str, Any]) -> Workload:
     config = given.pop("model_config", None)
+    if "documents" in given:
+        given["documents"] = " ".join(given["documents"])
     if "mask" in given:
         name, *size = re.split("[:=]", given["mask"], maxsplit=1)
         given["mask"] = choice("mask", name, MASKS)
@@ -124,17 +125,14 @@ def _workload(given: dict[str, Any]) -> Workload:
         if size and parameter is None:
             raise TunerError(f"the {given['mask']} mask takes no size; write --mask {given['mask']}.")
         if size and parameter:
-            given[parameter] = size if parameter == "documents" else size[0]
-    if "documents" in given:
-        given["documents"] = _listed(given["documents"])
+            if parameter in given:
+                raise TunerError(
+                    f"--mask {name}:{size[0]} and --{parameter} both give a size; leave one out."
+                )
+            given[parameter] = size[0]
     if config is not None:
         return Workload.from_model_config(config, **given)
     if missing := [name for name in ("seq", "q_heads", "head_dim") if name not in given]:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in missing)
         raise TunerError(f"the workload needs {flags}, or --model-config or --calls; see --help.")
     return Workload(**given)
-
-
-def _listed(words: Any) -> list[str]:
-    """Separated by spaces or by commas."""
-    return [item.strip() for word in words for item in word.split(",") if item.strip()]

@@ -10,7 +10,7 @@ from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.builders import Program, Programs
 
-_PASSING_CAUSES = re.compile(
+_TRANSIENT_CAUSES = re.compile(
     "^hung|^crashed|^the device gave no|ms is impossible|^(Memory|OS|Timeout)Error|Errno|RESOURCE_EXHAUSTED"
     "|UNAVAILABLE|DEADLINE_EXCEEDED|[Oo]ut of memory|OUT_OF_MEMORY|Unable to initialize backend"
 )
@@ -49,5 +49,5 @@ class Outcome:
     def may_not_recur(self) -> bool:
         """Whether the failure came from the machine or its limits, and not from the sizes."""
         return bool(
-            self.failure and _PASSING_CAUSES.search(self.failure) and "vmem" not in self.failure.lower()
+            self.failure and _TRANSIENT_CAUSES.search(self.failure) and "vmem" not in self.failure.lower()
         )

@@ -51,7 +51,7 @@ TPUS = {
 
 def chip_name(text: str) -> str:
     """One of `CHIPS`, from names such as `V6E`, `TPU v5 lite`, `v5litepod-16`, `trillium` or `H100`."""
-    if (chip := find_chip(text)) is None:
+    if (chip := find_chip(str(text))) is None:
         raise TunerError(f"chip {text!r} is unknown; choose from {', '.join(CHIPS)}.")
     return chip
 

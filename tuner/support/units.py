@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 from tuner.support.errors import TunerError
@@ -47,6 +47,21 @@ def parse_count(name: str, value: object, least: int = 1, most: float = math.inf
     if number > most:
         raise TunerError(f"{name} of {value} is past the tuner's limit; give at most {most:,}.")
     return int(number)
+
+
+def parse_counts(name: str, values: object) -> tuple[int, ...]:
+    """A list of counts, one count, or text with commas or spaces between them."""
+    if not isinstance(values, str):
+        return tuple(parse_count(name, x) for x in (values if isinstance(values, Iterable) else [values]))
+    if thousands := re.search(r",0\d+", values):
+        raise TunerError(
+            f"commas separate {name}, so {thousands[0]!r} cannot be thousands; write 1024, not 1,024."
+        )
+    return parse_counts(name, split_words([values]))
+
+
+def split_words(texts: Iterable[str]) -> list[str]:
+    return " ".join(texts).replace(",", " ").split()
 
 
 def parse_bytes(name: str, value: object) -> int:

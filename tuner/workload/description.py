@@ -19,7 +19,7 @@ from splash_attn.masks.base import is_mask
 from splash_attn.masks.pattern import Band, Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring
 from tuner.support.errors import TunerError
-from tuner.support.units import choice, parse_count
+from tuner.support.units import choice, parse_count, parse_counts
 from tuner.workload import model_config
 from tuner.workload.attention import Attention
 from tuner.workload.model_config import Layer
@@ -35,6 +35,7 @@ _LIMITS = {
     **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "head_dim_v"), 1 << 14),
     **dict.fromkeys(("window", "chunk"), (1 << 31) - 1),
 }
+_OPTIONAL = ("kv_seq", "kv_heads", "head_dim_v", "window", "chunk")
 _MOST_PACKED_TOKENS = 1 << 28
 MASK_PARAMETERS = {"window": "window", "chunked": "chunk", "packed": "documents", "centred": "window"}
 
@@ -77,7 +78,7 @@ class Workload:
         values = {
             name: parse_count(name, x, most=most)
             for name, most in _LIMITS.items()
-            if (x := getattr(self, name)) is not None
+            if (x := getattr(self, name)) is not None or name not in _OPTIONAL
         }
         for name, fallback in (("kv_heads", "q_heads"), ("head_dim_v", "head_dim"), ("kv_seq", "seq")):
             values.setdefault(name, values[fallback])
@@ -89,7 +90,7 @@ class Workload:
         if isinstance(self.mask, str):
             vars(self).update(mask=choice("mask", self.mask, MASKS))
         if self.documents is not None:
-            vars(self).update(documents=tuple(parse_count("documents", x) for x in self.documents))
+            vars(self).update(documents=parse_counts("documents", self.documents))
         self._check_sizes()
         self._check_mask()
 
@@ -202,8 +203,8 @@ class Workload:
         ):
             if getattr(self, whole) % getattr(self, part):
                 raise TunerError(f"{part}={getattr(self, part)} must divide {whole}={getattr(self, whole)}.")
-        if self.soft_cap is not None and not 0 < self.soft_cap < math.inf:
-            raise TunerError(f"soft_cap must be positive, not {self.soft_cap}; leave it out for no cap.")
+        if (cap := self.soft_cap) is not None and (isinstance(cap, str) or not 0 < cap < math.inf):
+            raise TunerError(f"soft_cap must be positive, not {cap!r}; leave it out for no cap.")
         if self.documents and self.batch // self.batch_shards * self.seq > _MOST_PACKED_TOKENS:
             raise TunerError(
                 f"documents are tuned on up to {_MOST_PACKED_TOKENS:,} tokens a chip; lower batch."

@@ -34,7 +34,7 @@ class TileCounter:
     def _count(self, block_q: int, block_kv: int) -> TileCounts:
         kv_len = self._pattern.kv_len
         if self._visible is None:
-            kinds = np.asarray(tiles.tile_kinds(self._pattern, block_q, block_kv))
+            kinds = known_mask.tile_kinds(self._pattern, block_q, block_kv)
             in_rows, in_columns = (np.count_nonzero(kinds, axis) for axis in (-1, -2))
             partial = np.count_nonzero(kinds == TileKind.PARTIAL.value, -1)
         else:

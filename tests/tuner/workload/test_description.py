@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import splash_attn
-from tuner import Workload
+from tuner import TunerError, Workload
 
 QUERY, KEY = np.indices((512, 512))
 CAUSAL = KEY <= QUERY
@@ -52,6 +52,20 @@ def test_batch_and_head_shards(shards, heads):
         attention.problem.kv_heads,
         attention.problem.dtype,
     ) == (1, *heads, "float16")
+
+
+@pytest.mark.parametrize(
+    ("given", "lengths"),
+    [("412", (412,)), (412, (412,)), ("100, 200", (100, 200)), (np.array([7, 9]), (7, 9))],
+)
+def test_documents_as_people_write_them(given, lengths):
+    assert workload(documents=given).documents == lengths
+
+
+@pytest.mark.parametrize("mistake", [{"seq": None}, {"batch": None}, {"soft_cap": "50"}])
+def test_a_mistake_is_named(mistake):
+    with pytest.raises(TunerError, match=next(iter(mistake))):
+        workload(**mistake)
 
 
 def test_the_fingerprint_sees_every_document():
