@@ -41,6 +41,9 @@ def differences(values):
         ({"multi_query_attention": False, "multi_query_group_num": 2}, {}),
         ({"head_dim": 512, "qk_rope_head_dim": 64}, {"head_dim": 512}),
         ({"head_dim": 192, "v_head_dim": 128}, {"head_dim": 192, "head_dim_v": 128}),
+        ({"multi_query_attention": True}, {"kv_heads": 1}),
+        ({"num_query_groups": 2}, {"kv_heads": 2}),
+        ({"model_type": "vit", "image_size": 32.0, "patch_size": "16"}, {"mask": "full", "seq": 5}),
         ({"v_head_dim": 32}, {"head_dim_v": 32}),
         ({"model_type": "deepseek_v3", "head_dim": 64}, {"head_dim": 192, "head_dim_v": 128}),
         ({"model_type": "qwen3", "num_key_value_heads": 8.0}, {"head_dim": 128}),
@@ -73,6 +76,7 @@ def test_one_kind_of_layer(read, settings, shape):
         ),
         ({"sliding_window": 128, "sliding_window_pattern": 3}, [(4, {"window": 128}), (2, {})]),
         ({"sliding_window": 128, "sliding_window_pattern": "LG"}, [(3, {"window": 128}), (3, {})]),
+        ({"num_key_value_heads_per_layer": [2, 2, 2, 2, 1, 1]}, [(4, {"kv_heads": 2}), (2, {"kv_heads": 1})]),
         ({"attention_chunk_size": 512, "no_rope_layers": [1, 1, 0] * 2}, [(4, {"chunk": 512}), (2, {})]),
         ({"layer_types": ["linear_attention", "linear_attention", "full_attention"]}, [(1, {})]),
         (
@@ -154,3 +158,9 @@ def test_a_guess_is_said_unless_the_mask_is_given(read, config, message):
     with pytest.warns(UserWarning, match=message):
         assert read(config) == [(6, {})]
     assert read(config, mask="causal") == [(6, {})]
+
+
+@pytest.mark.parametrize("settings", [{"num_kv_attention_heads": 2}, {"block_configs": [{"attention": {}}]}])
+def test_heads_under_an_unknown_name_are_mentioned(read, settings):
+    with pytest.warns(UserWarning, match=f"{next(iter(settings))} may set the heads"):
+        assert read(DECODER | settings) == [(6, {})]

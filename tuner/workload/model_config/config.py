@@ -33,6 +33,9 @@ KV_HEADS = (
     "n_head_kv",
     "n_kv_heads",
     "multi_query_group_num",
+    "num_query_groups",
+    "n_query_groups",
+    "num_attention_groups",
 )
 WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "emb_dim")
 HEAD_DIM = (

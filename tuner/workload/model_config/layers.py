@@ -28,6 +28,10 @@ _CLASS_TOKENS = {
 """What each vision encoder adds to its patches."""
 _SHAPES_THE_MASK = re.compile(r"window|(^|_)local_(att|rad|block)|block_?sparse|sparse_att|lsh_")
 _UNDERSTOOD = {*WINDOW, *stack.PERIODS, "use_sliding_window", "max_window_layers", "local_attention"}
+_BY_LAYER = ("num_attention_heads", "num_key_value_heads")
+_SHAPES_THE_HEADS = re.compile(
+    r"(^|_)(k?v|key|query|attn|attention)_.*(head|group)|^head_size|gqa|^block_configs"
+)
 
 
 class Layer(NamedTuple):
@@ -48,6 +52,7 @@ def layers_of(config: Config, mask_is_given: bool, is_tower: bool = False) -> li
         found = _one_stack(config, mask_is_given, is_tower)
     if not mask_is_given:
         _mention_unread(config, is_tower)
+    _mention_unread_heads(config)
     if is_tower and not all("seq" in arguments for arguments in found):
         raise config.error("their length is not known")
     counts = collections.Counter(tuple(arguments.items()) for arguments in found)
@@ -107,8 +112,9 @@ def _own_settings(config: Config, index: int, kind: str) -> dict[str, Any]:
         changes["head_dim"] = config.get("global_head_dim", 512)
         if config.flag("attention_k_eq_v") is not False:
             changes["num_key_value_heads"] = config.get("num_global_key_value_heads")
-    if index < len(heads := config.items("num_attention_heads_per_layer") or []):
-        changes["num_attention_heads"] = heads[index]
+    for name in _BY_LAYER:
+        if index < len(counts := config.items(f"{name}_per_layer") or []):
+            changes[name] = counts[index]
     return _without_none(changes)
 
 
@@ -116,6 +122,8 @@ def _shape(config: Config) -> dict[str, Any]:
     q_heads, kv_heads, head_dim = config.count(*Q_HEADS), config.count(*KV_HEADS), config.span(*HEAD_DIM)
     if config.flag("multi_query_attention") is False:
         kv_heads = None
+    elif config.flag("multi_query_attention"):
+        kv_heads = kv_heads or 1
     is_multi_query = config.flag("multi_query") and not config.flag("new_decoder_architecture")
     if is_multi_query or config.get("attn_type") == "multiquery_attention":
         kv_heads = 1
@@ -175,10 +183,10 @@ def _is_causal(config: Config, mask_is_given: bool, is_tower: bool) -> bool:
 def _length(config: Config) -> int | None:
     if config.model_type not in _CLASS_TOKENS:
         return None if config.get("patch_size") and not config.get("vocab_size") else config.span(*LENGTH)
-    sides = config.get("image_size"), config.get("patch_size")
     patches = config.count("num_patches")
-    if not patches and all(isinstance(side, int) and side > 0 for side in sides):
-        patches = (sides[0] // sides[1]) ** 2
+    if not patches and not any(isinstance(config.get(name), list) for name in ("image_size", "patch_size")):
+        image, patch = config.span("image_size"), config.span("patch_size")
+        patches = (image // patch) ** 2 if image and patch else None
     registers = config.count("num_register_tokens", least=0) or 0
     return patches and patches + registers + _CLASS_TOKENS[config.model_type]
 
@@ -196,6 +204,20 @@ def _mention_unread(config: Config, is_tower: bool) -> None:
     if unread:
         warnings.warn(
             f"in {config.path}, {', '.join(unread)} may shape the mask, and is not read. Give --mask.",
+            stacklevel=5,
+        )
+
+
+def _mention_unread_heads(config: Config) -> None:
+    """A model with code of its own may name its heads in any way. Those of `transformers` are known."""
+    read = {*Q_HEADS, *KV_HEADS, *HEAD_DIM, "v_head_dim", *(f"{name}_per_layer" for name in _BY_LAYER)}
+    unread = [
+        name for name, x in config.given.items() if x and _SHAPES_THE_HEADS.search(name) and name not in read
+    ]
+    if unread and not config.family:
+        warnings.warn(
+            f"in {config.path}, {', '.join(unread)} may set the heads, and is not read. "
+            "Check --q-heads, --kv-heads and --head-dim in the result.",
             stacklevel=5,
         )
 
