@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import enum
-import json
 import numbers
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from splash_attn.support import json_files
 
 FORMAT_VERSION = 1
 """Of the tuner's result files and the default tables."""
@@ -135,17 +135,12 @@ class BlockSizes:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> BlockSizes:
         """Reads a result file of `splash-tune`."""
-        try:
-            result = json.loads(Path(path).expanduser().read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not JSON ({error}); give a file from `splash-tune --out`.") from None
-        if not isinstance(result, dict) or not isinstance(result.get("block_sizes"), dict):
-            raise ValueError(f'{path} has no "block_sizes" object; give a file from `splash-tune --out`.')
-        if (version := result.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format_version {version!r}, and this splash-attn reads {FORMAT_VERSION}; "
-                "upgrade splash-attn or tune again."
-            )
+        remedy = "give a file from `splash-tune --out`"
+        result = json_files.read(path, FORMAT_VERSION, remedy)
+        if "calls" in result and "block_sizes" not in result:
+            raise ValueError(f"{path} has sizes for several calls; use it with splash_attn.use_tuned.")
+        if not isinstance(result.get("block_sizes"), dict):
+            raise ValueError(f'{path} has no "block_sizes" object; {remedy}.')
         try:
             return cls.from_dict(result["block_sizes"])
         except ValueError as error:

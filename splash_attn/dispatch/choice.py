@@ -47,7 +47,7 @@ class Choice(NamedTuple):
             )
         if self.assumption:
             warn_once(
-                f"{self.assumption}, so the kernels take the sizes of a {self.chip}. To name the chip, "
+                f"{self.assumption}, so the kernels take the sizes for {self.chip}. To name the chip, "
                 f"set {CHIP_VARIABLE} to one of {', '.join(chips.CHIPS)}."
             )
 
@@ -55,7 +55,7 @@ class Choice(NamedTuple):
 def choose(options: Options, target: Target, problem: Problem) -> Choice:
     """Refuses a call that a named back end cannot run."""
     name = options.requested or target.platform
-    if name not in ("tpu", "gpu"):
+    if name == "xla" or name not in _BACKENDS:
         return Choice("xla", target.platform)
     kind = target.device_kind if target.platform == name else None
     choice = _on_chip(name, kind, options)

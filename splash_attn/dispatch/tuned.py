@@ -14,6 +14,7 @@ import jax
 from splash_attn.calls import tuned_file
 from splash_attn.calls.signature import Signature
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.chips import CHIPS
 from splash_attn.support.warn import warn, warn_once
 
 VARIABLE = "SPLASH_ATTN_TUNED"
@@ -50,7 +51,8 @@ class Tuned:
         if self.path is None:
             return
         if chip != self.chip:
-            warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}. Tune for {chip}.")
+            remedy = f" Tune for {chip}." if chip in CHIPS else ""
+            warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}.{remedy}")
         elif self.sizes_for(call, chip):
             self.usage.matches += 1
         else:

@@ -76,7 +76,9 @@ def test_load(tmp_path, encoding):
     ("text", "message"),
     [
         ('{"format_version": 1, "block_', "is not JSON"),
-        ("[]", 'no "block_sizes"'),
+        ("[]", "no format_version"),
+        ('{"format_version": 1}', 'no "block_sizes"'),
+        ('{"format_version": 1, "calls": [{}, {}]}', "several calls.*use_tuned"),
         ('{"format_version": 2, "block_sizes": {}}', "format_version 2"),
         ('{"format_version": 1, "block_sizes": {"block_q": 128}}', "block_kv is missing"),
         ('{"format_version": 1, "block_sizes": {"blockq": 128}}', "did you mean 'block_q'"),

@@ -72,7 +72,7 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
         help="measured, estimated (needs libtpu) or modelled. Default: follows --chip",
     )
     add("--hbm-budget", nargs="+", metavar="SIZE", help="for one chip's step, such as 2GiB or 1.5 GB")
-    _add_search(add)
+    _add_search(add, "40, and 20 for each further call")
     add = parser.add_argument_group("output").add_argument
     add("--out", metavar="FILE", help="the result as JSON, for SPLASH_ATTN_TUNED or BlockSizes.load")
     add("--report", metavar="FILE", nargs="?", const="report.html", help="an HTML page with plots")
@@ -114,7 +114,7 @@ def _add_defaults(parser: argparse.ArgumentParser) -> None:
     add("--workloads", nargs="+", metavar="NAME", help="default: the whole benchmark suite")
     add("--out", metavar="FOLDER", help="default: the installed package's own tables")
     add("--afresh", action="store_true", help="tune again the entries that already have as many trials")
-    _add_search(add)
+    _add_search(add, "40 for each entry")
 
 
 def _add_program(parser: argparse.ArgumentParser) -> None:
@@ -152,11 +152,11 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     add("--seq-strategy", metavar="HOW", help="ring (default) or all-gather")
 
 
-def _add_search(add: Any) -> None:
+def _add_search(add: Any, default_trials: str) -> None:
     add(
         "--trials",
         metavar="N",
-        help="compiles to search with, earlier runs' included (default: 40, and 20 for each further call)",
+        help=f"compiles to search with, earlier runs' included (default: {default_trials})",
     )
     add("--timeout", metavar="TIME", help="start no trial after this long, such as 90 or 10m")
     add("--seed", type=int, metavar="N")
