@@ -52,8 +52,19 @@ def plain_type(aval: Any) -> Any:
 
 
 def lower_inline(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], *values: Any) -> Any:
+    plain = ctx.replace(avals_in=[*map(plain_type, ctx.avals_in)])
     with jax_internals.without_vma_checks(), library_modes():
-        return mlir.lower_fun(function)(ctx.replace(avals_in=[*map(plain_type, ctx.avals_in)]), *values)
+        try:
+            results = mlir.lower_fun(function)(plain, *values)
+        except KeyError as error:
+            if not any(isinstance(key, core.Effect) for key in error.args):
+                raise
+            raise ValueError(
+                "interpret: this interpreter calls back to the host, so the call cannot be split as it is "
+                "lowered. Put it inside a shard_map over every mesh axis."
+            ) from None
+    ctx.set_tokens_out(plain.tokens_out)  # Pallas's detailed interpreters make ordered callbacks.
+    return results
 
 
 def register_for_targets(primitive: core.Primitive, rule: Callable[..., Any]) -> None:

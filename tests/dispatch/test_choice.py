@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import splash_attn
 from splash_attn.backends import hopper, tpu
@@ -188,3 +189,13 @@ def test_block_sizes_follow_the_live_share():
         how = {"axis_name": "seq", "strategy": "all_gather", "mask": window}
         gathered = tile(functools.partial(splash_attn.context_parallel_attention, **how))
     assert gathered == plain(two_runs) == plain(window) < plain(None)
+
+
+def test_an_interpreter_that_calls_back_to_the_host():
+    attend = jax.jit(lambda q: splash_attn.dot_product_attention(q, q, q, interpret=pltpu.InterpretParams()))
+    q = jnp.ones((2, 8, 1, 8))
+    assert "callback" in attend.lower(q).as_text()
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))):
+        split = jax.device_put(q, jax.P("data"))
+        with pytest.raises(ValueError, match=r"interpret.*shard_map"):
+            attend.lower(split)
