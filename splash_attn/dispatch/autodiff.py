@@ -67,7 +67,7 @@ def _pass_jvp(
         found = Cotangents(*_bind_tangent(point, options))
     else:
         found = Cotangents(*map(jnp.zeros_like, outputs[:2]))
-    if (shift := softmax.row_tangents(inputs.scoring, outputs, moved.scoring)) is not None:
+    if (shift := softmax.row_tangents(inputs.scoring, saved, moved.scoring)) is not None:
         found = jax.tree.map(jnp.add, found, shift)
     constants = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in jax.tree.leaves(outputs[2:])]
     return jax.tree.leaves(outputs), [*found, *constants]
@@ -82,7 +82,7 @@ def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, tree: Any, optio
     inputs, saved, _ = tree.unflatten(leaves)
     d_out, d_logsumexp = cotangents
     given = Cotangents(ad.instantiate_zeros(d_out), None if _is_zero(d_logsumexp) else d_logsumexp)
-    gradients = jax.tree.leaves(passes.backward(inputs, residuals.restore(saved, options), given, options))
+    gradients = jax.tree.leaves(passes.backward(inputs, saved, given, options))
     tangents = leaves[-len(gradients) :]
     wanted = [g if ad.is_undefined_primal(t) else None for g, t in zip(gradients, tangents, strict=True)]
     return [None] * (len(leaves) - len(wanted)) + wanted
@@ -119,7 +119,8 @@ def _on_xla(inputs: Inputs, options: Options) -> tuple[Inputs, Settings]:
 def _xla_backward(operands: Operands, options: Options) -> Sequence[jax.Array]:
     assert operands.outputs is not None and operands.cotangents is not None
     inputs, settings = _on_xla(operands.inputs, options)
-    return jax.tree.leaves(xla.backward(inputs, operands.outputs, operands.cotangents, settings))
+    outputs = residuals.restore(operands.outputs, options)
+    return jax.tree.leaves(xla.backward(inputs, outputs, operands.cotangents, settings))
 
 
 def _xla_tangent(point: _Linearisation, options: Options) -> Sequence[Any]:

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem
-from splash_attn.dispatch import choice, primitives, recording, tuned
+from splash_attn.dispatch import choice, primitives, recording, residuals, tuned
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.dispatch.symbolic_batch import needs_known_batch, row_by_row
@@ -36,7 +36,7 @@ def forward(inputs: Inputs, options: Options) -> Outputs:
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, options: Options) -> Gradients:
-    """As `Backend.backward`."""
+    """As `Backend.backward`. `outputs` may be as `residuals.save` left them."""
     return _results(Operands(inputs, outputs._replace(max_logit=None), cotangents), options)
 
 
@@ -71,6 +71,8 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
 def _flat_pass(tree: Any, chosen: choice.Choice, options: Options, target: Target) -> Any:
     def run_pass(*leaves: jax.Array) -> Outputs | Gradients:
         operands = tree.unflatten(leaves)
+        if operands.is_backward:  # Here, `debug_infs` cannot see it, even where JAX runs step by step.
+            operands = operands._replace(outputs=residuals.restore(operands.outputs, options))
         run = functools.partial(choice.run_pass, chosen, options, target)
         return row_by_row(run, operands) if needs_known_batch(chosen.name, operands) else run(operands)
 

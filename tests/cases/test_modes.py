@@ -122,8 +122,9 @@ def test_strict_promotion_in_a_gradient(inner):
         )
 
 
-def test_an_empty_row_raises_no_alarm_as_a_residual():
-    check(["jit", "grad"], ["debug_nans", "debug_infs"], programmable=False)
+@pytest.mark.parametrize("inner", ["jit", "checkpoint"])
+def test_an_empty_row_raises_no_alarm_as_a_residual(inner):
+    check([inner, "grad"], ["debug_nans", "debug_infs"], programmable=False)
 
 
 @pytest.mark.parametrize(
