@@ -64,8 +64,11 @@ def choose(options: Options, target: Target, problem: Problem) -> Choice:
         obstacle: str | None = f"they need a Hopper GPU, not {kind}"
     elif isinstance(program, GeneralProgram):
         obstacle = program.obstacle
-    else:
-        obstacle = choice.backend.unsupported(problem)
+    else:  # Where a symbolic batch matters, the kernels take one row at a time.
+        is_symbolic = jax.export.is_symbolic_dim(problem.batch)
+        obstacle = choice.backend.unsupported(
+            dataclasses.replace(problem, batch=1) if is_symbolic else problem
+        )
     if obstacle is None:
         return choice
     reason = f"the {name.upper()} kernels cannot run this call ({obstacle})"
