@@ -75,8 +75,8 @@ def with_row_gradients(gradients: Scoring, scoring: Scoring, outputs: Outputs, g
 
 def _sink_tangents(sinks: jax.Array, outputs: Outputs) -> Callable[[Any], Cotangents]:
     """Its transpose sums the sinks' gradient in float32, and ignores a padded row's cotangents."""
-    is_live = outputs.logsumexp != -jnp.inf
-    excess = sinks[..., None] - finite(outputs.logsumexp)
+    is_live = ~(outputs.logsumexp < jnp.finfo(outputs.logsumexp.dtype).min)  # Without a constant -inf.
+    excess = sinks[..., None] - jnp.where(is_live, outputs.logsumexp, 0)
     share = jnp.exp(jnp.where(is_live, excess - (0 if outputs.remainder is None else outputs.remainder), 0))
 
     def tangents(d_sinks: jax.Array) -> Cotangents:

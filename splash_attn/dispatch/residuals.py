@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
@@ -15,16 +13,16 @@ RESIDUAL_CHECKPOINT_NAME = "splash_attn_residuals"
 
 
 def save(outputs: Outputs, options: Options) -> Outputs:
+    """To hide an empty row's -inf, this and `restore` use no infinite constant either: JAX would lift that
+    out of a `scan`, to where `debug_infs` sees it."""
     if options.hides_infinities:
-        outputs = _with_logsumexp_replaced(outputs, -jnp.inf, jnp.finfo(outputs.logsumexp.dtype).max)
+        rows, limits = outputs.logsumexp, jnp.finfo(outputs.logsumexp.dtype)
+        outputs = outputs._replace(logsumexp=jnp.where(rows < limits.min, limits.max, rows))
     return checkpoint_name(outputs, options.residual_checkpoint_name or RESIDUAL_CHECKPOINT_NAME)
 
 
 def restore(saved: Outputs, options: Options) -> Outputs:
     if not options.hides_infinities:
         return saved
-    return _with_logsumexp_replaced(saved, jnp.finfo(saved.logsumexp.dtype).max, -jnp.inf)
-
-
-def _with_logsumexp_replaced(outputs: Outputs, old: Any, new: Any) -> Outputs:
-    return outputs._replace(logsumexp=jnp.where(outputs.logsumexp == old, new, outputs.logsumexp))
+    rows = saved.logsumexp
+    return saved._replace(logsumexp=rows * jnp.where(rows == jnp.finfo(rows.dtype).max, -2, 1))  # Overflows.
