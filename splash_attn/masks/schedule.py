@@ -60,6 +60,12 @@ def schedule_by_key(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
     return schedule
 
 
+def schedule_within(kinds: Array, pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool) -> Schedule:
+    """For the pairs that `pattern` shares with another mask, whose tiles are of these `kinds`."""
+    kinds = jnp.minimum(kinds, tiles.tile_kinds(pattern, block_q, block_kv))
+    return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds)
+
+
 @functools.lru_cache(maxsize=4)
 def tile_counts(host_part: Pattern, block_q: int, block_kv: int) -> dict[TileKind, float]:
     """The partial and the full tiles of a pattern with no traced part, as a mean over its heads."""

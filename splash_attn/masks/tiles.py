@@ -73,7 +73,7 @@ def fixed_tile_kinds(
 
 def dense_tile_kinds(dense: Array, block_q: int, block_kv: int) -> Array:
     tiles = split_into_tiles(split_into_tiles(dense, block_kv), block_q, axis=-3)
-    return _kinds(tiles.any(axis=(-3, -1)), tiles.all(axis=(-3, -1)))
+    return kinds_of(tiles.any(axis=(-3, -1)), tiles.all(axis=(-3, -1)))
 
 
 def segment_tile_kinds(
@@ -86,7 +86,7 @@ def segment_tile_kinds(
     q_min, q_max, q_bits = (_by_row(x, at) for x in _summarise_ids(segments.q, block_q))
     kv_min, kv_max, kv_bits = (_by_column(x, at) for x in _summarise_ids(segments.kv, block_kv))
     live = (q_min <= kv_max) & (kv_min <= q_max) & (q_bits & kv_bits != 0)
-    return _kinds(live, (q_min == kv_max) & (q_max == kv_min))
+    return kinds_of(live, (q_min == kv_max) & (q_max == kv_min))
 
 
 def tile_kinds(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices | None = None) -> Array:
@@ -100,10 +100,10 @@ def tile_kinds(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices | 
     edges = interval_tile_bounds(pattern.visible_keys(), pattern.kv_len, block_q, block_kv)
     parts = [_kinds_within([xp.asarray(edge) for edge in edges], tile_count(pattern.kv_len, block_kv), at)]
     if pattern.blocks is not None:
-        parts.append(by_tile(_kinds(*block_tiles.live_and_full(pattern, block_q, block_kv)), at))
+        parts.append(by_tile(kinds_of(*block_tiles.live_and_full(pattern, block_q, block_kv)), at))
     if pattern.function is not None:
         lengths = pattern.q_len, pattern.kv_len
-        parts.append(_kinds(*bounds.live_and_full(pattern.function, lengths, (block_q, block_kv), at)))
+        parts.append(kinds_of(*bounds.live_and_full(pattern.function, lengths, (block_q, block_kv), at)))
     if pattern.segments is not None:
         parts.append(segment_tile_kinds(pattern.segments, block_q, block_kv, at))
     if pattern.dense is not None:
@@ -141,7 +141,7 @@ def _by_column(values: Array, at: TileIndices | None) -> Array:
 def _kinds_within(edges: Sequence[Array], columns: int, at: TileIndices | None) -> Array:
     start, full_start, full_stop, stop = (_by_row(edge, at) for edge in edges)
     column = np.arange(columns, dtype=np.int32) if at is None else at.columns
-    return _kinds((start <= column) & (stop > column), (full_start <= column) & (full_stop > column))
+    return kinds_of((start <= column) & (stop > column), (full_start <= column) & (full_stop > column))
 
 
 def _summarise_ids(ids: Array, block: int) -> tuple[Array, Array, Array]:
@@ -150,6 +150,6 @@ def _summarise_ids(ids: Array, block: int) -> tuple[Array, Array, Array]:
     return tiles.min(-1), tiles.max(-1), bits
 
 
-def _kinds(live: Array, full: Array) -> Array:
+def kinds_of(live: Array, full: Array) -> Array:
     assert TileKind.FULL == 2 * TileKind.PARTIAL
     return live.astype(np.int8) + (live & full).astype(np.int8)

@@ -60,6 +60,13 @@ def test_xla():
     helpers.assert_passes_accurate(inputs, helpers.quick_jit(lambda x: xla.forward(x, settings), inputs))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_hopper_on_a_gpu(is_traced, fused):
+    Case(lambda: windows(is_traced)).check(fused)
+
+
 @SLOW
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1's GPU interpreter")
 @pytest.mark.parametrize(("is_traced", "fused"), [(False, True), (True, False)])

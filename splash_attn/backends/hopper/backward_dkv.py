@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import jax
 
-from splash_attn.backends.hopper.key_rows import Scratch, order_of, sum_over_queries
+from splash_attn.backends.hopper.dkv_sums import sum_over_queries
+from splash_attn.backends.hopper.key_rows import Scratch, order_of
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands
 from splash_attn.backends.hopper.work import run_kernel

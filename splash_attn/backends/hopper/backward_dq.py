@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper import pipeline, wgmma
+from splash_attn.backends.hopper import pipeline, ptx, wgmma
 from splash_attn.backends.hopper.operands import Operand
-from splash_attn.backends.hopper.pipeline import FIRST_SLOT
+from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Turns
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.programmable.runs import in_runs
 from splash_attn.backends.hopper.programmable.scorer import dropped
@@ -68,7 +68,12 @@ def _kernel(
     def compute(warpgroup: jax.Array) -> None:
         scratch.open()
         worker = _Worker(
-            plan, operands, Operand((results[0],)), scratch, warpgroup, Share.of(plan, warpgroup)
+            plan,
+            operands,
+            Operand((results[0],)),
+            scratch,
+            Turns.start(plan, warpgroup),
+            Share.of(plan, warpgroup),
         )
         scratch.queue.consume(launch.order, worker.run, FIRST_SLOT)
 
@@ -81,7 +86,7 @@ class _Worker:
     operands: BackwardOperands
     result: Operand
     scratch: Scratch
-    warpgroup: jax.Array
+    turns: Turns
     share: Share
 
     def run(self, item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
@@ -109,10 +114,15 @@ class _Worker:
             else:
                 (k,) = keys.wait(slot)
                 tables.blank_streamed(steps, step, k, v)
+                self.turns.take()
                 issued, d_weights = wgmma.multiply(q, k.T), wgmma.multiply(d_out, v.T)
+                self.turns.give()
                 products = issued.wait(in_flight=1)
             scores = scorer.scoring.scores(products)
             _, sloped = tile.weights(scores, lambda x: tables.apply(x, steps, step, queries.offset), shift)
+            if not plan.interpret:  # Or ptxas waits for the weights' cotangents before it finds the weights.
+                sloped = lax.optimization_barrier(sloped)
+                ptx.hold_back(step)
             centred = dropped(d_weights.wait(), tile.dropout_factors()) + minus_delta
             values.release(slot)
             ds = wgmma.split(
@@ -129,7 +139,7 @@ class _Worker:
             total * (scorer.scoring.scale / plan.weight_gain),
             queries.corner(self.result, self.share.first_panel),
         )
-        pipeline.store(self.scratch.staging[self.warpgroup], result)
+        pipeline.store(self.scratch.staging[self.turns.warpgroup], result)
         return slot
 
     def _minus_delta(self, queries: Queries, d_out: Matrix) -> jax.Array:

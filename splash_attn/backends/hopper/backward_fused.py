@@ -14,15 +14,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
-from splash_attn.backends.hopper import pipeline, wgmma
+from splash_attn.backends.hopper import dq_sums, pipeline, wgmma
+from splash_attn.backends.hopper.dkv_sums import sum_over_queries
 from splash_attn.backends.hopper.housekeeping import Housekeeping, counters_needed
-from splash_attn.backends.hopper.key_rows import (
-    Scratch,
-    for_each_step,
-    order_of,
-    sum_over_queries,
-)
+from splash_attn.backends.hopper.key_rows import Scratch, for_each_step, order_of
 from splash_attn.backends.hopper.mask import Steps
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
@@ -30,7 +27,7 @@ from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
 from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands
 from splash_attn.backends.hopper.smem import Matrix, Ref, panel_width
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 
 class _Results(NamedTuple):
@@ -77,15 +74,14 @@ def _result_types(operands: BackwardOperands, plan: Plan, dtype: Any) -> _Result
         zeros_like(x, plan.block_kv) if plan.partial_results else jax.ShapeDtypeStruct(x.shape, dtype)
         for x in (k, v)
     )
-    batch, q_len, heads, dim = q.shape
     if plan.sums_delta:
-        sums = jax.ShapeDtypeStruct((batch, heads, q_len, dim), jnp.float32)
-        return _Results(dk, dv, jax.ShapeDtypeStruct(q.shape, dtype), sums, operands.statistics)
+        dq = jax.ShapeDtypeStruct(q.shape, dtype)
+        return _Results(dk, dv, dq, dq_sums.type_of(q.shape), operands.statistics)
     if k.shape[1] > plan.block_kv:
         return _Results(dk, dv, zeros_like(q, plan.block_q))
     # With a single tile of keys, each piece of dq is complete, and is written in its final form.
     is_fixed = isinstance(steps, np.ndarray) and not jax.tree.leaves(operands.tables.lengths)
-    writes_all = is_fixed and (steps == tile_count(q_len, plan.block_q)).all()
+    writes_all = is_fixed and (steps == tile_count(q.shape[1], plan.block_q)).all()
     return _Results(
         dk, dv, jax.ShapeDtypeStruct(q.shape, dtype) if writes_all else zeros_like(q, plan.block_q, dtype)
     )
@@ -100,10 +96,7 @@ def _kernel(launch: Launch, inputs: Any, refs: Sequence[Ref], scratch: tuple[Scr
     operands, out, results = inputs[0].adding_to(refs[:terms]), inputs[1], _Results(*refs[terms:])
     dq, chores = Operand((results.dq,)), None
     if launch.plan.sums_delta:
-        operands, dq = (
-            operands._replace(statistics=results.statistics),
-            Operand((results.sums,), heads_first=True),
-        )
+        operands = operands._replace(statistics=results.statistics)
         chores = Housekeeping(
             launch.order,
             launch.counter,
@@ -144,10 +137,14 @@ def _sum_dq(
                 ring.release(slot)
             return product if adds else product * _dq_factor(operands, plan)
 
-        corners = [dq.at(steps.batch, steps.head, first + block * ROWS, left) for block, left in pieces]
         writer = pipeline.Writer(staging, [min(PANEL, plan.head_dim - left) for _, left in pieces], adds)
-        for place, corner in zip(pieces, corners, strict=True):
-            writer.write(piece(*place), corner)
+        for number, (block, left) in enumerate(pieces):
+            top, product = first + block * ROWS, piece(block, left)
+            if chores is None:
+                writer.write(product, dq.at(steps.batch, steps.head, top, left))
+            else:
+                rows = chores.sums.at[steps.batch, steps.head, pl.ds(top, ROWS)]
+                dq_sums.add(rows, dq.shape[1] - top, left, product, staging, slot * len(pieces) + number)
         return ring.after(slot)
 
     def run(item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:

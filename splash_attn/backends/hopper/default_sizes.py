@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from typing import NamedTuple
 
-from splash_attn.backends.hopper.plan import heads_to_pack, padded_dim, terms_of
+from splash_attn.backends.hopper.plan import PANEL, heads_to_pack, may_keep_peak, padded_dim, terms_of
 from splash_attn.backends.hopper.programmable.features import Features
 from splash_attn.backends.hopper.wgmma import DEPTH, ROWS
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.chips import H100_MULTIPROCESSORS
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 type Shape = tuple[int, ...]
 """`block_q`, `block_kv`, and perhaps the heads of an item."""
@@ -26,11 +27,27 @@ _TYPICAL_DOCUMENT = 1024
 _DKV_QUERIES = {128: 128, 768: 64, math.inf: 16}
 """By `_width`, the dkv kernel's best tile: wider heads leave it fewer registers, and then fewer stages."""
 
-# The forward kernel's time for one key against 64 queries, in ns, by the warpgroups that share an SM:
-# a base, and a rate for each of `head_dim + head_dim_v`. The tensor cores put a floor under it.
-_KEY_TIME = {1: (6.0, 0.021), 2: (3.9, 0.006), 3: (2.2, 0.011), 4: (2.0, 0.0105)}
-_TENSOR_CORE_RATE = 0.0205
-_STEP_KEYS, _ITEM_KEYS = 24, 75  # What starting a step and an item costs, in keys.
+_ITEM_KEYS = 75  # What starting a forward item costs, in keys.
+_IDLE_SHARE = 0.65  # Of a step's time, what a warpgroup that sits it out still costs.
+
+
+class _ForwardCosts(NamedTuple):
+    """In ns, for one key against 64 queries. Rates are for each of `head_dim + head_dim_v`."""
+
+    base_and_rate: dict[int, tuple[float, float]]
+    """By the warpgroups that share an SM."""
+    tensor_core_rate: float
+    """A floor."""
+    step_keys: int
+    """What starting a step costs, in keys."""
+
+
+_TRACKING_PEAK = _ForwardCosts(
+    {1: (6.0, 0.021), 2: (3.9, 0.006), 3: (2.2, 0.011), 4: (2.0, 0.0105)}, 0.0205, 24
+)
+_KEEPING_PEAK = _ForwardCosts(
+    {1: (6.0, 0.021), 2: (3.9, 0.0056), 3: (2.5, 0.008), 4: (2.0, 0.0097)}, 0.0165, 16
+)
 
 
 def fuses(problem: Problem) -> bool:
@@ -62,7 +79,9 @@ def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
         is_small = _width(problem) > 384 or (
             is_narrow and not _is_dense(problem) and heads_to_pack(problem, 2) > 1
         )
-        shapes = [*([] if is_small else [(128, 128), (128, 64)]), (64, 64), (64, 32), (64, 16)]
+        # Short rows would rather have room for the output, from which the kernel finds `delta`.
+        large = [(128, 64)] if is_narrow and _width(problem) > 2 * PANEL else [(128, 128), (128, 64)]
+        shapes = [*([] if is_small else large), (64, 64), (64, 32), (64, 16)]
         return [(block_q, _evened(problem, block_kv, problem.kv_len)) for block_q, block_kv in shapes]
     if kernel == Kernel.FUSED:
         fills = round_up(problem.q_len, 128) < 1.05 * round_up(problem.q_len, 64)
@@ -71,6 +90,8 @@ def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
         )
         return [*[(128, 128)] * (fills and not is_narrow and has_room), (64, 128), (64, 64)]
     most = next(size for width, size in _DKV_QUERIES.items() if _width(problem) <= width)
+    if not _is_dense(problem) and problem.keys_per_query <= 256:  # Small tiles waste less at a band's edges.
+        most = min(most, ROWS)
     shapes = [shape for shape in [(128, 128), (64, 128), (64, 64), (32, 64), (16, 64)] if shape[0] <= most]
     return [(_evened(problem, block_q, problem.q_len), block_kv) for block_q, block_kv in shapes]
 
@@ -88,16 +109,23 @@ def _forward_shapes(problem: Problem) -> list[Shape]:
     )
     # Masks that are read from memory take registers, which more than two warpgroups cannot spare.
     most = 4 if _is_band(problem) else 2
-    return [(rows * ROWS, size, heads) for rows, size, heads in shapes if rows * heads <= most]
+    # Heads wider than a panel leave three warpgroups too little shared memory for the longest tiles.
+    longest = {3: 96} if _width(problem) > 2 * PANEL else {}
+    return [
+        (rows * ROWS, size, heads)
+        for rows, size, heads in shapes
+        if rows * heads <= most and size <= longest.get(rows * heads, size)
+    ]
 
 
 def _forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> float:
     warpgroups, dims = heads * block_q // ROWS, _width(problem) * (terms_of(problem) + 1) / 2
-    base, rate = _KEY_TIME[warpgroups]
-    key_time = warpgroups * max(base + rate * dims, _TENSOR_CORE_RATE * dims)
+    costs = _KEEPING_PEAK if may_keep_peak(problem) and not problem.has_dropout else _TRACKING_PEAK
+    base, rate = costs.base_and_rate[warpgroups]
+    key_time = warpgroups * max(base + rate * dims, costs.tensor_core_rate * dims)
 
     def item_time(steps: float) -> float:
-        return key_time * (steps * (block_kv + _STEP_KEYS) + _ITEM_KEYS)
+        return key_time * (steps * (block_kv + costs.step_keys) + _ITEM_KEYS)
 
     waves = (
         problem.batch * problem.q_heads // heads * tile_count(problem.q_len, block_q) / H100_MULTIPROCESSORS
@@ -107,7 +135,11 @@ def _forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> 
         return item_time(all_steps) * (math.ceil(waves) if waves > 0.5 else waves)  # Fewer split their keys.
     keys = min(problem.keys_per_query, _TYPICAL_DOCUMENT if problem.has_segments else problem.kv_len)
     edges = 1 if 2 * keys >= problem.kv_len else 2
-    steps = min((keys + edges * (block_q + block_kv - math.gcd(block_q, block_kv)) / 2) / block_kv, all_steps)
+    if edges == 1:  # The last tile of queries is the longest, however few it holds.
+        keys = keys * round_up(problem.q_len, block_q) // problem.q_len
+    own, shared = ((rows + block_kv - math.gcd(rows, block_kv)) / 2 for rows in (ROWS, block_q))
+    masked_keys = own + (_IDLE_SHARE if _is_band(problem) else 1) * (shared - own)  # At each edge.
+    steps = min((keys + edges * masked_keys) / block_kv, all_steps)
     return max(waves * item_time(steps), item_time(all_steps if edges == 1 else steps) * (waves > 0.5))
 
 

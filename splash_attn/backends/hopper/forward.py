@@ -1,5 +1,5 @@
-"""The forward kernel. As in FlashAttention-3, the next tile's softmax runs while this one's weights meet
-their values."""
+"""The forward kernel. As in FlashAttention-3, a step multiplies one tile's weights by their values and finds
+the next tile's scores, while the other warpgroups are at their softmax."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from splash_attn.backends.hopper.query_rows import (
     resident_corners,
 )
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import RunningSoftmax, across_columns, empty_softmax
+from splash_attn.backends.hopper.softmax import LARGEST_SUM, RunningSoftmax, across_columns, empty_softmax
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 from splash_attn.core.backend import Inputs, Outputs
 
@@ -127,7 +127,7 @@ class _Progress(NamedTuple):
     out: jax.Array
     softmax: RunningSoftmax
     weights: wgmma.Terms
-    slot: jax.Array
+    slot: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,28 +141,46 @@ class _Worker:
 
     def run(self, item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
         ring, keys, values = self.scratch.queue.ring, self.scratch.keys, self.scratch.values
-        queries, steps = Queries.of(self.plan, item, self.share.block), _steps(self.operands.tables, item)
+        queries, shared = Queries.of(self.plan, item, self.share.block), _steps(self.operands.tables, item)
+        steps = self.operands.tables.seen_from(shared, queries.first)
         terms = self.operands.scorer.rows(self.scratch.terms, queries.place, self.share.block)
         row = _Row(ring.buffers[0][resident, self.share.block], queries, steps, terms)
         empty = functools.partial(empty_softmax, self.plan)
 
         def visit_keys() -> tuple[jax.Array, RunningSoftmax, jax.Array]:
-            products, tile = wgmma.multiply(row.q, keys.wait(slot)[0].T), self._tile(row, steps.start, slot)
-            softmax, weights, _ = self._softmax(row, tile, products.wait(), steps.start, empty())
-            first = _Progress(wgmma.zeros(self.share.width), softmax, self._split(weights), slot)
+            own = self._pass_over(shared.start, steps.start, slot)
+            products, tile = wgmma.multiply(row.q, keys.wait(own)[0].T), self._tile(row, steps.start, own)
+            softmax, weights, _ = self._softmax(
+                tile, self._logits(row, tile, products.wait(), steps.start), empty()
+            )
+            self._move_on(row, tile, steps.start)
+            first = _Progress(wgmma.zeros(self.share.width), softmax, self._split(weights), own)
             last = lax.fori_loop(steps.start + 1, steps.stop, functools.partial(self._step, row), first)
             ring.release(resident)
-            out = wgmma.multiply(last.weights, self._values(row, steps.stop - 1, last.slot), last.out).wait()
-            values.release(last.slot)
-            return out, last.softmax, values.after(last.slot)
+            out = self._spend(
+                wgmma.multiply(last.weights, self._values(row, steps.stop - 1, last.slot), last.out), last
+            )
+            return out, last.softmax, self._pass_over(steps.stop, shared.stop, values.after(last.slot))
 
         def see_nothing() -> tuple[jax.Array, RunningSoftmax, jax.Array]:
             ring.release(resident)
             return wgmma.zeros(self.share.width), empty(), slot
 
-        out, softmax, next_slot = lax.cond(steps.start < steps.stop, visit_keys, see_nothing)
+        out, softmax, next_slot = lax.cond(shared.start < shared.stop, visit_keys, see_nothing)
         self._write(item, queries, out, softmax)
         return next_slot
+
+    def _pass_over(self, start: jax.Array, stop: jax.Array, slot: jax.Array) -> jax.Array:
+        """Keeps in step through tiles that only the item's other rows see."""
+
+        def step(_: jax.Array, slot: jax.Array) -> jax.Array:
+            self.turns.take()
+            self.turns.give()
+            for ring in filter(None, (self.scratch.keys, self.scratch.terms, self.scratch.values)):
+                ring.pass_over(slot)
+            return self.scratch.keys.after(slot)
+
+        return slot if start is stop else lax.fori_loop(start, stop, step, slot)
 
     def _step(self, row: _Row, step: jax.Array, last: _Progress) -> _Progress:
         slot = self.scratch.keys.after(last.slot)
@@ -173,33 +191,65 @@ class _Worker:
         total = wgmma.multiply(last.weights, early or self._values(row, step - 1, last.slot), last.out)
         self.turns.give()
         tile = self._tile(row, step, slot)
-        softmax, weights, shrink = self._softmax(row, tile, products.wait(in_flight=1), step, last.softmax)
-        out = total.wait()
-        self.scratch.values.release(last.slot)
-        needed = True if self.plan.interpret else ptx.any_below_one(shrink)
+        logits = self._logits(row, tile, products.wait(in_flight=1), step)
+        if self.plan.keeps_peak:
+            # The logits are kept for a second try, so there is no room for two tiles' weights.
+            progress = self._at_same_peak(tile, logits, self._spend(total, last), last.softmax)
+            self._move_on(row, tile, step)
+            return progress._replace(slot=slot)
+        softmax, weights, shrink = self._softmax(tile, logits, last.softmax)
+        self._move_on(row, tile, step)
+        out = self._spend(total, last)
+        needed = True if self.plan.interpret else ptx.any_in_warp(shrink, "lt", 1)
         out = lax.cond(needed, lambda: out * across_columns(shrink, self.share.width), lambda: out)
         return _Progress(out, softmax, self._split(weights), slot)
+
+    def _at_same_peak(
+        self, tile: Tile, logits: jax.Array, out: jax.Array, softmax: RunningSoftmax
+    ) -> _Progress:
+        """Spares the tile's maximum, unless a warp's weights prove too large without."""
+        weights, sums = softmax.at_same_peak(logits, self.operands.scorer.for_softmax)
+        terms, sums = lax.optimization_barrier((self._split(tile.kept(weights)), sums))
+
+        def accept() -> _Progress:
+            return _Progress(out, softmax._replace(sums=softmax.sums + sums), terms, None)
+
+        def raise_peak() -> _Progress:
+            raised, weights, shrink = self._softmax(tile, lax.optimization_barrier(logits), softmax)
+            return _Progress(
+                out * across_columns(shrink, self.share.width), raised, self._split(weights), None
+            )
+
+        if self.plan.interpret:
+            return lax.cond((sums > LARGEST_SUM).any(), raise_peak, accept)
+        return lax.cond(ptx.any_in_warp(sums, "gt", LARGEST_SUM), raise_peak, accept)
 
     def _tile(self, row: _Row, step: jax.Array, slot: jax.Array) -> Tile:
         return row.terms.tile(slot, lambda: self.operands.tables.column(row.steps, step))
 
+    def _logits(self, row: _Row, tile: Tile, products: jax.Array, step: jax.Array) -> jax.Array:
+        self.scratch.keys.release(tile.slot)
+        logits = tile.logits(self.operands.scorer.scoring.scores(products))
+        return self.operands.tables.apply(logits, row.steps, step, row.queries.offset)
+
     def _softmax(
-        self, row: _Row, tile: Tile, products: jax.Array, step: jax.Array, softmax: RunningSoftmax
+        self, tile: Tile, logits: jax.Array, softmax: RunningSoftmax
     ) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
-        scorer, keys, slot = self.operands.scorer, self.scratch.keys, tile.slot
-        keys.release(slot)
-        logits = tile.logits(scorer.scoring.scores(products))
-        logits = self.operands.tables.apply(logits, row.steps, step, row.queries.offset)
-        softmax, weights, shrink = softmax.update(logits, scorer.for_softmax)
-        updated = lax.optimization_barrier((softmax, tile.kept(weights), shrink))
+        softmax, weights, shrink = softmax.update(logits, self.operands.scorer.for_softmax)
+        return lax.optimization_barrier((softmax, tile.kept(weights), shrink))
+
+    def _move_on(self, row: _Row, tile: Tile, step: jax.Array) -> None:
         tile.release()
 
         # Here, since the branch keeps ptxas from moving the softmax later.
         @pl.when(step + 1 < row.steps.stop)
         def _() -> None:
-            keys.wait(keys.after(slot))
+            self.scratch.keys.wait(self.scratch.keys.after(tile.slot))
 
-        return updated
+    def _spend(self, total: wgmma.Product, last: _Progress) -> jax.Array:
+        out = total.wait()
+        self.scratch.values.release(last.slot)
+        return out
 
     def _values(self, row: _Row, step: jax.Array, slot: jax.Array) -> Matrix:
         values = self.share.columns(*self.scratch.values.wait(slot))

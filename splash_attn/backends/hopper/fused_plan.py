@@ -8,7 +8,7 @@ import numpy as np
 
 from splash_attn.backends.hopper.key_rows import heads_in_l2, order_of
 from splash_attn.backends.hopper.mask import Tables
-from splash_attn.backends.hopper.plan import Plan
+from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.work import time_to_finish
 from splash_attn.core.backend import Inputs
 
@@ -52,5 +52,6 @@ def with_housekeeping(plan: Plan, inputs: Inputs) -> Plan:
     """Has the kernel find `delta`, and zero and cast dq, where it can and where that pays."""
     can = inputs.q.dtype == plan.dtype and inputs.pattern.kv_len > plan.block_kv and not plan.interpret
     can = can and not plan.features.shares_bias  # Its chores go in another order than such a call's items.
+    can = can and inputs.pattern.q_len >= ROWS
     pays = inputs.q.size >= _FEWEST_VALUES and inputs.pattern.keys_per_query() >= _FEWEST_KEYS
     return dataclasses.replace(plan, sums_delta=can and pays)

@@ -20,10 +20,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper import counters, row_passes
+from splash_attn.backends.hopper import counters, dq_sums, row_passes
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.work import Item, Order, divide
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 _CHUNK_ROWS = 32  # A few microseconds of one warp's time.
 _PREPARE, _CAST, _JOBS = 0, 1, 2
@@ -59,7 +59,7 @@ class Housekeeping:
     """`[batch, heads, seq]`."""
     q_lengths: Ref | None
     sums: Ref
-    """float32 `[batch, heads, seq, dim]`, which times `factor` is dq."""
+    """As `dq_sums` lays them out. Times `factor`, they are dq."""
     dq: Ref
     factor: float
 
@@ -92,7 +92,7 @@ class Housekeeping:
             out, d_out = (ref.at[chunk.batch, chunk.rows, chunk.head] for ref in (self.out, self.d_out))
             plgpu.async_prefetch(out)
             plgpu.async_prefetch(d_out)
-            row_passes.zero(self.sums.at[chunk.batch, chunk.head, chunk.rows], chunk.row_count)
+            dq_sums.zero(self.sums.at[chunk.batch, chunk.head, chunk.rows], chunk.row_count)
             live = chunk.row_count
             if (lengths := self.q_lengths) is not None:  # What lies past them may be NaN.
                 length = jnp.maximum(lengths[chunk.batch if lengths.shape[0] > 1 else 0, 0], 0)
@@ -110,9 +110,7 @@ class Housekeeping:
             pl.when(chunk.is_first)(lambda: counters.wait_for(finished, items, every_ns=2000))
             sums = self.sums.at[chunk.batch, chunk.head, chunk.rows]
             plgpu.async_prefetch(sums)
-            row_passes.cast(
-                self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.row_count
-            )
+            dq_sums.cast(self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.row_count)
 
         self._claim_chunks(_CAST, np.int32(self._total), cast)
 
@@ -130,11 +128,11 @@ class Housekeeping:
 
     def _chunk(self, number: jax.Array, last: jax.Array) -> _Chunk:
         _, q_len, heads, _ = self.dq.shape
-        flat_head, tile = divide(number, tile_count(q_len, self._rows))
+        flat_head, tile = divide(number, tile_count(q_len, _CHUNK_ROWS))
         (batch, head), (head_block, _) = divide(flat_head, heads), divide(flat_head, self.order.heads)
-        first, is_first = tile * self._rows, last < head_block * self._chunks_per_block
-        count = jnp.minimum(q_len - first, self._rows)
-        return _Chunk(batch, head, pl.ds(first, self._rows), count, head_block, is_first)
+        first, is_first = tile * _CHUNK_ROWS, last < head_block * self._chunks_per_block
+        count = jnp.minimum(q_len - first, _CHUNK_ROWS)
+        return _Chunk(batch, head, pl.ds(first, _CHUNK_ROWS), count, head_block, is_first)
 
     def _head_block(self, item: Item) -> jax.Array:
         return item.batch * self.order.head_blocks + divide(item.head, self.order.heads)[0]
@@ -146,12 +144,8 @@ class Housekeeping:
         return self.counters.at[pl.ds(_SPACING * (1 + number), 1)]
 
     @property
-    def _rows(self) -> int:
-        return min(_CHUNK_ROWS, self.dq.shape[1])
-
-    @property
     def _chunks_per_block(self) -> int:
-        return self.order.heads * tile_count(self.dq.shape[1], self._rows)
+        return self.order.heads * tile_count(self.dq.shape[1], _CHUNK_ROWS)
 
     @property
     def _total(self) -> int:

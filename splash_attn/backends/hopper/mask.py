@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from splash_attn.backends.hopper import mask_bits
 from splash_attn.backends.hopper.operands import pad_axis
 from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.backends.hopper.programmable.masks import BlockWords, MaskFunction
@@ -22,7 +22,7 @@ from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import STRIP, load_across
 from splash_attn.core.backend import Kernel
 from splash_attn.masks import schedule as schedules
-from splash_attn.masks.pattern import Band, Lengths, Pattern, SegmentIds, array_module
+from splash_attn.masks.pattern import Array, Band, Lengths, Pattern, SegmentIds, array_module
 
 
 class Steps(NamedTuple):
@@ -53,6 +53,7 @@ class Tables:
 
     plan: Plan = dataclasses.field(metadata={"static": True})
     band: Band = dataclasses.field(metadata={"static": True})
+    q_len: int = dataclasses.field(metadata={"static": True})
     ragged_kv_len: int | None = dataclasses.field(metadata={"static": True})
     ragged_q_len: int | None = dataclasses.field(metadata={"static": True})
     """Only for a backward pass with a score function, which may be NaN past the last query."""
@@ -62,6 +63,9 @@ class Tables:
     intervals: Any
     segments: Any
     stored: Any
+    """A fixed mask's partial tiles, as `mask_bits` packs them."""
+    words: Any
+    """A mask array, packed likewise."""
     blocks: BlockWords | None
     function: MaskFunction | None
     lengths: Lengths
@@ -69,18 +73,12 @@ class Tables:
 
     @classmethod
     def of(cls, pattern: Pattern, plan: Plan) -> Tables:
-        blocks = plan.block_q, plan.block_kv
-        build = schedules.schedule_by_key if plan.holds_keys else schedules.schedule_by_query
-        lengths, whole, pattern = (
-            pattern.lengths or Lengths(),
-            pattern,
-            dataclasses.replace(pattern, lengths=None),
-        )
-        schedule = None if jax.tree.leaves(pattern) else build(pattern, *blocks)
-        if schedule is None or (schedule.columns is not None and whole.lengths is not None):
-            schedule = build(whole, *blocks)
+        blocks, lengths = (plan.block_q, plan.block_kv), pattern.lengths or Lengths()
+        words, kinds = (None, None) if pattern.dense is None else mask_bits.pack_array(pattern.dense, plan)
+        schedule = _schedule(dataclasses.replace(pattern, dense=None), kinds, plan)
         bounds = array_module(*schedule).stack(schedule[:4], axis=-1).astype(np.int32)
-        is_fixed = isinstance(bounds, np.ndarray) and whole.lengths is None
+        is_fixed = isinstance(bounds, np.ndarray) and pattern.lengths is None
+        pattern = dataclasses.replace(pattern, dense=None, lengths=None)
         all_full = is_fixed and np.array_equal(bounds[..., 0::2], bounds[..., 1::2])
         intervals, segments = pattern.key_intervals(), pattern.segments
         if intervals is not None:
@@ -89,18 +87,18 @@ class Tables:
             q_ids, kv_ids = (pad_axis(ids, -1, block) for ids, block in zip(segments, blocks, strict=True))
             segments = SegmentIds(q_ids, kv_ids)
         if (stored := schedule.stored or schedules.stored_tiles(pattern, *blocks)) is not None:
-            tiles, index = stored.tiles.astype(np.int8), stored.index
-            if plan.holds_keys:
-                tiles, index = tiles.swapaxes(-1, -2), index if schedule.stored else index.swapaxes(-1, -2)
-            stored = schedules.StoredTiles(tiles, index)
+            index = stored.index.swapaxes(-1, -2) if plan.holds_keys and not schedule.stored else stored.index
+            stored = schedules.StoredTiles(mask_bits.pack(stored.tiles, plan), index)
         band = pattern.band.within(pattern.q_len, pattern.kv_len)
         ragged_kv_len = pattern.kv_len if pattern.kv_len % plan.block_kv else None
         sums_function = plan.features.program is not None and plan.kernel != Kernel.FORWARD
         ragged_q_len = pattern.q_len if sums_function and pattern.q_len % plan.block_q else None
         grid = Grid(plan, pattern.q_len, pattern.kv_len)
         programmed = BlockWords.of(pattern, grid), MaskFunction.of(pattern, grid)
-        arrays = bounds, schedule.columns, intervals, segments, stored, *programmed, lengths
-        return cls(plan, band, ragged_kv_len, ragged_q_len, all_full and ragged_q_len is None, *arrays)
+        arrays = bounds, schedule.columns, intervals, segments, stored, words, *programmed, lengths
+        return cls(
+            plan, band, pattern.q_len, ragged_kv_len, ragged_q_len, all_full and ragged_q_len is None, *arrays
+        )
 
     @property
     def step_counts(self) -> Any:
@@ -125,6 +123,31 @@ class Tables:
             stop = jnp.where(rows <= steps.row * height, steps.start, stop)
         return steps._replace(
             full_stop=full_stop, stop=stop if columns is None else jnp.maximum(stop, steps.start)
+        )
+
+    def seen_from(self, steps: Steps, first: jax.Array) -> Steps:
+        """Leaves out end steps in which the 64 queries from `first` on see no key, but keeps one."""
+        if self.plan.block_q == ROWS:
+            return steps
+        start, stop, width = steps.start, steps.stop, np.int32(self.plan.block_kv)
+        if self.band.low is not None and self.columns is None:
+            start = jnp.clip(lax.div(first + self.band.low, width), start, stop - 1)
+        if self.band.high is not None and self.columns is None:
+            stop = jnp.clip(lax.div(first + (ROWS - 1 + self.band.high), width) + 1, start + 1, stop)
+        has_idle_rows = -self.q_len % self.plan.block_q >= ROWS
+        if (q_len := _shorter(steps.lengths.q, self.q_len if has_idle_rows else None)) is not None:
+            stop = jnp.where(first < q_len, stop, start + 1)
+        return steps._replace(start=start, stop=stop)
+
+    def meets_band(self, steps: Steps, step: jax.Array, first: jax.Array) -> jax.Array:
+        """Whether the band lets any query of a step see any of the 64 keys from `first` on."""
+        distance, (low, high) = (
+            first - self.column(steps, step) * self.plan.block_q,
+            dataclasses.astuple(self.band),
+        )
+        return jnp.logical_and(
+            low is None or distance + (ROWS - 1) >= low,
+            high is None or distance - (self.plan.block_q - 1) <= high,
         )
 
     def blank_streamed(self, steps: Steps, step: jax.Array, *tiles: Matrix) -> None:
@@ -195,12 +218,25 @@ class Tables:
             allowed.append(queries.values(of_head(self.segments.q)) == keys.values(of_head(self.segments.kv)))
         if self.stored is not None:
             number = of_head(self.stored.index)[(0, step) if self._is_one_list else (steps.row, column)]
-            tile = self.stored.tiles.at[number, pl.ds(offset, ROWS)]
-            allowed.append(
-                plgpu.load(tile, layout=plgpu.Layout.WGMMA, optimized=False).astype(jnp.int32) != 0
-            )
+            allowed.append(mask_bits.allowed(self.stored.tiles.at[number], offset, plan))
+        if self.words is not None:
+            tile = of_head(self.words).at[(column, steps.row) if plan.holds_keys else (steps.row, column)]
+            allowed.append(mask_bits.allowed(tile, offset, plan))
         place = Place(steps.batch, steps.head, rows.first)
         return allowed + [part.allowed(place, columns.first) for part in (self.blocks, self.function) if part]
+
+
+def _schedule(pattern: Pattern, array_kinds: Array | None, plan: Plan) -> schedules.Schedule:
+    """Leaves the lengths out where it is made of ranges, which a kernel shortens for itself."""
+    blocks = plan.block_q, plan.block_kv
+    if array_kinds is not None:
+        return schedules.schedule_within(array_kinds, pattern, *blocks, by_key=plan.holds_keys)
+    build = schedules.schedule_by_key if plan.holds_keys else schedules.schedule_by_query
+    if not jax.tree.leaves(unpadded := dataclasses.replace(pattern, lengths=None)):
+        schedule = build(unpadded, *blocks)
+        if schedule.columns is None or pattern.lengths is None:
+            return schedule
+    return build(pattern, *blocks)
 
 
 class _Axis(NamedTuple):

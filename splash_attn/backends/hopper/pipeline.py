@@ -19,7 +19,7 @@ from splash_attn.backends.hopper import ptx
 from splash_attn.backends.hopper.operands import Corner
 from splash_attn.backends.hopper.plan import PANEL, Plan
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 type Source = Corner | list[Corner] | Ref
 """What fills a matrix, or a matrix for each block of rows, or a plain buffer."""
@@ -83,6 +83,10 @@ class Ring(NamedTuple):
     def release(self, slot: jax.Array | int) -> None:
         plgpu.barrier_arrive(self.empty.at[slot])
 
+    def pass_over(self, slot: jax.Array) -> None:
+        self.wait(slot)
+        self.release(slot)
+
 
 def copies(source: Source, buffer: Any) -> list[tuple[Ref, Ref]]:
     """The TMA copies that fill one slot's `buffer`."""
@@ -107,7 +111,7 @@ class Turns:
     @classmethod
     def start(cls, plan: Plan, warpgroup: jax.Array) -> Turns:
         # With one stage, or weights to pass on, the warpgroup whose turn it is would wait for the next.
-        rotates = plan.stages > 1 and not plan.passes_weights and not plan.interpret
+        rotates = plan.stages > 1 and not (plan.passes_weights or plan.drifts or plan.interpret)
         turns = cls(warpgroup, plan.warpgroups if rotates else 1)
         if turns.count > 1:
             pl.when(warpgroup == turns.count - 1)(turns.give)

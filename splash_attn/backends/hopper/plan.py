@@ -16,7 +16,7 @@ from splash_attn.backends.hopper.wgmma import ROWS, WIDEST
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.core.chips import H100_MULTIPROCESSORS
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 DIM_MULTIPLE = 8
 """TMA needs rows that start every 16 bytes."""
@@ -24,6 +24,7 @@ PANEL = panel_width(jnp.bfloat16)
 SHARED_BYTES = 227 * 1024
 _ALIGNMENT = 1024
 _BARRIER_BYTES = 512
+_FEW_KEYS = 512  # For a query. With more, turns gain more than skipping a band's corners does.
 _TERMS = {"DEFAULT": 1, "HIGH": 2, "HIGHEST": 3}
 
 FIELDS = {
@@ -67,6 +68,10 @@ class Plan:
     does all of `housekeeping.py`."""
     passes_weights: bool = False
     """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
+    keeps_peak: bool = False
+    """Whether the forward kernel finds a tile's maximum only once its weights prove too large without."""
+    drifts: bool = False
+    """Whether the dkv kernel's warpgroups take no turns, so that each gains from the tiles that it skips."""
     multiprocessors: int = H100_MULTIPROCESSORS
     interpret: Any = False
     cost_estimate: Any = None
@@ -80,6 +85,14 @@ class Plan:
         dtype = "bfloat16" if problem.dtype == "float32" else problem.dtype
         features = Features.of(kernel, problem)
         plan = cls(kernel, *shape, dtype, terms_of(problem), problem.dtype, features, **options)
+        # A window's first tile leaves some rows without a peak, which a narrow one never makes up for.
+        is_narrow_window = (
+            problem.keys_per_query <= 2 * block_kv and 2 * problem.keys_per_query < problem.kv_len
+        )
+        if kernel == Kernel.FORWARD and may_keep_peak(problem) and not is_narrow_window:
+            plan = dataclasses.replace(plan, keeps_peak=True)
+        if kernel == Kernel.DKV and not plan.shares_keys and problem.keys_per_query <= _FEW_KEYS:
+            plan = dataclasses.replace(plan, drifts=True)
         if kernel == Kernel.FUSED and heads < problem.group:
             plan = plan.in_parts(1)
         plan = dataclasses.replace(plan, stages=stages) if stages else plan._grown(stages=2)
@@ -93,7 +106,8 @@ class Plan:
         ):
             plan = plan._grown(passes_weights=True)
         plan = plan._grown(resident_slots=2)._grown(staging_slots=2)
-        return plan if stages else plan._grown(stages=3)._grown(stages=4)
+        plan = plan if stages else plan._grown(stages=3)._grown(stages=4)
+        return plan._grown(resident_slots=3) if kernel == Kernel.FORWARD else plan
 
     def in_parts(self, parts: int) -> Plan:
         return dataclasses.replace(self, parts=parts, partial_results=True, result_dtype="float32")
@@ -231,6 +245,11 @@ def padded_dim(dim: int) -> int:
 
 def terms_of(problem: Problem) -> int:
     return _TERMS[problem.precision] if problem.dtype == "float32" else 1
+
+
+def may_keep_peak(problem: Problem) -> bool:
+    """A score function may raise a row's peak at every tile, as ALiBi does."""
+    return not (terms_of(problem) > 1 or problem.score_function or problem.returns_max_logit)
 
 
 def heads_to_pack(problem: Problem, most: int) -> int:

@@ -1,4 +1,4 @@
-"""PTX instructions that Pallas has no name for. They bear on speed alone, so the interpreter skips them."""
+"""PTX instructions that Pallas has no name for. The interpreter has no need of them."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jaxlib.mlir.dialects import llvm, vector
 from splash_attn.backends.hopper.softmax import PER_ROW
 
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # From JAX 0.12.
-_SCALAR = plgpu.Layout.WG_SPLAT(())
-_INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), _SCALAR)
+SCALAR = plgpu.Layout.WG_SPLAT(())
+_INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), SCALAR)
 
 
 def run(text: str, *operands: Any, returns: bool = False) -> Any:
@@ -25,8 +25,10 @@ def run(text: str, *operands: Any, returns: bool = False) -> Any:
     They are `$0` onwards, unless it `returns` an int32, which comes first. It may write only to the first.
     """
     is_scalar = [isinstance(operand, jax.Array) for operand in operands]
-    ref_types = [plgpu.RefType(), *[plgpu.RefType(**_READ_ONLY)] * (len(operands) - 1)]
-    arg_types = tuple(_SCALAR if scalar else kind for scalar, kind in zip(is_scalar, ref_types, strict=True))
+    ref_types = [
+        plgpu.RefType(**_READ_ONLY) if number else plgpu.RefType() for number in range(len(operands))
+    ]
+    arg_types = tuple(SCALAR if scalar else kind for scalar, kind in zip(is_scalar, ref_types, strict=True))
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=_INTEGER if returns else None)
     def assemble(_: Any, *arguments: Any) -> Any:
@@ -49,23 +51,39 @@ def pair_barrier(action: str, number: jax.Array) -> None:
     run(f"bar.{action} $0, 256;", number)
 
 
-_ANY_BELOW_ONE = """{
-.reg .pred below; .reg .f32 least;
-min.f32 least, $1, $2; setp.lt.f32 below, least, 0f3F800000;
-vote.sync.any.pred below, below, 0xffffffff; selp.u32 $0, 1, 0, below;
-}"""
+def own_values(array: Any) -> list[ir.Value]:
+    """A thread's share of a Mosaic array, in the order of its registers."""
+    lanes = range(array.layout.vector_length)
+    return [vector.extract(register, [], [lane]) for register in array.registers.flat for lane in lanes]
 
 
-def any_below_one(per_row: jax.Array) -> jax.Array:
-    """Whether any of the 16 rows of the calling warp is. Warps may differ, so nothing that depends
-    on the answer may synchronise them."""
+def hold_back(never_negative: jax.Array) -> None:
+    """A branch that is never taken, since ptxas moves no instruction across one."""
+    run(
+        ".reg .pred never; setp.lt.s32 never, $0, 0; AGAIN: @never nanosleep.u32 0; @never bra.uni AGAIN;",
+        never_negative,
+    )
 
-    @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=_INTEGER)
-    def vote(_: Any, rows: Any) -> Any:
-        values = [vector.extract(register, [], [0]) for register in rows.registers.flat]
-        answer = llvm.inline_asm(
-            ir.IntegerType.get_signless(32), values, _ANY_BELOW_ONE, "=r,f,f", has_side_effects=True
-        )
+
+def fence_smem() -> None:
+    """`plgpu.commit_smem` without its barrier, for when every thread goes on to arrive at another."""
+    run("fence.proxy.async.shared::cta;")
+
+
+def any_in_warp(values: jax.Array, comparison: str, bound: float) -> jax.Array:
+    """Whether a comparison, as `setp` names it, holds anywhere in the calling warp's 16 rows of `values`.
+
+    Warps may differ, so nothing that depends on the answer may synchronise them.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(PER_ROW if values.ndim == 1 else plgpu.Layout.WGMMA,), return_type=_INTEGER)
+    def vote(_: Any, array: Any) -> Any:
+        own = own_values(array)
+        tests = (f"setp.{comparison}.or.f32 any, ${n + 1}, {float32(bound)}, any;" for n in range(len(own)))
+        text = f"""{{ .reg .pred any; mov.pred any, 0; {" ".join(tests)}
+            vote.sync.any.pred any, any, 0xffffffff; selp.u32 $0, 1, 0, any; }}"""
+        int32, constraints = ir.IntegerType.get_signless(32), "=r" + ",f" * len(own)
+        answer = llvm.inline_asm(int32, own, text, constraints, has_side_effects=True)
         return mgpu.FragmentedArray.splat(answer, (), is_signed=True)
 
-    return vote(per_row) != 0
+    return vote(values) != 0

@@ -13,7 +13,7 @@ from splash_attn.backends.hopper.programmable.scorer import Scorer, ring_of
 from splash_attn.backends.hopper.programmable.terms import Place
 from splash_attn.backends.hopper.smem import Matrix
 from splash_attn.backends.hopper.work import Item, Order, Queue, divide, make_queue
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 
 class Scratch(NamedTuple):

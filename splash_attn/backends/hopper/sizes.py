@@ -22,7 +22,7 @@ from splash_attn.backends.hopper.plan import (
 from splash_attn.backends.hopper.wgmma import DEPTH
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.masks.tiles import round_up
+from splash_attn.support.rounding import round_up
 
 _MAX_HEAD_DIM = 512
 _MAX_BLOCK = 256

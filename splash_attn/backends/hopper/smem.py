@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 type Ref = Any
 

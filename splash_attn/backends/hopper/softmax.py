@@ -25,6 +25,8 @@ STRIP = 8
 """The columns in which each thread has one pair of values a row."""
 HUGE = 1e38
 """Stands in for infinity where two infinities would otherwise be subtracted."""
+LARGEST_SUM = 2.0**14
+"""Of a thread's weights in one row of a tile. Each of those then fits a float16."""
 _HEADROOM = 8.0
 """A row keeps its old peak until a logit passes it by this much, so that most steps rescale nothing."""
 _COARSE = 2.0**24
@@ -84,12 +86,15 @@ class RunningSoftmax(NamedTuple):
         """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
         # A fused multiply-add keeps what rounding the peak dropped, which in a huge one would overflow the
         # exponential. Such a row takes the next power of two as its factor, and its products are exact.
-        factor, top, width = exponent_factor(scoring), _fold(lax.max, scores).max(axis=1), scores.shape[1]
+        factor, top = exponent_factor(scoring), _fold(lax.max, scores).max(axis=1)
         peak = top * _if_coarse(top * factor, _power_of_two(factor), factor)
         peak = jnp.where(peak > self.peak + _HEADROOM, peak, self.peak)
-        factors = across_columns(_if_coarse(peak, _power_of_two(factor), factor), width)
-        weights = jnp.exp2(scores * factors - across_columns(peak, width))
-        return self._with(top, peak, weights, jnp.exp2(self.peak - peak))
+        return self._with(top, peak, _weights_under(peak, scores, factor), jnp.exp2(self.peak - peak))
+
+    def at_same_peak(self, scores: jax.Array, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+        """A tile's weights and their sums, without its maximum. They stand if no sum passes `LARGEST_SUM`."""
+        weights = _weights_under(self.peak, scores, exponent_factor(scoring))
+        return weights, _fold(lax.add, weights)
 
     def _with(
         self, top: jax.Array, peak: jax.Array, weights: jax.Array, shrink: jax.Array
@@ -159,6 +164,11 @@ def diagonal(square: jax.Array) -> jax.Array:
     distance = lax.optimization_barrier(rows - columns)
     chosen = lax.concatenate([distance == left for left in range(0, ROWS, STRIP)], 1)
     return _fold(lax.add, jnp.where(chosen, square, 0.0)).sum(axis=1)
+
+
+def _weights_under(peak: jax.Array, scores: jax.Array, factor: float) -> jax.Array:
+    factors = across_columns(_if_coarse(peak, _power_of_two(factor), factor), scores.shape[1])
+    return jnp.exp2(scores * factors - across_columns(peak, scores.shape[1]))
 
 
 def _per_row(value: float) -> jax.Array:

@@ -18,7 +18,7 @@ from splash_attn.backends.hopper.programmable.packing import Packing
 from splash_attn.core.backend import Inputs, Outputs, Problem
 from splash_attn.core.softmax import merge
 from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, array_module
-from splash_attn.masks.tiles import round_up, tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 _FEWEST_STEPS = 4  # In a part. Any fewer, and starting it costs more than it saves.
 

@@ -25,9 +25,16 @@ class Case:
     sizes: BlockSizes | None = None
     soft_cap: float | None = None
     scale: float | None = None
+    tilt: float = 0
+    """How much the products of every other query grow from one key to the next. The rest fall as much."""
 
     def inputs(self):
-        return helpers.random_inputs(self.pattern(), **self.shape, scale=self.scale, soft_cap=self.soft_cap)
+        inputs = helpers.random_inputs(self.pattern(), **self.shape, scale=self.scale, soft_cap=self.soft_cap)
+        if not self.tilt:
+            return inputs
+        q, k = np.array(inputs.q), np.array(inputs.k)
+        q[..., 0], k[..., 0] = (-1) ** np.arange(q.shape[2]), self.tilt * np.arange(k.shape[2])
+        return inputs._replace(q=jnp.asarray(q), k=jnp.asarray(k))
 
     def settings(self, inputs, fused, interpret=False):
         problem = Problem.of(inputs)
@@ -114,10 +121,17 @@ CASES = {
     "three-warpgroups": Case(
         band(700, band=CAUSAL), {"head_dim": 40}, sizes((192, 128), (128, 128), (192, 64))
     ),
+    "rising-peak": Case(band(70, 330), {"q_heads": 1}, sizes((128, 64), (64, 128), (128, 64)), tilt=0.75),
+    "rising-float16-peak": Case(band(600, band=CAUSAL), {"dtype": jnp.float16}, tilt=0.5),
+    "band-corners": Case(band(330, band=Band(-70, 9)), {"q_heads": 1}, sizes((192, 32), (32, 128), (64, 64))),
     "documents": Case(lambda: documents(333), {**GROUPED, "batch": 2, "head_dim": 96}),
     "intervals": Case(lambda: intervals(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
     "mask-for-each-head": Case(lambda: masks.to_pattern(scattered(4, 300, 390)), GROUPED),
     "traced-mask": Case(lambda: Pattern(300, 390, dense=jnp.asarray(scattered(1, 300, 390))[None])),
+    "traced-mask-half-words": Case(
+        padded(lambda: Pattern(300, 390, CAUSAL, dense=jnp.asarray(scattered(2, 300, 390))[None]), kv=[290]),
+        sizes=sizes((128, 80), (48, 128), (64, 112)),
+    ),
     "latent": Case(band(330, band=CAUSAL), {"head_dim": 192, "head_dim_v": 128}),
     "wide-values": Case(band(200), {"head_dim": 64, "head_dim_v": 256}),
     "wide-capped": Case(band(330, band=Band(-200, 0)), {**GROUPED, "head_dim": 256}, soft_cap=2.0),

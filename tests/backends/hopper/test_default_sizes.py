@@ -9,7 +9,7 @@ from splash_attn.backends.hopper.key_rows import order_of
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.core.backend import Inputs, Kernel, Problem
 from splash_attn.masks.pattern import Band, Pattern
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 
 def call(batch, q_len, kv_len, q_heads, kv_heads, dim, causal=False):

@@ -3,6 +3,8 @@
 import jax
 import pytest
 
+from splash_attn.backends import hopper
+from tests import helpers
 from tests.backends.hopper.cases import CASES
 
 CAN_INTERPRET = jax.__version_info__ >= (0, 12, 1)
@@ -22,9 +24,29 @@ def test_accuracy(name, fused):
 
 
 @needs_interpreter
+def test_a_peak_that_rises_at_every_tile():
+    case = CASES["rising-peak"]
+    inputs = case.inputs()
+    forward = jax.jit(hopper.forward, static_argnums=1)
+    helpers.assert_passes_accurate(
+        inputs, forward(inputs, case.settings(inputs, fused=False, interpret=True))
+    )
+
+
+@needs_interpreter
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["decode", "mask-for-each-head", "wide-capped", "padded", "uneven-wide", "float32"]
+    "name",
+    [
+        "decode",
+        "mask-for-each-head",
+        "wide-capped",
+        "padded",
+        "uneven-wide",
+        "float32",
+        "band-corners",
+        "traced-mask-half-words",
+    ],
 )
 def test_accuracy_on_rarer_paths(name):
     CASES[name].check(fused=False, interpret=True)

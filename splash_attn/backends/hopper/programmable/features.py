@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from splash_attn.backends.hopper.smem import Matrix
 from splash_attn.backends.hopper.wgmma import ROWS
 from splash_attn.core.backend import Kernel, Problem
-from splash_attn.masks.tiles import round_up
 from splash_attn.pair_functions.program import Program
 from splash_attn.pair_functions.terms import TermKind, TermType
+from splash_attn.support.rounding import round_up
 
 WINDOW_MULTIPLE = 32
 """TMA writes to multiples of 128 bytes."""

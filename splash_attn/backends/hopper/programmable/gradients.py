@@ -26,7 +26,7 @@ from splash_attn.backends.hopper.programmable.threads import WARP_ROWS, Offset, 
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import STRIP
 from splash_attn.core.backend import Kernel
-from splash_attn.masks.tiles import tile_count
+from splash_attn.support.rounding import tile_count
 
 type _Sums = tuple[jax.Array, list[jax.Array]]
 """Each thread's place in a window, and what it adds there and at every 32 places on."""

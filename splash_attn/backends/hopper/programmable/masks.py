@@ -19,10 +19,10 @@ from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import load_across
 from splash_attn.masks.block_tiles import block_bits
 from splash_attn.masks.pattern import Blocks, Pattern
-from splash_attn.masks.tiles import tile_count
 from splash_attn.pair_functions.program import Program
 from splash_attn.pair_functions.terms import TermKind
 from splash_attn.support.axes import STATIC
+from splash_attn.support.rounding import tile_count
 
 
 @jax.tree_util.register_dataclass

@@ -27,9 +27,10 @@ from splash_attn.backends.hopper.programmable.features import (
 from splash_attn.backends.hopper.programmable.threads import Threads, offsets
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, load_across
-from splash_attn.masks.tiles import round_up, unfolded
+from splash_attn.masks.tiles import unfolded
 from splash_attn.pair_functions.terms import Term
 from splash_attn.support.axes import STATIC
+from splash_attn.support.rounding import round_up
 
 _SLACK = 2 * WINDOW_MULTIPLE  # A window, or a warp's additions to a gradient, can pass the last tile's end.
 

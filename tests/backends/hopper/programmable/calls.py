@@ -9,10 +9,10 @@ import numpy as np
 
 from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Band, Blocks, Lengths, Pattern
-from splash_attn.masks.tiles import tile_count
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.scoring.dropout import Dropout
 from splash_attn.scoring.score_mod import score_function
+from splash_attn.support.rounding import tile_count
 from tests import helpers
 from tests.backends.hopper.cases import CAUSAL, Case, band, documents, sizes
 
