@@ -72,7 +72,7 @@ def candidates(kernel: Kernel, problem: Problem) -> list[Shape]:
 
 def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
     if kernel == Kernel.FORWARD:
-        return sorted(_forward_shapes(problem), key=lambda shape: _forward_time(problem, *shape))
+        return sorted(_forward_shapes(problem), key=lambda shape: forward_time(problem, *shape))
     is_narrow = problem.keys_per_query < _NARROW
     if kernel == Kernel.DQ:
         # 64 queries of two heads waste less at a band's edges, and wide heads need the room for stages.
@@ -118,7 +118,8 @@ def _forward_shapes(problem: Problem) -> list[Shape]:
     ]
 
 
-def _forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> float:
+def forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> float:
+    """In ns. It is fitted to rank shapes, and leaves out the time that memory takes."""
     warpgroups, dims = heads * block_q // ROWS, _width(problem) * (terms_of(problem) + 1) / 2
     costs = _KEEPING_PEAK if may_keep_peak(problem) and not problem.has_dropout else _TRACKING_PEAK
     base, rate = costs.base_and_rate[warpgroups]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from splash_attn.backends.hopper.plan import Plan
+from splash_attn.backends.hopper.default_sizes import forward_time
+from splash_attn.backends.hopper.plan import ROWS, Plan
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.chips import H100_MULTIPROCESSORS
 from splash_attn.support.rounding import tile_count
 from tuner.workload.attention import Attention
 
-_MULTIPROCESSORS = 132
 _TILE_OVERHEAD = 24
 """In rows of the streamed operand: barriers, and rescaling the accumulators."""
 _SHARED_KEYS = 1.5
@@ -19,7 +20,11 @@ _SPLIT_GROUP = 1.25
 
 def relative_cost(attention: Attention, kernel: Kernel, sizes: BlockSizes) -> float:
     plan, pattern = Plan.of(kernel, sizes, attention.problem), attention.pattern
-    area = max(attention.tile_counts(plan.block_q, plan.block_kv).live, 1) * plan.block_q * plan.block_kv
+    waits = 1 + 0.5 / plan.stages**2.5
+    if kernel == Kernel.FORWARD:
+        return forward_time(attention.problem, plan.block_q, plan.block_kv, plan.heads) * waits
+    keys = ROWS if plan.drifts else plan.block_kv
+    area = max(attention.tile_counts(plan.block_q, keys).live, 1) * plan.block_q * keys
     if plan.holds_keys:
         streamed, items = plan.block_q, tile_count(pattern.kv_len, plan.block_kv)
         stalls = (_SHARED_KEYS if plan.shares_keys else 1) * (_SPLIT_GROUP if plan.partial_results else 1)
@@ -27,7 +32,6 @@ def relative_cost(attention: Attention, kernel: Kernel, sizes: BlockSizes) -> fl
         streamed, items = plan.block_kv, tile_count(pattern.q_len, plan.block_q)
         # One warpgroup's softmax hides behind the others' matrix products.
         stalls = 1 + 0.95 / plan.warpgroups**1.7
-    waits = 1 + 0.5 / plan.stages**2.5
     items *= attention.problem.batch * attention.problem.q_heads // plan.heads
-    idle = tile_count(items, _MULTIPROCESSORS) * _MULTIPROCESSORS / items
+    idle = tile_count(items, H100_MULTIPROCESSORS) * H100_MULTIPROCESSORS / items
     return area * (1 + _TILE_OVERHEAD / streamed) * stalls * waits * idle
