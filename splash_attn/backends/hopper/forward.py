@@ -29,7 +29,7 @@ from splash_attn.backends.hopper.query_rows import (
     resident_corners,
 )
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import LARGEST_SUM, RunningSoftmax, across_columns, empty_softmax
+from splash_attn.backends.hopper.softmax import LARGEST_SUMS, RunningSoftmax, across_columns, empty_softmax
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 from splash_attn.core.backend import Inputs, Outputs
 
@@ -220,9 +220,9 @@ class _Worker:
                 out * across_columns(shrink, self.share.width), raised, self._split(weights), None
             )
 
-        if self.plan.interpret:
-            return lax.cond((sums > LARGEST_SUM).any(), raise_peak, accept)
-        return lax.cond(ptx.any_in_warp(sums, "gt", LARGEST_SUM), raise_peak, accept)
+        largest = LARGEST_SUMS[self.plan.dtype]
+        is_too_large = (sums > largest).any() if self.plan.interpret else ptx.any_in_warp(sums, "gt", largest)
+        return lax.cond(is_too_large, raise_peak, accept)
 
     def _tile(self, row: _Row, step: jax.Array, slot: jax.Array) -> Tile:
         return row.terms.tile(slot, lambda: self.operands.tables.column(row.steps, step))

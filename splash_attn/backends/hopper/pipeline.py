@@ -110,9 +110,7 @@ class Turns:
 
     @classmethod
     def start(cls, plan: Plan, warpgroup: jax.Array) -> Turns:
-        # With one stage, or weights to pass on, the warpgroup whose turn it is would wait for the next.
-        rotates = plan.stages > 1 and not (plan.passes_weights or plan.drifts or plan.interpret)
-        turns = cls(warpgroup, plan.warpgroups if rotates else 1)
+        turns = cls(warpgroup, plan.warpgroups if plan.takes_turns else 1)
         if turns.count > 1:
             pl.when(warpgroup == turns.count - 1)(turns.give)
         return turns

@@ -174,6 +174,15 @@ class Plan:
         return max(self.row_blocks, 2) if self.holds_keys else self.row_blocks * self.column_groups
 
     @property
+    def takes_turns(self) -> bool:
+        # With one stage, or weights to pass on, the warpgroup whose turn it is would wait for the next.
+        can = self.stages > 1 and not (self.passes_weights or self.interpret)
+        is_narrow_dq = (
+            self.kernel == Kernel.DQ and self.head_dim <= PANEL
+        )  # Its products are too short to pay.
+        return can and not (self.drifts or is_narrow_dq)
+
+    @property
     def has_dq_warpgroup(self) -> bool:
         return self.kernel == Kernel.FUSED
 

@@ -25,8 +25,8 @@ STRIP = 8
 """The columns in which each thread has one pair of values a row."""
 HUGE = 1e38
 """Stands in for infinity where two infinities would otherwise be subtracted."""
-LARGEST_SUM = 2.0**14
-"""Of a thread's weights in one row of a tile. Each of those then fits a float16."""
+LARGEST_SUMS = {"float16": 2.0**14, "bfloat16": 2.0**32}
+"""Of a thread's weights in one row of a tile. A weight must fit the dtype, and its products a float32."""
 _HEADROOM = 8.0
 """A row keeps its old peak until a logit passes it by this much, so that most steps rescale nothing."""
 _COARSE = 2.0**24
@@ -92,7 +92,7 @@ class RunningSoftmax(NamedTuple):
         return self._with(top, peak, _weights_under(peak, scores, factor), jnp.exp2(self.peak - peak))
 
     def at_same_peak(self, scores: jax.Array, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
-        """A tile's weights and their sums, without its maximum. They stand if no sum passes `LARGEST_SUM`."""
+        """A tile's weights and their sums, without its maximum. They stand within `LARGEST_SUMS`."""
         weights = _weights_under(self.peak, scores, exponent_factor(scoring))
         return weights, _fold(lax.add, weights)
 

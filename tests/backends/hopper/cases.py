@@ -121,7 +121,7 @@ CASES = {
     "three-warpgroups": Case(
         band(700, band=CAUSAL), {"head_dim": 40}, sizes((192, 128), (128, 128), (192, 64))
     ),
-    "rising-peak": Case(band(70, 330), {"q_heads": 1}, sizes((128, 64), (64, 128), (128, 64)), tilt=0.75),
+    "rising-peak": Case(band(70, 330), {"q_heads": 1}, sizes((128, 64), (64, 128), (128, 64)), tilt=2),
     "rising-float16-peak": Case(band(600, band=CAUSAL), {"dtype": jnp.float16}, tilt=0.5),
     "band-corners": Case(band(330, band=Band(-70, 9)), {"q_heads": 1}, sizes((192, 32), (32, 128), (64, 64))),
     "documents": Case(lambda: documents(333), {**GROUPED, "batch": 2, "head_dim": 96}),
