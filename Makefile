@@ -5,6 +5,11 @@ API_TESTS := tests/api tests/cases tests/compat tests/core tests/masks
 JAX_TARGETS := test-oldest-jax test-newest-jax
 MAXTEXT_TARGETS := test-maxtext-0.2.5 test-maxtext-0.2.7
 
+# Setup compiles no bytecode. Where Python may write none, each of the tests' worker processes would spend
+# seconds compiling JAX's source. It goes into .tools/, so the checkout stays clean either way.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX := $(CURDIR)/.tools/pycache
+
 .PHONY: demo test test-slow test-jax-versions $(JAX_TARGETS) test-maxtext $(MAXTEXT_TARGETS) lint format dev clean
 
 demo:
