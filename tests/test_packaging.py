@@ -18,11 +18,16 @@ import splash_attn
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 CALL = """
-import sys, numpy, splash_attn
+import sys, jax, numpy, splash_attn
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized() and not {"optuna", "flax", "tuner"} & set(sys.modules)
 x = numpy.ones((1, 8, 1, 8), "float32")
-print(splash_attn.__file__, splash_attn.dot_product_attention(x, x, x).sum())
+traces = []
+step = jax.jit(lambda x: traces.append(x) or splash_attn.dot_product_attention(x, x, x).sum())
+step(x)
+import splash_attn.backends.tpu  # As the first step on a TPU does.
+print(splash_attn.__file__, step(x))
+assert len(traces) == 1
 """
 
 

@@ -6,6 +6,10 @@ import functools
 import re
 from typing import Any
 
+# Not on first use: importing it adds a setting to the key of every `jit` cache, so a program that was being
+# compiled at the time would be traced and compiled again at its second step.
+from jax.experimental.pallas import tpu as pltpu
+
 TPU_CHIPS = ("v4", "v5e", "v5p", "v6e", "7x")
 CHIPS = (*TPU_CHIPS, "h100")
 H100_MULTIPROCESSORS = 132
@@ -36,7 +40,5 @@ def nearest_tpu(device_kind: str | None) -> str:
 @functools.cache
 def tpu_info(chip: str) -> Any:
     """JAX's `TpuInfo` for one device: `vmem_capacity_bytes` for each of its `num_cores`, and so on."""
-    from jax.experimental.pallas import tpu as pltpu  # Slow to import, and not needed on a GPU.
-
     version = pltpu.ChipVersion(chip)
     return pltpu.get_tpu_info_for_chip(version, 2 if version.supports_megacore else 1)
