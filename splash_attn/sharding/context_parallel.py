@@ -19,7 +19,7 @@ from splash_attn.sharding.automatic import AutomaticSplit
 from splash_attn.sharding.balance import balance_sequence
 from splash_attn.sharding.cutting import take_chunks
 from splash_attn.sharding.devices import map_over_devices, without_own_residuals
-from splash_attn.sharding.placement import Placement
+from splash_attn.sharding.placement import MeshAxes, Placement
 from splash_attn.sharding.plan import Plan
 from splash_attn.sharding.ring import ring_attention
 from splash_attn.support import jax_internals
@@ -59,7 +59,9 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable
         )
 
     def on_device(inputs: Inputs, segments: SegmentIds | None) -> Outputs:
-        return STRATEGIES[strategy](plan, *vary_together((plan.placement.with_own_kv(inputs), segments)))
+        # An explicit axis that `vmap` has hidden is left for each pass to split its batch over.
+        own = _split_when_lowered(plan, (), ())
+        return STRATEGIES[strategy](own, *vary_together((plan.placement.with_own_kv(inputs), segments)))
 
     @library_modes()
     def context_parallel_attention(inputs: Inputs, segments: SegmentIds | None) -> Outputs:
@@ -68,10 +70,8 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable
         placement, sequence = plan.placement, () if is_manual else plan.axes
         if is_manual and not mesh.explicit_axes:
             # Each pass is split over the other axes when it is lowered, so no second `shard_map` is needed.
-            options = dataclasses.replace(
-                plan.options, partitioner=AutomaticSplit((placement.batch, placement.q_heads))
-            )
-            unsplit = dataclasses.replace(plan, placement=Placement((), (), ()), options=options)
+            unsplit = dataclasses.replace(plan, placement=Placement((), (), ()))
+            unsplit = _split_when_lowered(unsplit, placement.batch, placement.q_heads)
             return STRATEGIES[strategy](unsplit, *vary_together((inputs, segments)))
         ids_specs = jax.tree.map(lambda spec: jax.P(*spec[:2], sequence or None), placement.specs(segments))
         specs = (placement.specs(inputs, sequence), ids_specs)
@@ -82,6 +82,11 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable
         )
 
     return jax.jit(context_parallel_attention)
+
+
+def _split_when_lowered(plan: Plan, batch: MeshAxes, heads: MeshAxes) -> Plan:
+    options = dataclasses.replace(plan.options, partitioner=AutomaticSplit((batch, heads)))
+    return dataclasses.replace(plan, options=options)
 
 
 def _with_blocks_in_chunks(plan: Plan, pattern: Pattern) -> Pattern:

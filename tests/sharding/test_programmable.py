@@ -188,3 +188,19 @@ def test_functions_close_over_sharded_arrays(kind, inside_shard_map):
         found = helpers.quick_jit(sharded, *placed)
         assert [row.backend for row in splash_attn.explain(sharded, *placed, chip="v6e")] == ["tpu"]
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, expected)
+
+
+@pytest.mark.parametrize("strategy", ["ring", slow("all_gather")])
+def test_context_parallelism_under_vmap_over_an_explicit_axis(strategy):
+    def attend(function, q, ids):
+        return function(q, q, q, mask_mod=lambda b, h, q, kv: ids[q] >= ids[kv])
+
+    arrays = jax.device_get((helpers.normal(0, (2, 8, 1, 8)), programs.integers(0, 0, 3, (2, 8))))
+    whole = functools.partial(attend, splash_attn.dot_product_attention)
+    split = functools.partial(
+        attend, functools.partial(context_parallel_attention, axis_name="seq", strategy=strategy)
+    )
+    expected = helpers.quick_jit(jax.vmap(whole), *arrays)
+    with jax.set_mesh(make_mesh(EXPLICIT, stage=2, seq=2)):
+        found = helpers.quick_jit(jax.vmap(split), *jax.device_put(arrays, jax.P("stage")))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
