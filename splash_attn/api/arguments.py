@@ -102,13 +102,18 @@ def check_shapes(named: dict[str, jax.Array], heads_axis: int | None, layout: st
         raise refuse(counts)
 
 
+def is_segment_ids(value: object) -> bool:
+    """True for our `SegmentIds`, and for JAX's and tokamax's classes of that name."""
+    return type(value).__name__ == "SegmentIds"
+
+
 def segments(
     segment_ids: Any, batch: int, q_len: int, kv_len: int, name: str = "segment_ids"
 ) -> SegmentIds | None:
     """From one array for queries and keys alike, or from a pair: any library's `SegmentIds`, or a tuple."""
     if segment_ids is None:
         return None
-    if type(segment_ids).__name__ == "SegmentIds":  # One of tokamax's is no tuple.
+    if is_segment_ids(segment_ids):  # One of tokamax's is no tuple.
         segment_ids = segment_ids.q, segment_ids.kv
     if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not np.isscalar(segment_ids[0]):
         q, kv = segment_ids

@@ -69,7 +69,8 @@ class Row(CallShape):
         cell = [side * tile_count(length, side * width) for side, length in zip(tile, lengths, strict=True)]
         kinds = known_mask.tile_kinds(known_mask.folded(self._pattern), cell[0], cell[1])[0, 0]
         legend = f"# full, + partial, . skipped; each is {cell[0]} queries by {cell[1]} keys"
-        legend += ", before the traced masks" * bool(self._call.unknown_arrays)
+        if self._call.unknown_arrays:
+            legend += ", before the traced masks"
         return "\n".join([*("".join(".+#"[kind] for kind in row) for row in kinds), legend])
 
     @property
@@ -89,11 +90,12 @@ class Explanation(tuple[Row, ...]):
         ]
         notes = []
         for number, row in enumerate(self):
-            live = f"{'<=' * bool(row._call.unknown_arrays)}{100 * row.live_share:.3g}%"
+            live = f"{'<=' if row._call.unknown_arrays else ''}{100 * row.live_share:.3g}%"
             described = row._call.signature.shapes, row.mask, live, row.scoring or "-", row.sharding or "-"
             rows.append((str(number), str(row.count), *described, f"{row.backend} on {row.chip}", row.source))
             notes.append(f"{number}  {row.block_sizes}")
-            notes += [f"{number}  XLA, because {row.fallback_reason}"] * bool(row.fallback_reason)
+            if row.fallback_reason:
+                notes.append(f"{number}  XLA, because {row.fallback_reason}")
         return "\n".join([*text.table(rows), "", *notes])
 
 
@@ -124,7 +126,7 @@ def _target_of(name: str) -> Target:
         return Target("cpu")
     if not isinstance(name, str) or (chip := chips.find_chip(name)) is None:
         raise ValueError(f"chip {name!r} is unknown; choose from {', '.join(chips.CHIPS)}.")
-    return Target("tpu" if chip in chips.TPU_CHIPS else "gpu", chip)
+    return Target.of_chip(chip)
 
 
 def _row(found: census.Found, target: Target | None) -> Row:

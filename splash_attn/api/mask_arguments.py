@@ -28,7 +28,7 @@ def split_off_segments(
     mask: Any, segment_ids: Any, batch: int, q_len: int, kv_len: int
 ) -> tuple[Any, SegmentIds | None]:
     """Segment ids may come as either argument. Returns what is left of `mask`, and the ids."""
-    if type(mask).__name__ != "SegmentIds":
+    if not arguments.is_segment_ids(mask):
         return mask, arguments.segments(segment_ids, batch, q_len, kv_len)
     if segment_ids is not None:
         raise ValueError(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from splash_attn.api import arguments, shapes
 from splash_attn.masks.base import is_mask
+from splash_attn.masks.block_mask import BlockMask
+from splash_attn.masks.pattern import KeyIntervals
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.scoring.dropout import Dropout
 from splash_attn.scoring.score_mod import score_function
@@ -97,7 +99,7 @@ def _apply_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
 def _bias(bias: Any, where: Coordinates) -> jax.Array | None:
     if bias is None:
         return None
-    if is_mask(bias) or type(bias).__name__ in ("KeyIntervals", "BlockMask", "SegmentIds"):
+    if is_mask(bias) or arguments.is_segment_ids(bias) or isinstance(bias, KeyIntervals | BlockMask):
         raise TypeError(f"bias, the fourth argument, is a {type(bias).__name__}. Pass it as mask=.")
     if callable(bias):
         raise TypeError("bias is a function. Pass it as score_mod=.")

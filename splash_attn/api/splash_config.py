@@ -98,9 +98,8 @@ class SplashConfig:
 
 def is_config(value: object) -> bool:
     """True for our `SplashConfig`, tokamax's and those of its forks."""
-    return any(cls.__name__ == "SplashConfig" for cls in type(value).__mro__) and dataclasses.is_dataclass(
-        value
-    )
+    class_names = [cls.__name__ for cls in type(value).__mro__]
+    return "SplashConfig" in class_names and dataclasses.is_dataclass(value)
 
 
 def adopt(config: Any) -> SplashConfig:

@@ -53,10 +53,8 @@ def _of_workload(workload: dict[str, Any]) -> Signature:
     seq_shards, group = workload["seq_shards"], int(workload["q_heads"] // workload["kv_heads"])
     q_heads, q_len = int(workload["q_heads"] // workload["head_shards"]), int(workload["seq"] // seq_shards)
     kv_len = int(workload["kv_seq"] // (seq_shards if workload["seq_strategy"] == "ring" else 1))
-    heads, dims = (
-        (q_heads, q_heads // math.gcd(q_heads, group)),
-        (workload["head_dim"], workload["head_dim_v"]),
-    )
+    heads = (q_heads, q_heads // math.gcd(q_heads, group))
+    dims = (workload["head_dim"], workload["head_dim_v"])
     shape = Signature(
         workload["batch"] // workload["batch_shards"], q_len, kv_len, *heads, *dims, workload["dtype"]
     )

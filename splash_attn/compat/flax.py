@@ -127,7 +127,7 @@ def _merged_mask(mask: Any, batch: tuple[int, ...]) -> Any:
         return BlockMask(_merge_batch(mask.indices, batch), mask.block_shape)
     if isinstance(mask, KeyIntervals):
         return KeyIntervals(*(_merge_batch(bound, batch, own_axes=2) for bound in mask))
-    if type(mask).__name__ == "SegmentIds":
+    if arguments.is_segment_ids(mask):
         return type(mask)(*(_merge_batch(ids, batch, own_axes=1) for ids in (mask.q, mask.kv)))
     return _merge_batch(arguments.mask_array(mask).astype(bool), batch)
 

@@ -154,8 +154,8 @@ def _shards_when_lowered(traced: Any, platform: str | None) -> dict[object, list
 
     token = passes.stand_in.set(stand_in)
     try:
-        name = {"gpu": "cuda"}.get(platform or jax.default_backend(), platform or jax.default_backend())
-        traced.lower(lowering_platforms=(name,))
+        platform = platform or jax.default_backend()
+        traced.lower(lowering_platforms=("cuda" if platform == "gpu" else platform,))
     finally:
         passes.stand_in.reset(token)
     return {key: list(each.values()) for key, each in shards.items()}

@@ -22,6 +22,11 @@ class Target:
     """A GPU's SMs."""
 
     @classmethod
+    def of_chip(cls, chip: str) -> Target:
+        """For one of `chips.CHIPS`."""
+        return cls("tpu" if chip in chips.TPU_CHIPS else "gpu", chip)
+
+    @classmethod
     def of(cls, device: Any) -> Target:
         """For a real, a described or an abstract device."""
         if device.platform not in ("gpu", "cuda", "rocm"):

@@ -128,9 +128,8 @@ class Bitmap(_Frozen):
 
     def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
         live, not_full = (self._any_in_tiles(self.index != cell, block_q, block_kv) for cell in (0, 1))
-        return np.where(live, np.where(not_full, TileKind.PARTIAL, TileKind.FULL), TileKind.EMPTY).astype(
-            np.int8
-        )
+        if_live = np.where(not_full, TileKind.PARTIAL, TileKind.FULL)
+        return np.where(live, if_live, TileKind.EMPTY).astype(np.int8)
 
     def _any_in_tiles(self, flags: np.ndarray, *blocks: int) -> np.ndarray:
         """Whether each tile touches a flagged cell. A tile's edge may fall inside a cell."""
@@ -197,9 +196,8 @@ def _merge_overlaps(start: np.ndarray, stop: np.ndarray, kv_len: int) -> tuple[n
     def sort(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # A union's size at each key depends only on the sets of starts and stops, so each is sorted alone.
         is_empty = stop <= start
-        return np.sort(np.where(is_empty, kv_len + 1, start), 0), np.sort(
-            np.where(is_empty, kv_len + 1, stop), 0
-        )
+        start, stop = (np.sort(np.where(is_empty, kv_len + 1, bound), 0) for bound in (start, stop))
+        return start, stop
 
     start, stop = sort(start, stop)
     for run in range(1, len(start)):

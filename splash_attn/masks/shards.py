@@ -26,16 +26,14 @@ def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ..
         return (Pattern(len(rows), whole.kv_len),), None
     if not whole.needs_stored_tiles:
         intervals = _intervals(whole, None if holds_all_heads else heads, rows)
-        return (
-            Pattern(len(rows), whole.kv_len, intervals=intervals, expected_keys=whole.keys_per_query()),
-        ), None
+        shard = Pattern(len(rows), whole.kv_len, intervals=intervals, expected_keys=whole.keys_per_query())
+        return (shard,), None
     # Stored tiles are compiled in, so each different shard becomes a branch of the program.
     patterns, numbers = _cut(whole, len(heads), len(rows))
     if len(patterns) == 1:
         return patterns, None
-    return patterns, jnp.array(numbers, jnp.int32)[0 if holds_all_heads else heads[0] // len(heads)][
-        rows[0] // len(rows)
-    ]
+    head_shard = 0 if holds_all_heads else heads[0] // len(heads)
+    return patterns, jnp.array(numbers, jnp.int32)[head_shard][rows[0] // len(rows)]
 
 
 def _intervals(whole: Pattern, heads: Array | None, rows: Array) -> KeyIntervals:

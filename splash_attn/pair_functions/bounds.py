@@ -132,7 +132,7 @@ def _step_range(step: Step, *arguments: _Range) -> _Range:
             negated = _arithmetic(step._replace(operation="neg"), first)
             low = jnp.maximum(jnp.maximum(first.low, negated.low), 0)
             return _choose(
-                _is_whole(step, negated), negated, _Range(low, jnp.maximum(first.high, negated.high))
+                _may_have_wrapped(step, negated), negated, _Range(low, jnp.maximum(first.high, negated.high))
             )
         case "add" | "sub" | "mul" | "neg" | "exp" | "log" | "log1p" | "tanh" | "sqrt":
             return _arithmetic(step, *arguments)
@@ -170,8 +170,8 @@ def _unknown(step: Step) -> _Range:
     return _Range(np.nan, np.nan) if step.kind == "float" else _Range(*_WIDEST[step.kind])
 
 
-def _is_whole(step: Step, found: _Range) -> Any:
-    """Whether an integer's negation may have wrapped."""
+def _may_have_wrapped(step: Step, found: _Range) -> Any:
+    """For the range of a negation: that of int32's lowest value is itself."""
     return step.kind == "int" and found.low == _INT32.min
 
 

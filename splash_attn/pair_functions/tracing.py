@@ -117,10 +117,8 @@ class Tracing:
         rows = jnp.arange(where.q_len, dtype=jnp.int32) if kind in (TermKind.QUERY, TermKind.PAIR) else zero
         keys = jnp.arange(where.kv_len, dtype=jnp.int32) if kind in (TermKind.KEY, TermKind.PAIR) else zero
         if kind == TermKind.DISTANCE:
-            rows, keys = (
-                np.int32(where.q_len - 1),
-                jnp.arange(where.q_len + where.kv_len - 1, dtype=jnp.int32),
-            )
+            rows = np.int32(where.q_len - 1)
+            keys = jnp.arange(where.q_len + where.kv_len - 1, dtype=jnp.int32)
         mapped: Any = value_at
         for position, indices in ((3, keys), (2, rows)):
             if indices.ndim:

@@ -60,11 +60,9 @@ class Translator:
 
     def constant(self, kind: Kind, value: Any) -> int:
         number = {"float": float, "int": int, "bool": bool}[kind](value)
-        return self.add(
-            Step(
-                "constant", kind, value=min(max(number, _INT32.min), _INT32.max) if kind == "int" else number
-            )
-        )
+        if kind == "int":
+            number = min(max(number, _INT32.min), _INT32.max)
+        return self.add(Step("constant", kind, value=number))
 
     def term(self, number: int, dtype: Any) -> int:
         """Booleans are stored as integers."""

@@ -63,12 +63,9 @@ def score_function(
 def _bias_term(bias: jax.Array, dtype: Any) -> Term:
     kind = _BIAS_KINDS[bias.shape[2] != 1, bias.shape[3] != 1]
     values = bias.squeeze([axis for axis in (2, 3) if bias.shape[axis] == 1])
-    return Term(
-        tracing.stored(
-            values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(dtype), kind, dtype
-        ),
-        kind,
-    )
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        values = values.astype(dtype)
+    return Term(tracing.stored(values, kind, dtype), kind)
 
 
 def _program(function: Callable[..., jax.Array], score_type: Any, term_types: Sequence[Any]) -> Program:

@@ -63,11 +63,8 @@ def _gather(plan: Plan, array: jax.Array) -> jax.Array:
 def _scatter(plan: Plan, _: None, gradient: jax.Array) -> tuple[jax.Array]:
     if plan.split.balanced:
         gradient = balance_sequence(gradient, plan.split.shards, axis=2)
-    return (
-        jax.lax.psum_scatter(widened(gradient), plan.axes, scatter_dimension=2, tiled=True).astype(
-            gradient.dtype
-        ),
-    )
+    total = jax.lax.psum_scatter(widened(gradient), plan.axes, scatter_dimension=2, tiled=True)
+    return (total.astype(gradient.dtype),)
 
 
 _gather_summing_in_float32 = jax.custom_vjp(_gather, nondiff_argnums=(0,))

@@ -55,20 +55,13 @@ def shard_blocks(pattern: Pattern, split: SequenceSplit) -> tuple[tuple[Block | 
 def chunk_by_chunk(block: Block, query_chunk: int, key_chunk: int) -> Iterator[Block]:
     """The block's live pairs of chunks, row by row. Each row has at least one."""
     for row in range(0, block.pattern.q_len, query_chunk):
-        parts = []
+        queries, parts = slice(block.queries.start + row, block.queries.start + row + query_chunk), []
         for column in range(0, block.pattern.kv_len, key_chunk):
             pattern = cut(block.pattern, [range(row, row + query_chunk)], [range(column, column + key_chunk)])
-            first_query, first_key = block.queries.start + row, block.keys.start + column
-            parts.append(
-                Block(
-                    slice(first_query, first_query + query_chunk),
-                    slice(first_key, first_key + key_chunk),
-                    pattern,
-                )
-            )
-        yield from [
-            part for part in parts if _live_chunks(part.pattern, query_chunk, key_chunk).any()
-        ] or parts[:1]
+            first_key = block.keys.start + column
+            parts.append(Block(queries, slice(first_key, first_key + key_chunk), pattern))
+        live = [part for part in parts if _live_chunks(part.pattern, query_chunk, key_chunk).any()]
+        yield from live or parts[:1]
 
 
 def spans(chunks: np.ndarray, length: int) -> tuple[range, ...]:
@@ -91,9 +84,8 @@ def cut(pattern: Pattern, rows: Spans, columns: Spans) -> Pattern:
 
 
 def _live_chunks(pattern: Pattern, query_chunk: int, key_chunk: int) -> np.ndarray:
-    return np.asarray(tiles.tile_kinds(pattern, query_chunk, key_chunk) != TileKind.EMPTY.value).any(
-        axis=(0, 1)
-    )
+    kinds = np.asarray(tiles.tile_kinds(pattern, query_chunk, key_chunk))
+    return (kinds != TileKind.EMPTY.value).any(axis=(0, 1))
 
 
 def _live_part(chunks: np.ndarray, is_live: np.ndarray, length: int) -> tuple[tuple[range, ...], slice]:

@@ -81,13 +81,10 @@ class Placement:
         def spec(array: Any, axes: Axes) -> jax.P:
             split = {Axis.BATCH: self.batch, Axis.HEAD: self.q_heads, Axis.KV_HEAD: self.kv_heads}
             split |= {Axis.QUERY: sequence, Axis.KEY: sequence if Axis.KV_HEAD in axes.names else ()}
-            varies = (axes.position_of(name, array) is not None for name in axes.names)
-            return jax.P(
-                *(
-                    split.get(name) or None if on else None
-                    for name, on in zip(axes.names, varies, strict=True)
-                )
+            entries = (
+                split.get(name) if axes.position_of(name, array) is not None else () for name in axes.names
             )
+            return jax.P(*(entry or None for entry in entries))
 
         return map_with_axes(spec, operands)
 

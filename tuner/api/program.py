@@ -50,7 +50,8 @@ def tune_program(
         raise TunerError(
             f"tune_program takes no {unknown[0]}; if it is the function's, bind it with functools.partial."
         )
-    found = census.find_calls(function, args, {}, None if chip is None else _target(chip_name(chip)).platform)
+    platform = None if chip is None else Target.of_chip(chip_name(chip)).platform
+    found = census.find_calls(function, args, {}, platform)
     return tune_calls([each.call for each in found], chip=chip, **options)
 
 
@@ -102,14 +103,11 @@ def _load(path: str | os.PathLike[str]) -> list[Call]:
         raise TunerError(str(error)) from None
 
 
-def _target(chip: str) -> Target:
-    return Target("tpu" if chip in TPU_CHIPS else "gpu", chip)
-
-
 def _why_untunable(call: Call, chip: str) -> str | None:
-    if call.implementation not in (None, _target(chip).platform):
+    target = Target.of_chip(chip)
+    if call.implementation not in (None, target.platform):
         return f'it asks for implementation="{call.implementation}"'
-    return choice.choose(Options(), _target(chip), Problem.of(call.inputs)).fallback_reason
+    return choice.choose(Options(), target, Problem.of(call.inputs)).fallback_reason
 
 
 def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:

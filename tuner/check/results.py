@@ -82,9 +82,8 @@ class Findings:
         return "passed" if Status.PASSED in statuses and Status.NOT_RUN not in statuses else "incomplete"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"check_format_version": CHECK_FORMAT_VERSION, "verdict": self.verdict} | dataclasses.asdict(
-            self
-        )
+        header = {"check_format_version": CHECK_FORMAT_VERSION, "verdict": self.verdict}
+        return header | dataclasses.asdict(self)
 
 
 def impersonal(message: str) -> str:

@@ -104,7 +104,8 @@ def of_search(result: Result | ProgramResult) -> str:
     if result.model is None:
         return _of_one_call(result)
     each_kind = [_of_one_call(each) for each in _results(result.model)]
-    return "\n\n".join([*each_kind, f"The whole model:\n{result.model}", *[_USE] * (result.kernel != "jax")])
+    advice = [] if result.kernel == "jax" else [_USE]
+    return "\n\n".join([*each_kind, f"The whole model:\n{result.model}", *advice])
 
 
 def _results(program: ProgramResult) -> list[Result]:

@@ -51,16 +51,14 @@ def _segments(pattern: Any) -> tuple[SegmentIds, str]:
 def _intervals(pattern: Any) -> tuple[KeyIntervals, str]:
     keys = pattern.expected_keys or pattern.kv_len
     stop = np.maximum(_positions(pattern)[0] + 1, keys)
-    return KeyIntervals(
-        *map(_like, pattern.intervals, (stop - keys, stop))
-    ), f"key intervals hold {keys:,} keys"
+    bounds = map(_like, pattern.intervals, (stop - keys, stop))
+    return KeyIntervals(*bounds), f"key intervals hold {keys:,} keys"
 
 
 def _lengths(pattern: Any) -> tuple[Lengths, str]:
     wholes = zip(pattern.lengths, (pattern.q_len, pattern.kv_len), strict=True)
-    return Lengths(
-        *(None if kind is None else _like(kind, whole) for kind, whole in wholes)
-    ), "no row is padded"
+    lengths = (None if kind is None else _like(kind, whole) for kind, whole in wholes)
+    return Lengths(*lengths), "no row is padded"
 
 
 def _dense(pattern: Any) -> tuple[np.ndarray, str]:
@@ -73,9 +71,8 @@ def _blocks(pattern: Any) -> tuple[Any, str]:
     rows, columns = pattern.blocks.allowed.shape[2:]
     stride = max(round(pattern.kv_len / (pattern.expected_keys or pattern.kv_len)), 1)
     allowed = _like(pattern.blocks.allowed, (np.arange(rows)[:, None] - np.arange(columns)) % stride == 0)
-    return dataclasses.replace(
-        pattern.blocks, allowed=allowed
-    ), f"one block in {stride} is listed, evenly spread"
+    blocks = dataclasses.replace(pattern.blocks, allowed=allowed)
+    return blocks, f"one block in {stride} is listed, evenly spread"
 
 
 def _function(pattern: Any) -> tuple[Any, str]:

@@ -76,10 +76,8 @@ class Grid:
         sequential: frozenset[GridAxis] = frozenset(),
     ) -> Grid:
         is_sparse = sparse_tiles(pattern, tiling.tile_q, tiling.tile_kv) is not None
-        shape, possible = (
-            (tiling.q_blocks, tiling.kv_blocks),
-            live_tiles(pattern, tiling.block_q, tiling.block_kv),
-        )
+        shape = (tiling.q_blocks, tiling.kv_blocks)
+        possible = live_tiles(pattern, tiling.block_q, tiling.block_kv)
         live = None
         if jax.tree.leaves(pattern) and not is_sparse:
             live = jnp.any(tile_kinds(pattern, tiling.block_q, tiling.block_kv) != TileKind.EMPTY.value, 1)

@@ -90,10 +90,8 @@ class SplashAttentionKernel:
             )
         if self._static.mask_heads == 1:
             head_axes = None
-        spec, shape = (
-            PartitionSpec(head_axes, row_axes),
-            (self._static.mask_heads, self._static.pattern.q_len),
-        )
+        spec = PartitionSpec(head_axes, row_axes)
+        shape = (self._static.mask_heads, self._static.pattern.q_len)
         try:
             NamedSharding(sharding.mesh, spec).shard_shape(shape)
         except ValueError:

@@ -23,10 +23,8 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     block_q, block_kv = block(kernel, sizes)
     tile_kv = block_kv if kernel == Kernel.DQ else inner_tile(kernel, sizes)[1]
     blocks = attention.host_tile_counts(block_q, block_kv)
-    rows, columns = (
-        tile_count(attention.pattern.q_len, block_q),
-        tile_count(attention.pattern.kv_len, block_kv),
-    )
+    rows = tile_count(attention.pattern.q_len, block_q)
+    columns = tile_count(attention.pattern.kv_len, block_kv)
     # The grid shrinks to the longest run of live blocks, except in the fused kernel.
     steps_per_head = {Kernel.FUSED: rows * columns, Kernel.DKV: columns * blocks.most_in_a_column}.get(
         kernel, rows * blocks.most_in_a_row

@@ -22,12 +22,10 @@ _SLACK_SHARE = 0.004
 def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     attention, width = call.attention, call.tpu.matrix_width
     tiling = Tiling.of(kernel, sizes, attention.problem)
-    tile_q, tile_kv, dim, dim_v = (
-        tiling.tile_q,
-        tiling.tile_kv,
-        attention.problem.head_dim,
-        attention.problem.head_dim_v,
-    )
+    tile_q = tiling.tile_q
+    tile_kv = tiling.tile_kv
+    dim = attention.problem.head_dim
+    dim_v = attention.problem.head_dim_v
     tiles = attention.tile_counts(tile_q, tile_kv)
     head_tiles, head_steps = call.heads * tiles.live, call.heads / tiling.heads
 

@@ -27,7 +27,7 @@ _CLASS_TOKENS = {
 }
 """What each vision encoder adds to its patches."""
 _SHAPES_THE_MASK = re.compile(r"window|(^|_)local_(att|rad|block)|block_?sparse|sparse_att|lsh_")
-_UNDERSTOOD = {*WINDOW, *stack.PERIODS, "use_sliding_window", "max_window_layers", "local_attention"}
+_UNDERSTOOD = {*stack.PERIODS, "use_sliding_window", "max_window_layers", "local_attention"}
 _BY_LAYER = ("num_attention_heads", "num_key_value_heads")
 _SHAPES_THE_HEADS = re.compile(
     r"(^|_)(k?v|key|query|attn|attention)_.*(head|group)|^head_size|gqa|^block_configs"
@@ -149,7 +149,7 @@ def _shape(config: Config) -> dict[str, Any]:
 def _mask(config: Config, kind: str, is_causal: bool) -> dict[str, Any]:
     window = None
     if kind == stack.SLIDING and config.flag("use_sliding_window") is not False:
-        window = config.span(*WINDOW, *["window_size"] * (config.model_type == "gpt_neo"))
+        window = config.span(*_window_names(config))
         if across := config.span("local_attention"):  # Counts the keys on both sides.
             window = across // 2 if is_causal else across
         elif window and not is_causal and not config.flag("use_bidirectional_attention"):
@@ -157,6 +157,11 @@ def _mask(config: Config, kind: str, is_causal: bool) -> dict[str, Any]:
     if not is_causal:
         return {"mask": "centred", "window": window} if window else {"mask": "full"}
     return {"window": window, "chunk": config.span("attention_chunk_size") if kind == stack.CHUNKED else None}
+
+
+def _window_names(config: Config) -> tuple[str, ...]:
+    """In other models than GPT-Neo, `window_size` is the side of a window of image patches."""
+    return (*WINDOW, "window_size") if config.model_type == "gpt_neo" else WINDOW
 
 
 def _is_causal(config: Config, mask_is_given: bool, is_tower: bool) -> bool:
@@ -192,13 +197,14 @@ def _length(config: Config) -> int | None:
 
 
 def _mention_unread(config: Config, is_tower: bool) -> None:
-    understood = _UNDERSTOOD | {"window_size"} if config.model_type == "gpt_neo" else _UNDERSTOOD
+    understood = {*_UNDERSTOOD, *_window_names(config)}
     unread = [
         name
         for name, x in config.values.items()
         if x and _SHAPES_THE_MASK.search(name) and name not in understood
     ]
-    unread += ["attention_type"] * (config.get("attention_type") == "block_sparse")
+    if config.get("attention_type") == "block_sparse":
+        unread.append("attention_type")
     if unread and is_tower:
         raise config.error(f"{', '.join(unread)} is not understood")
     if unread:

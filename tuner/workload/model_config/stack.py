@@ -44,10 +44,8 @@ def kinds(config: Config) -> list[str]:
 
 
 def _by_index(config: Config, depth: int) -> list[str] | None:
-    layers, has_window = (
-        range(depth),
-        bool(config.span(*WINDOW)) and config.flag("use_sliding_window") is not False,
-    )
+    layers = range(depth)
+    has_window = bool(config.span(*WINDOW)) and config.flag("use_sliding_window") is not False
     for name in ("attn_layer_indices", "full_attn_idxs"):
         if (indices := config.items(name)) is not None:
             return [FULL if i in indices else NONE for i in layers]
