@@ -129,7 +129,7 @@ class _Worker:
                 tile.cotangents(scores, sloped, centred, self.share.first_panel), plan.dtype, plan.terms
             )
             tile.release()
-            total = wgmma.multiply(ds, self.share.columns(k), total).wait()
+            total = wgmma.multiply(ds, self.share.columns(k), total, widest=plan.widest_product).wait()
             keys.release(slot)
             return total, keys.after(slot)
 

@@ -29,8 +29,6 @@ from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, divide
 
-_WIDEST_FUSED = 192  # One instruction must fit the 128 registers that four warpgroups start with.
-
 type Totals = dict[str, jax.Array]
 """Those of `"dk"` and `"dv"` that a warpgroup sums."""
 
@@ -158,8 +156,7 @@ class _Worker:
         def add_to(name: str, left: wgmma.Terms, right: Matrix) -> wgmma.Product:
             width = totals[name].shape[1]
             columns = right.columns(group * (width // PANEL), width)
-            widest = _WIDEST_FUSED if plan.has_dq_warpgroup else wgmma.WIDEST
-            return wgmma.multiply(left, columns, totals[name], widest=widest)
+            return wgmma.multiply(left, columns, totals[name], widest=plan.widest_product)
 
         products = wgmma.multiply(tiles.k, tiles.q.T, mirrored=True)
         self.turns.give()

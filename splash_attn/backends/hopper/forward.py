@@ -157,9 +157,7 @@ class _Worker:
             first = _Progress(wgmma.zeros(self.share.width), softmax, self._split(weights), own)
             last = lax.fori_loop(steps.start + 1, steps.stop, functools.partial(self._step, row), first)
             ring.release(resident)
-            out = self._spend(
-                wgmma.multiply(last.weights, self._values(row, steps.stop - 1, last.slot), last.out), last
-            )
+            out = self._spend(self._weigh(last, self._values(row, steps.stop - 1, last.slot)), last)
             return out, last.softmax, self._pass_over(steps.stop, shared.stop, values.after(last.slot))
 
         def see_nothing() -> tuple[jax.Array, RunningSoftmax, jax.Array]:
@@ -188,7 +186,7 @@ class _Worker:
         early = None if row.steps.lengths.kv is None else self._values(row, step - 1, last.slot)
         self.turns.take()
         products = wgmma.multiply(row.q, self.scratch.keys.at(slot)[0].T)
-        total = wgmma.multiply(last.weights, early or self._values(row, step - 1, last.slot), last.out)
+        total = self._weigh(last, early or self._values(row, step - 1, last.slot))
         self.turns.give()
         tile = self._tile(row, step, slot)
         logits = self._logits(row, tile, products.wait(in_flight=1), step)
@@ -245,6 +243,9 @@ class _Worker:
         @pl.when(step + 1 < row.steps.stop)
         def _() -> None:
             self.scratch.keys.wait(self.scratch.keys.after(tile.slot))
+
+    def _weigh(self, last: _Progress, values: Matrix) -> wgmma.Product:
+        return wgmma.multiply(last.weights, values, last.out, widest=self.plan.widest_product)
 
     def _spend(self, total: wgmma.Product, last: _Progress) -> jax.Array:
         out = total.wait()

@@ -194,6 +194,11 @@ class Plan:
         return {1: 240, 2: 240, 3: 160, 4: 112}[self.warpgroups]
 
     @property
+    def widest_product(self) -> int:
+        """In columns. One instruction must fit the registers that every warpgroup starts with."""
+        return {4: 192, 5: 128}.get(self.warpgroups + 1 + self.has_dq_warpgroup, WIDEST)
+
+    @property
     def tile_registers(self) -> int:
         """Those of a thread's registers that hold tiles. A float32 tile takes one for every two columns."""
         widths = [self.group_width(dim) for dim in self.result_dims]

@@ -121,6 +121,12 @@ CASES = {
     "three-warpgroups": Case(
         band(700, band=CAUSAL), {"head_dim": 40}, sizes((192, 128), (128, 128), (192, 64))
     ),
+    "three-wide-warpgroups": Case(
+        band(400, band=CAUSAL), {"head_dim": 16, "head_dim_v": 208}, sizes((192, 32), (16, 192), (192, 16))
+    ),
+    "four-wide-warpgroups": Case(
+        band(400), {"head_dim": 136, "head_dim_v": 8}, sizes((256, 16), (16, 256), (256, 16))
+    ),
     "rising-peak": Case(band(70, 330), {"q_heads": 1}, sizes((128, 64), (64, 128), (128, 64)), tilt=2),
     "rising-float16-peak": Case(band(600, band=CAUSAL), {"dtype": jnp.float16}, tilt=0.5),
     "band-corners": Case(band(330, band=Band(-70, 9)), {"q_heads": 1}, sizes((192, 32), (32, 128), (64, 64))),

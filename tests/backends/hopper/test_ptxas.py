@@ -87,3 +87,19 @@ def test_compiles_with_no_new_spills(name, monkeypatch, capfd):
     assert len(spills) == compiled.as_text().count('custom_call_target="mosaic_gpu') > call.backward, report
     assert {kernel: size for kernel, size in spills if size > KNOWN_SPILLS.get((name, kernel), 0)} == {}
     assert "are serialized" not in report, "ptxas made each WGMMA wait for the one before"
+
+
+@pytest.mark.parametrize(
+    ("rows", "head_dim", "head_dim_v"),
+    [
+        (192, 8, 208),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(192, 208, 8), (256, 136, 8), (256, 8, 136)]),
+    ],
+)
+def test_wide_results_fit_the_registers_of_many_warpgroups(rows, head_dim, head_dim_v, monkeypatch, capfd):
+    sizes = splash_attn.BlockSizes(
+        rows, 16, block_q_dkv=16, block_kv_dkv=rows, block_q_dq=rows, block_kv_dq=16
+    )
+    call = Call((1, 512, 2, head_dim), 2, {"block_sizes": sizes}, head_dim_v=head_dim_v)
+    _, report = ptxas.compile_for_h100(*program(call), monkeypatch, capfd)
+    assert len(ptxas.spilled_bytes(report)) == 3

@@ -129,10 +129,11 @@ def test_matches_plain_attention(seed):
     found = jax.device_get(step(*arguments))
     scoring = options.get("logits_soft_cap"), options.get("sinks")
     exact = zip(*(plain_attention(*row, *scoring) for row in zip(*arrays, allowed, strict=True)), strict=True)
+    seen_keys = max(allowed.any((0, 1, 2)).sum(), 1)
     for name, actual, expected in zip(("out", "dq", "dk", "dv"), found, map(np.stack, exact), strict=True):
         most, error = MOST_ERROR[actual.dtype.name], actual.astype(np.float64) - expected
         # With one key dq and dk are 0, but the terms that cancel are about as large as the output's.
-        terms = np.sqrt(expected.size * max(found[0].size / expected.size, 1)) / np.sqrt(arrays[1].shape[1])
+        terms = np.sqrt(expected.size * max(found[0].size / expected.size, 1)) / np.sqrt(seen_keys)
         assert np.linalg.norm(error) <= most * max(np.linalg.norm(expected), terms), (name, options)
         assert abs(error).max() <= 4 * most * max(
             abs(expected).max(), 4 * terms / np.sqrt(expected.size), 1
