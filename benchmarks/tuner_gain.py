@@ -4,6 +4,7 @@
     python -m benchmarks.tuner_gain --chip v6e    # estimated with libtpu, and modelled without
 
 On a device the three steps of each shape are timed again, in turn, so that the winner's luck does not count.
+That waits for the last search, since compiles beside it would disturb the host's clock.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from benchmarks.reporting import markdown
 from splash_attn import BlockSizes
 from splash_attn.dispatch import defaults
 from tuner import Workload
+from tuner.api.result import Result
 from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
@@ -50,17 +52,21 @@ SHAPES = {
 ROUNDS = 3
 
 
-def gain(bench: Bench, workload: Workload, trials: int) -> dict[str, Any]:
+def tune(bench: Bench, workload: Workload, trials: int) -> tuple[Search, Result]:
     programs = AttentionPrograms(workload.per_chip(), bench.chip)
     assert programs.attention.problem not in dict(defaults._table(bench.chip)), "the shape is in the table"
     given = programs.library.completed(FRAMEWORK_SIZES)
     search = Search(bench, programs, open_storage(IN_MEMORY), Limits(trials, layouts=False, front=False))
-    result = conclude(search, workload, given)
+    return search, conclude(search, workload, given)
+
+
+def gain(search: Search, result: Result) -> dict[str, Any]:
+    given = search.programs.library.completed(FRAMEWORK_SIZES)
     steps = {"tuned": result.block_sizes, "defaults": search.defaults, "512s": given}
     distinct = list(dict.fromkeys(steps.values()))
     rounds = [
-        [bench.run(search.job(x)).ms for x in distinct]
-        for _ in range(ROUNDS if bench.method == "measured" else 1)
+        [search.bench.run(search.job(x)).ms for x in distinct]
+        for _ in range(ROUNDS if search.bench.method == "measured" else 1)
     ]
     ms = dict(zip(distinct, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     return {
@@ -106,15 +112,16 @@ def main() -> None:
             "method": bench.method,
             "trials": options.trials,
         }
-        running = {threads.submit(gain, bench, x, options.trials): name for name, x in SHAPES.items()}
+        running = {name: threads.submit(tune, bench, x, options.trials) for name, x in SHAPES.items()}
+        concurrent.futures.wait(running.values())
         shapes = {}
-        for future in concurrent.futures.as_completed(running):
+        for name, future in running.items():
             if error := future.exception():
-                print(f"{running[future]} failed: {error}", flush=True)
+                print(f"{name} failed: {error}", flush=True)
                 continue
-            shapes[running[future]] = future.result()
+            shapes[name] = gain(*future.result())
             files.write_json(options.results / f"tuner_gain_{bench.chip}.json", record | {"shapes": shapes})
-    print(table({name: shapes[name] for name in SHAPES if name in shapes}))
+    print(table(shapes))
 
 
 if __name__ == "__main__":
