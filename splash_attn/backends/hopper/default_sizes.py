@@ -121,7 +121,7 @@ def _forward_shapes(problem: Problem) -> list[Shape]:
 def forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> float:
     """In ns. It is fitted to rank shapes, and leaves out the time that memory takes."""
     warpgroups, dims = heads * block_q // ROWS, _width(problem) * (terms_of(problem) + 1) / 2
-    costs = _KEEPING_PEAK if may_keep_peak(problem) and not problem.has_dropout else _TRACKING_PEAK
+    costs = _KEEPING_PEAK if may_keep_peak(problem) else _TRACKING_PEAK
     base, rate = costs.base_and_rate[warpgroups]
     key_time = warpgroups * max(base + rate * dims, costs.tensor_core_rate * dims)
 

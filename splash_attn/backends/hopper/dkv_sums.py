@@ -161,8 +161,10 @@ class _Worker:
         products = wgmma.multiply(tiles.k, tiles.q.T, mirrored=True)
         self.turns.give()
         tile = terms.tile(slots.queries, lambda: tables.column(steps, step))
-        if ring is not None and "dk" in totals:
-            # Early, since ptxas moves nothing across a wait, and has much to overlap after this one.
+        # ptxas moves nothing across a wait, so this one comes before the work that it could overlap. But
+        # intervals leave no registers for that, and it would then make every WGMMA synchronous.
+        reserves_early = tables.intervals is None
+        if ring is not None and "dk" in totals and reserves_early:
             ring.reserve(slots.passed)
         shift = shifts(plan, tiles.statistic)
         scores = scorer.scoring.scores(products.wait())
@@ -175,6 +177,8 @@ class _Worker:
                 "dv": add_to("dv", self._split(dropped(weights, tile.dropout_factors())), tiles.d_out).wait()
             }
         if "dk" in totals:
+            if ring is not None and not reserves_early:
+                ring.reserve(slots.passed)
             centred, factors = self._centred(tiles, tile)
             sloped = sloped.astype(jnp.float32)
             ds = self._split(tile.cotangents(scores, sloped, centred, group))

@@ -262,8 +262,10 @@ def terms_of(problem: Problem) -> int:
 
 
 def may_keep_peak(problem: Problem) -> bool:
-    """A score function may raise a row's peak at every tile, as ALiBi does."""
-    return not (terms_of(problem) > 1 or problem.score_function or problem.returns_max_logit)
+    """A score function may raise a row's peak at every tile, as ALiBi does, and dropout takes the registers
+    that a second try needs."""
+    needs_maximum = terms_of(problem) > 1 or problem.returns_max_logit
+    return not (needs_maximum or problem.score_function or problem.has_dropout)
 
 
 def heads_to_pack(problem: Problem, most: int) -> int:
