@@ -16,7 +16,7 @@ from tuner.workload.description import Workload
 
 STEP_COLUMNS = ("backward", "ms", "HBM", "")
 
-_USE = "To use the sizes, save them with --out FILE and run with SPLASH_ATTN_TUNED=FILE."
+_USE = "To use the sizes, run with SPLASH_ATTN_TUNED set to the file that --out writes."
 _UNSEEN = (
     "Not seen: transposes that a matmul or a kernel does as it loads, copies under 64 KiB or inside loops, "
     "and moves between HBM and VMEM. The first kind still counts in the total."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from splash_attn.backends.hopper.wgmma import DEPTH
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.support.rounding import round_up
+from splash_attn.support.warn import warn
 
 _MAX_HEAD_DIM = 512
 _MAX_BLOCK = 256
@@ -151,10 +151,9 @@ def _with_requested(
 
 @functools.cache  # Both passes of a call ask for its sizes.
 def _warn_replaced(reason: str, _: Problem) -> None:
-    warnings.warn(
-        f"splash_attn: these block sizes are meant for a TPU (on a Hopper GPU, {reason}), "
-        "so the GPU's defaults replace them. Pass block_sizes=None to accept that.",
-        stacklevel=1,
+    warn(
+        f"these block sizes are meant for a TPU (on a Hopper GPU, {reason}), "
+        "so the GPU's defaults replace them. Pass block_sizes=None to accept that."
     )
 
 
