@@ -29,6 +29,8 @@ from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, divide
 
+_MASK_REGISTERS = 48  # What intervals or a mask function take, with the scalars.
+
 type Totals = dict[str, jax.Array]
 """Those of `"dk"` and `"dv"` that a warpgroup sums."""
 
@@ -161,15 +163,15 @@ class _Worker:
         products = wgmma.multiply(tiles.k, tiles.q.T, mirrored=True)
         self.turns.give()
         tile = terms.tile(slots.queries, lambda: tables.column(steps, step))
-        # ptxas moves nothing across a wait, so this one comes before the work that it could overlap. But
-        # intervals leave no registers for that, and it would then make every WGMMA synchronous.
-        reserves_early = tables.intervals is None
-        if ring is not None and "dk" in totals and reserves_early:
+        if ring is not None and "dk" in totals:
+            # Early, since ptxas moves nothing across a wait, and has much to overlap after this one.
             ring.reserve(slots.passed)
         shift = shifts(plan, tiles.statistic)
         scores = scorer.scoring.scores(products.wait())
         weights, sloped = tile.weights(scores, lambda x: tables.apply(x, steps, step, self.offset), shift)
         sloped = self._narrowed(sloped)
+        if self._is_short_of_registers and not plan.interpret:
+            ptx.hold_back(step)
         # With two sets of weights, there is no room for their cotangents until one is spent.
         dv_first = scorer.slopes_weights or plan.terms > 1 or "dk" not in totals
         if "dv" in totals and dv_first:
@@ -177,8 +179,6 @@ class _Worker:
                 "dv": add_to("dv", self._split(dropped(weights, tile.dropout_factors())), tiles.d_out).wait()
             }
         if "dk" in totals:
-            if ring is not None and not reserves_early:
-                ring.reserve(slots.passed)
             centred, factors = self._centred(tiles, tile)
             sloped = sloped.astype(jnp.float32)
             ds = self._split(tile.cotangents(scores, sloped, centred, group))
@@ -195,6 +195,13 @@ class _Worker:
         totals = totals | {name: product.wait() for name, product in issued.items()}
         queries.release(slots.queries)
         return totals, slots._replace(queries=queries.after(slots.queries))
+
+    @property
+    def _is_short_of_registers(self) -> bool:
+        """Whether ptxas, if it overlapped the weights with their cotangents, would run out of registers and
+        make every WGMMA synchronous."""
+        tables, spare = self.operands.tables, self.plan.register_limit - self.plan.tile_registers
+        return spare < _MASK_REGISTERS and (tables.intervals is not None or tables.function is not None)
 
     def _if_seen(
         self, visit: Any, first: jax.Array, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]

@@ -54,6 +54,7 @@ SLOW_CALLS = {
     "vit-197": Call((256, 197, 12, 64), 12, {}),
     "dim-512": Call((1, 8192, 8, 512), 2, CAUSAL),
     "mqa-256": Call((2, 8192, 8, 256), 1, CAUSAL),
+    "mla-offset": Call((4, 4096, 16, 192), 16, CAUSAL | {"query_offset": ints()}, head_dim_v=128),
     "mask-array": Call((2, 2048, 16, 128), 16, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
 }
 
