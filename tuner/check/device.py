@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
 
 class _NotCovered(Exception):
-    """The back end says that it has no kernel for this call."""
+    """The back end has no kernel for this call, or its interpreter cannot run it."""
 
 
 class _Compiled(NamedTuple):
@@ -116,6 +116,9 @@ def _expected(case: Case) -> dict[str, accuracy.Expected]:
 
 @functools.lru_cache(3 * MOST_CASES_AHEAD)
 def _compiled(case: Case, form: Form, target: Target) -> _Compiled:
+    if case.needs_mesh and target.interpret and target.implementation == "gpu":
+        # As each device ends a kernel, it asserts that no device holds a barrier.
+        raise _NotCovered("JAX's GPU interpreter runs one device only")
     requested = _requested_sizes(case, form, target)
     sizes = _resolved_sizes(case, target, requested)
     if form.is_fused not in (None, sizes.use_fused_bwd_kernel):

@@ -46,6 +46,11 @@ def test_every_case_passes_interpreted(flags):
     assert status == 0, report
 
 
+def test_the_gpu_interpreter_skips_several_devices():
+    status, _, report = check("--interpret", "--chip", "h100", "--cases", "ring")
+    assert status != 1 and "one device only" in report, report
+
+
 def test_a_wrong_kernel_a_hang_a_crash_and_an_error_are_recorded_and_the_rest_go_on(monkeypatch):
     suite = [
         tiny("wrong", sabotage.lose_a_column, forward_only=False),
