@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import assume
 from hypothesis import strategies as st
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
@@ -31,6 +32,8 @@ def cases(draw):
     q_len, kv_len = draw(st.sampled_from([*lengths, 1])), draw(st.sampled_from(lengths))
     q_heads, kv_heads = draw(st.sampled_from([(4, 2), (2, 2), (3, 1), (1, 1)]))
     band = Band(draw(st.sampled_from([None, -200, -3])), draw(st.sampled_from([0, None, 130, -64])))
+    # A lone query with one key is outside the accuracy promise: see docs/limits.md.
+    assume(q_len > 1 or band.high != 0)
     parts = draw(st.sets(st.sampled_from(PARTS), max_size=2))
     seed = draw(st.integers(0, 1000))
     head_dim, head_dim_v = draw(st.sampled_from([(64, 64), (128, 128), (40, 72), (192, 128), (20, 256)]))

@@ -36,7 +36,10 @@ def test_lowers(name, fused):
 @pytest.mark.ptxas
 @pytest.mark.parametrize(("name", "fused"), both_forms({("everything", False)}))
 def test_no_feature_serialises_the_products(name, fused, monkeypatch, capfd):
-    _, report = ptxas.compile_for_h100(*program(CALLS[name], fused), monkeypatch, capfd)
+    call = CALLS[name]
+    if fused and not call.settings(call.inputs(), fused).block_sizes.use_fused_bwd_kernel:
+        pytest.skip("no fused kernel fits, and ptxas is not run twice on the split ones")
+    _, report = ptxas.compile_for_h100(*program(call, fused), monkeypatch, capfd)
     assert ptxas.spilled_bytes(report), report
     assert "are serialized" not in report, "ptxas made each WGMMA wait for the one before"
 
