@@ -61,8 +61,8 @@ def tune(bench: Bench, workload: Workload, trials: int) -> tuple[Search, Result]
 
 
 def gain(search: Search, result: Result) -> dict[str, Any]:
-    given = search.programs.library.completed(FRAMEWORK_SIZES)
-    steps = {"tuned": result.block_sizes, "defaults": search.defaults, "512s": given}
+    assert result.given is not None
+    steps = {"tuned": result.block_sizes, "defaults": search.defaults, "512s": result.given.sizes}
     distinct = list(dict.fromkeys(steps.values()))
     rounds = [
         [search.bench.run(search.job(x)).ms for x in distinct]

@@ -16,8 +16,8 @@ import numpy as np
 import splash_attn
 from splash_attn import BlockSizes, QKVLayout
 from splash_attn.core.block_sizes import LAYOUT_FIELDS
-from splash_attn.core.chips import TPU_CHIPS
 from splash_attn.dispatch.choice import with_other_backward
+from splash_attn.dispatch.target import Target as DispatchTarget
 from tuner.check import accuracy, calls
 from tuner.check.case import Case, Form, Operands
 from tuner.check.results import Result, Status
@@ -36,7 +36,7 @@ class Target(NamedTuple):
 
     @property
     def implementation(self) -> str:
-        return "tpu" if self.chip in TPU_CHIPS else "gpu"
+        return DispatchTarget.of_chip(self.chip).platform
 
 
 class _NotCovered(Exception):
