@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -120,21 +121,21 @@ class Pool:
         self._workers = [Worker(environment, timeout_s) for _ in range(size)]
         self._idle = list(self._workers)
         self._changed = threading.Condition()
-        self._reserved: list[Worker] = []
+        self._requests: dict[object, Worker | None] = {}
+        """In order of arrival, each with the only worker that will do."""
 
     @contextlib.contextmanager
     def lease(self, only: Worker | None = None) -> Iterator[Worker]:
-        """The most recently used idle worker, so that no more start than are needed."""
-
-        def available() -> list[Worker]:
-            return [each for each in self._idle if (each is only if only else each not in self._reserved)]
-
+        """First come, first served: a trial that others kept overtaking would be given up as abandoned."""
+        request = object()
         with self._changed:
-            self._reserved += [only] if only else []
-            worker = self._changed.wait_for(available)[-1]
-            self._idle.remove(worker)
-            if only:
-                self._reserved.remove(only)
+            self._requests[request] = only
+            try:
+                worker = self._changed.wait_for(lambda: self._idle_for(request))[-1]
+                self._idle.remove(worker)  # The most recently used, so that no more start than are needed.
+            finally:
+                del self._requests[request]
+                self._changed.notify_all()
         try:
             yield worker
         finally:
@@ -145,6 +146,15 @@ class Pool:
     def close(self) -> None:
         with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as threads:
             list(threads.map(Worker.close, self._workers))
+
+    def _idle_for(self, request: object) -> list[Worker]:
+        """The idle workers that suit it, and that no earlier request is waiting for."""
+
+        def suits(worker: Worker, asker: object) -> bool:
+            return self._requests[asker] in (None, worker)
+
+        earlier = list(itertools.takewhile(lambda asker: asker is not request, self._requests))
+        return [x for x in self._idle if suits(x, request) and not any(suits(x, asker) for asker in earlier)]
 
 
 def dumps(value: object) -> bytes:
