@@ -73,20 +73,25 @@ def spaces(programs: AttentionPrograms) -> list[Space]:
     return list(found.values())
 
 
-def run_sweeps(named: dict[str, AttentionPrograms], jobs: str | None) -> dict[str, Sweep]:
+def run_sweeps(named: dict[str, AttentionPrograms], jobs: str | None, path: Path) -> None:
+    """Saves each sweep as it ends, so that a run which is cut short keeps those before."""
     chip = next(iter(named.values())).chip
     with open_compiling_bench("a sweep", chip, jobs, TRIAL_TIMEOUT_S) as bench:
-        running = [
-            (name, space.kernel, values, bench.submit(Job(programs, sizes, space.kernel)))
+        running = {
+            name: [
+                (space.kernel, values, bench.submit(Job(programs, sizes, space.kernel)))
+                for space in spaces(programs)
+                for values, sizes in zip(space.candidates, space.configurations, strict=True)
+            ]
             for name, programs in named.items()
-            for space in spaces(programs)
-            for values, sizes in zip(space.candidates, space.configurations, strict=True)
-        ]
-        sweeps: dict[str, Sweep] = {name: {} for name in named}
-        for name, kernel, values, future in running:
-            ms = round(future.result().ms, 5) or None
-            sweeps[name].setdefault(kernel, []).append({"values": values, "ms": ms})
-    return sweeps
+        }
+        sweeps: dict[str, Sweep] = {}
+        for name, trials in running.items():
+            for kernel, values, future in trials:
+                ms = round(future.result().ms, 5) or None
+                sweeps.setdefault(name, {}).setdefault(kernel, []).append({"values": values, "ms": ms})
+            files.write_json(path, {"versions": versions(), "sweeps": sweeps})
+            print(f"Swept {name}: {len(trials)} configurations.", flush=True)
 
 
 class Recorded(Bench):
@@ -229,14 +234,14 @@ def main() -> None:
     for target in [options.target] if options.target else ["offline", "h100"]:
         named, path = cases(target), options.results / f"tuner_search_{target}.json"
         if options.sweep:
-            files.write_json(path, {"versions": versions(), "sweeps": run_sweeps(named, options.jobs)})
+            run_sweeps(named, options.jobs, path)
             continue
         record = json.loads(path.read_text())
         with mock.patch.dict(timing.fits(), fits_without_the_sweep() if target == "offline" else {}):
             record["summaries"] = {name: compare(named[name], x) for name, x in record["sweeps"].items()}
         files.write_json(path, record)
         summaries |= record["summaries"]
-    print(table(summaries) if summaries else "Swept. Run again without --sweep to compare the searches.")
+    print(table(summaries) if summaries else "Run again without --sweep to compare the searches.")
 
 
 if __name__ == "__main__":
