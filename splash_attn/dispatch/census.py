@@ -152,12 +152,9 @@ def _shards_when_lowered(traced: Any, platform: str | None) -> dict[object, list
         shards.setdefault(_key(types, options), {})[_key(kinds, options)] = kinds.inputs
         return jax.tree.map(lambda kind: jnp.zeros(kind.shape, kind.dtype), kinds.results_like())
 
-    token = passes.stand_in.set(stand_in)
-    try:
-        platform = platform or jax.default_backend()
+    platform = platform or jax.default_backend()
+    with passes.stand_in(stand_in):
         traced.lower(lowering_platforms=("cuda" if platform == "gpu" else platform,))
-    finally:
-        passes.stand_in.reset(token)
     return {key: list(each.values()) for key, each in shards.items()}
 
 

@@ -6,7 +6,6 @@ that the jaxpr shows them and mistakes surface early. Lowering traces again only
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -25,10 +24,9 @@ from splash_attn.dispatch.target import Target, expected_target, mesh_of
 from splash_attn.support import jax_internals
 from splash_attn.support.varying import vary_together
 
-stand_in = contextvars.ContextVar[Callable[[Operands, Options, Operands], Any] | None](
-    "stand_in", default=None
-)
-"""Lowered in place of each device's pass. It takes the whole pass's types, its options, and that share."""
+stand_in = jax.make_user_context()
+"""A function to lower in place of each device's pass. It takes the whole pass's types, its options, and that
+share. It is part of the key of every JAX cache, so that the user's own program never gets that lowering."""
 
 
 def forward(inputs: Inputs, options: Options) -> Outputs:
@@ -124,10 +122,10 @@ def _lower(
     types = tree.unflatten(ctx.avals_in)
     if options.interpret or options.implementation == "xla":
         target = expected
-    elif options.implementation not in (None, target.platform) and stand_in.get() is None:
+    elif options.implementation not in (None, target.platform) and stand_in.value is None:
         choice.refuse_platform(options, target, types)
     run: Callable[[Operands], Any] = functools.partial(_run, options, target)
-    if (observe := stand_in.get()) is not None:
+    if (observe := stand_in.value) is not None:
         run, call = functools.partial(observe, types, options), None
     split = options.partitioner and options.partitioner(ctx, run, types, mesh_of(types))
     if split is None and call is not None and target == expected and recording.current() is None:

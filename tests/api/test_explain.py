@@ -137,6 +137,16 @@ def test_a_step_with_its_own_compiler_options():
     assert row.live_share == pytest.approx(64.5 / 512)
 
 
+@pytest.mark.parametrize("options", [None, {"xla_backend_optimization_level": 0}])
+def test_it_leaves_a_sharded_step_as_it_was_and_is_not_misled_by_its_runs(options):
+    mesh = jax.make_mesh((2,), ("data",), AUTO[:1])
+    x = jax.device_put(jnp.ones((2, 8, 1, 8)), jax.NamedSharding(mesh, jax.P("data")))
+    step = jax.jit(lambda x: attend(x), compiler_options=options)
+    for _ in range(2):
+        assert explain(step, x)[0].batch == 1
+        np.testing.assert_allclose(step(x), 1, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("mask_mod", "share"),
     [
