@@ -101,7 +101,8 @@ class Workload:
         Args:
           path: The file, or its folder.
           **overrides: Any of `Workload`'s arguments. `window` and `chunk` resize the layers that have one.
-            `mask` picks the layers that have it, or else replaces the mask of all.
+            `mask` picks the layers that have it, or else replaces the mask of all. `kv_seq` is the length
+            of an encoder.
         """
         if unknown := overrides.keys() - {field.name for field in dataclasses.fields(cls)}:
             raise TunerError(f"Workload has no argument {min(unknown)!r}; see its docstring.")

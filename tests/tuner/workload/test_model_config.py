@@ -108,6 +108,19 @@ def test_an_encoder_and_a_decoder(read):
     assert [kind["seq"] for _, kind in shorter] == [100, 100, 1500]
 
 
+@pytest.mark.parametrize("model_type", ["t5", "bart", "whisper"])
+def test_kv_seq_is_the_encoders_length(model_type, tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": model_type, "num_attention_heads": 8, "head_dim": 64})
+    )
+    kinds = Workload.from_model_config(tmp_path, seq=128, kv_seq=512).each_layer()
+    assert sorted((x.seq, x.kv_seq, x.mask) for x, _ in kinds) == [
+        (128, 128, "causal"),
+        (128, 512, "full"),
+        (512, 512, "full"),
+    ]
+
+
 def test_a_multimodal_file_leaves_much_to_the_defaults_and_its_tower_keeps_its_length(read):
     config = {"model_type": "gemma3", "text_config": {"num_hidden_layers": 12}, "vision_config": {}}
     text = {"batch": 2, "kv_heads": 4, "head_dim": 256}

@@ -51,22 +51,25 @@ def overridden(layers: list[Layer], overrides: dict[str, Any]) -> list[Layer]:
         ]
         layers = own or [_without_mask(layer) for layer in layers]
     resized = {name for name in ("window", "chunk") if any(name in layer.arguments for layer in layers)}
-    source_lengths = {layer.arguments["kv_seq"] for layer in layers if "kv_seq" in layer.arguments}
+    stated_source = next((x.arguments.get("kv_seq") for x in layers if x.role == "cross"), None)
+    source = overrides.get("kv_seq") or stated_source
     merged: list[Layer] = []
     for layer in layers:
         applying = _TOWER_OVERRIDES if layer.is_tower else overrides
         skipped = resized - layer.arguments.keys()
-        if layer.arguments.get("seq") in source_lengths and "kv_seq" not in layer.arguments:
-            skipped.add("seq")
+        if layer.role in ("encoder", "decoder"):  # Each attends to itself.
+            skipped.add("kv_seq")
         arguments = layer.arguments | {
             k: x for k, x in overrides.items() if k in applying and k not in skipped
         }
+        if layer.role == "encoder" and source and not layer.is_tower:
+            arguments["seq"] = source
         alike = next((row for row, other in enumerate(merged) if other.arguments == arguments), None)
         if alike is None:
             merged.append(layer._replace(arguments=arguments))
         else:
             merged[alike] = merged[alike]._replace(repeats=merged[alike].repeats + layer.repeats)
-    return merged
+    return sorted(merged, key=lambda layer: (layer.is_tower, -layer.repeats))
 
 
 def _mask_name(layer: Layer) -> str:

@@ -40,6 +40,8 @@ class Layer(NamedTuple):
     repeats: int
     is_tower: bool = False
     """Whether it reads images or sound beside a language model, and so has a length of its own."""
+    role: str | None = None
+    """In an encoder-decoder model: `"encoder"`, `"decoder"` or `"cross"`."""
 
 
 def layers_of(config: Config, mask_is_given: bool, is_tower: bool = False) -> list[Layer]:
@@ -58,7 +60,8 @@ def layers_of(config: Config, mask_is_given: bool, is_tower: bool = False) -> li
     counts = collections.Counter(tuple(arguments.items()) for arguments in found)
     if not counts:
         raise config.error("no layer has softmax attention, so there is nothing to tune")
-    return [Layer(dict(arguments), count, is_tower) for arguments, count in counts.most_common()]
+    kinds = ((dict(arguments), count) for arguments, count in counts.most_common())
+    return [Layer(own, count, is_tower, role=own.pop("role", None)) for own, count in kinds]
 
 
 def _one_stack(config: Config, mask_is_given: bool, is_tower: bool) -> list[dict[str, Any]]:
@@ -91,9 +94,10 @@ def _encoder_and_decoder(config: Config) -> list[dict[str, Any]]:
         min(config.count(f"{side}_layers", f"num_{side}_layers", *DEPTH) or 1, stack.MOST_LAYERS)
         for side in ("decoder", "encoder")
     )
-    cross = shape("decoder") | {"mask": "full", "seq": target, "kv_seq": source if source != target else None}
-    found = [shape("decoder") | {"seq": target}, cross] * decoders
-    return list(map(_without_none, found + [shape("encoder") | {"mask": "full", "seq": source}] * encoders))
+    decoder = shape("decoder") | {"role": "decoder", "seq": target}
+    cross = decoder | {"role": "cross", "mask": "full", "kv_seq": source if source != target else None}
+    encoder = shape("encoder") | {"role": "encoder", "mask": "full", "seq": source}
+    return list(map(_without_none, [decoder, cross] * decoders + [encoder] * encoders))
 
 
 def _own_settings(config: Config, index: int, kind: str) -> dict[str, Any]:
