@@ -53,12 +53,14 @@ class Row(CallShape):
 
     @functools.cached_property
     def live_share(self) -> float:
-        """Of the pairs. If the mask comes from arguments that were given without values, an upper bound."""
-        bound = self._call.inputs.pattern.keys_per_query() / self.kv_len
-        return bound if self._call.unknown_arrays else known_mask.live_share(self._pattern)
+        """Of the pairs, as a mean over the calls. If the mask comes from arguments that were given without
+        values, an upper bound."""
+        if self._call.unknown_arrays:
+            return self._call.inputs.pattern.keys_per_query() / self.kv_len
+        return sum(live * weight for live, weight in self._live_shares)
 
     def draw(self, width: int = 64) -> str:
-        """The tiles of the first batch row and head, with queries going down: full, partial and skipped.
+        """The commonest mask's tiles, for the first batch row and head and with queries going down.
 
         Args:
           width: The most characters a side. Each then stands for several of the forward kernel's tiles.
@@ -72,6 +74,11 @@ class Row(CallShape):
         if self._call.unknown_arrays:
             legend += ", before the traced masks"
         return "\n".join([*("".join(".+#"[kind] for kind in row) for row in kinds), legend])
+
+    @functools.cached_property
+    def _live_shares(self) -> list[tuple[float, float]]:
+        """Each distinct mask's, with its share of the calls."""
+        return [(known_mask.live_share(call.inputs.pattern), x) for call, x in self._call.split_by_mask()]
 
     @property
     def _pattern(self) -> Pattern:
@@ -94,6 +101,9 @@ class Explanation(tuple[Row, ...]):
             described = row._call.signature.shapes, row.mask, live, row.scoring or "-", row.sharding or "-"
             rows.append((str(number), str(row.count), *described, f"{row.backend} on {row.chip}", row.source))
             notes.append(f"{number}  {row.block_sizes}")
+            if len(row._call.masks) > 1:
+                each = (f"{100 * live:.3g}% live in {weight:.0%}" for live, weight in row._live_shares)
+                notes.append(f"{number}  Its traced mask varies: {' and '.join(each)} of the calls")
             if row.fallback_reason:
                 notes.append(f"{number}  XLA, because {row.fallback_reason}")
         return "\n".join([*text.table(rows), "", *notes])
@@ -133,7 +143,7 @@ def _row(found: census.Found, target: Target | None) -> Row:
     call, options = found.call, found.options
     target = target or found.expected or Target.of(jax.devices()[0])
     chosen = choice.choose(options, target, Problem.of(call.inputs))
-    choice.note_tuned(chosen, options, call.inputs)
+    choice.note_tuned(chosen, options, call.inputs, bool(call.backward_passes))
     sizes, source = choice.block_sizes_for(chosen, options, call.inputs)
     return Row(
         **call.signature.shape_fields(),

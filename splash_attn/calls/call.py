@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 
 from splash_attn._version import __version__
 from splash_attn.calls import codec
+from splash_attn.calls.mask_samples import MaskSample, grouped
 from splash_attn.calls.signature import Signature
 from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
@@ -25,13 +26,15 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    inputs: Inputs
-    """`jax.ShapeDtypeStruct`s, but NumPy for the arrays of the mask whose values are known."""
+    types: Inputs
+    """`jax.ShapeDtypeStruct`s. If only some of the mask's arrays are known, those are NumPy's."""
     block_sizes: BlockSizes | None = None
     """Those that the code passes."""
     implementation: str | None = None
     forward_passes: int = 0
     backward_passes: int = 0
+    masks: tuple[MaskSample, ...] = ()
+    """What its traced mask was seen to hold, the commonest first."""
 
     @classmethod
     def of_pass(cls, types: Inputs, options: Any, is_backward: bool, runs: int = 1) -> Call:
@@ -39,34 +42,36 @@ class Call:
         passes = (0, runs) if is_backward else (runs, 0)
         return cls(described, options.block_sizes, options.implementation, *passes)
 
+    @property
+    def inputs(self) -> Inputs:
+        """With the commonest mask."""
+        return self.types._replace(pattern=self.masks[0].pattern) if self.masks else self.types
+
     @functools.cached_property
     def signature(self) -> Signature:
-        return Signature.of(self.inputs)
+        return Signature.of(self.types)
 
     @property
     def unknown_arrays(self) -> int:
         """How many of the mask's have no values."""
         return sum(not isinstance(x, np.ndarray) for x in jax.tree.leaves(self.inputs.pattern))
 
-    def with_mask_values(self, values: Sequence[np.ndarray | None]) -> Call:
-        """In the order of the pattern's leaves. None leaves one unknown."""
-        types, tree = jax.tree.flatten(self.inputs.pattern)
-        leaves = [
-            kind if x is None else np.asarray(x, kind.dtype) for kind, x in zip(types, values, strict=True)
-        ]
-        return dataclasses.replace(
-            self, inputs=self.inputs._replace(pattern=jax.tree.unflatten(tree, leaves))
-        )
+    def split_by_mask(self) -> list[tuple[Call, float]]:
+        """One call for each of `masks`, with its share of the passes."""
+        whole = sum(sample.passes for sample in self.masks)
+        parts = [(dataclasses.replace(self, masks=(x,)), x.passes / whole) for x in self.masks]
+        return parts or [(self, 1.0)]
 
     def joined(self, other: Call) -> Call:
-        """Both, as one call: with the mask that is better known, and the backward pass's gradients."""
-        known = min(self, other, key=lambda call: call.unknown_arrays)
-        scoring = (self if self.backward_passes else other).inputs.scoring
+        """Both, as one call: with the masks that are known, and the scoring that takes more memory."""
+        known = min(self, other, key=lambda call: call.unknown_arrays).types
+        scoring = max(self.types, other.types, key=_scoring_size).scoring
         return dataclasses.replace(
             self,
-            inputs=known.inputs._replace(scoring=scoring),
+            types=known._replace(scoring=scoring),
             forward_passes=self.forward_passes + other.forward_passes,
             backward_passes=self.backward_passes + other.backward_passes,
+            masks=grouped(self.masks + other.masks),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -76,27 +81,33 @@ class Call:
             "backward_passes": self.backward_passes,
             "implementation": self.implementation,
             "block_sizes": self.block_sizes and self.block_sizes.to_dict(),
-            "inputs": codec.encode(self._storable_inputs()),
+            "inputs": codec.encode(self._storable_types()),
+            "masks": [codec.encode(sample) for sample in self.masks],
         }
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Call:
         sizes = values["block_sizes"] and BlockSizes.from_dict(values["block_sizes"])
-        passes = [int(values[name]) for name in ("forward_passes", "backward_passes")]
+        forward, backward = passes = [int(values[name]) for name in ("forward_passes", "backward_passes")]
         if min(passes) < 0 or not sum(passes):
             raise ValueError(f"a call cannot have {passes} forward and backward passes")
-        call = cls(codec.decode(values["inputs"]), sizes, values["implementation"], *passes)
+        types, masks = codec.decode(values["inputs"]), grouped(codec.decode(values["masks"]))
+        call = cls(types, sizes, values["implementation"], forward, backward, masks)
         str(call.signature)  # Fails here, where the file can be named, if the parts do not make a call.
         return call
 
-    def _storable_inputs(self) -> Inputs:
+    def _storable_types(self) -> Inputs:
         """Python code cannot be stored. Only the XLA path runs it, and that has nothing to tune."""
-        scoring = self.inputs.scoring
+        scoring = self.types.scoring
         if scoring.function is None or not isinstance(program := scoring.function.program, GeneralProgram):
-            return self.inputs
+            return self.types
         missing: Any = None
         function = dataclasses.replace(scoring.function, program=GeneralProgram(missing, program.obstacle))
-        return self.inputs._replace(scoring=dataclasses.replace(scoring, function=function))
+        return self.types._replace(scoring=dataclasses.replace(scoring, function=function))
+
+
+def _scoring_size(types: Inputs) -> int:
+    return sum(x.size for x in jax.tree.leaves((types.scoring, types.differentiated.terms)))
 
 
 def merge(calls: Iterable[Call]) -> list[Call]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.calls import mask_samples
 from splash_attn.core import inputs
 from splash_attn.masks import frozen, pattern
 from splash_attn.pair_functions import program, terms
@@ -20,7 +21,7 @@ from splash_attn.scoring import dropout, scoring
 
 _CLASSES: dict[str, Any] = {
     name: cls
-    for module in (inputs, frozen, pattern, program, terms, dropout, scoring)
+    for module in (inputs, frozen, pattern, program, terms, dropout, scoring, mask_samples)
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if cls.__module__ == module.__name__
 } | {"Precision": jax.lax.Precision}

@@ -15,6 +15,7 @@ from splash_attn.masks.pattern import KeyIntervals, Pattern
 
 _SAMPLED_PAIRS = 1 << 26
 _MOST_SAMPLED_ROWS = 1024
+_FEW_ROWS = 32
 
 
 def folded(pattern: Pattern) -> Pattern:
@@ -55,13 +56,23 @@ def live_share(pattern: Pattern) -> float:
     if is_intervals(pattern := folded(pattern)):
         start, stop = pattern.visible_keys()
         return float(np.maximum(stop - start, 0).mean()) / pattern.kv_len
+    return float(_sampled_share(pattern, _MOST_SAMPLED_ROWS))
+
+
+def rough_share(pattern: Pattern) -> jax.Array:
+    """From so few queries that a running step can afford it. The arrays may be traced."""
+    return _sampled_share(pattern, _FEW_ROWS)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sampled_share(pattern: Pattern, most_rows: int) -> jax.Array:
     shapes = [(1, len(pattern.fixed) or 1), *(array.shape[:2] for array in jax.tree.leaves(pattern))]
     pairs_per_row = math.prod(np.broadcast_shapes(*shapes)) * pattern.kv_len
-    count = min(max(_SAMPLED_PAIRS // pairs_per_row, 1), _MOST_SAMPLED_ROWS, pattern.q_len)
+    count = min(max(_SAMPLED_PAIRS // pairs_per_row, 1), most_rows, pattern.q_len)
     # One row from each equal stretch. Even steps could fall in with the mask's own period.
     edges = np.arange(count + 1) * pattern.q_len // count
     rows = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    return float(np.mean(np.asarray(jax.jit(lambda known: dense_mask(known, rows))(pattern))))
+    return dense_mask(pattern, rows).mean(dtype=np.float32)
 
 
 def _documents(queries: np.ndarray, keys: np.ndarray) -> KeyIntervals | None:

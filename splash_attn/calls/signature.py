@@ -7,7 +7,7 @@ import dataclasses
 from splash_attn.core.backend import Inputs, Problem
 from splash_attn.core.problem import CallShape
 from splash_attn.masks.pattern import Band, Pattern
-from splash_attn.pair_functions.terms import PairFunction, TermKind
+from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 from splash_attn.scoring.scoring import Scoring
 
 
@@ -75,8 +75,16 @@ def _scoring_form(scoring: Scoring) -> str:
     for field in dataclasses.fields(scoring):
         value = getattr(scoring, field.name)
         if isinstance(value, PairFunction):
-            kinds = sorted({term.kind.value for term in value.terms})
-            names.append("bias" if kinds == [TermKind.PAIR] else f"score_mod({', '.join(kinds)})")
+            terms = ", ".join(sorted(map(_term_form, value.terms)))
+            is_bias = [term.kind for term in value.terms] == [TermKind.PAIR]
+            names.append(terms if is_bias else f"score_mod({terms})")
         elif field.name != "scale" and value is not field.default:
             names.append(field.name.replace("_", " "))
     return ", ".join(names)
+
+
+def _term_form(term: Term) -> str:
+    """A bias's tiles may be most of a kernel's memory. Its batch axis can differ between the two passes."""
+    if term.kind != TermKind.PAIR:
+        return term.kind.value
+    return f"{term.type.dtype} bias" + " by head" * term.type.varies_by_head

@@ -11,6 +11,7 @@ from splash_attn.core import chips
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from splash_attn.masks.pattern import Band, Pattern
 from splash_attn.support import json_files
+from splash_attn.support.warn import warn_once
 
 _REMEDY = "give a file from `splash-tune --out`"
 
@@ -26,6 +27,8 @@ def parse(content: bytes, path: str) -> tuple[str, tuple[Entry, ...]]:
     try:
         if (chip := chips.find_chip(str(document["chip"]))) is None:
             raise ValueError(f"chip {document['chip']!r} is unknown")
+        if document.get("kernel") == "jax":
+            warn_once(f"{path} was tuned for JAX's kernels, not these. Tune again without --kernel jax.")
         if "calls" not in document and "signature" not in document:
             return chip, (
                 Entry(_of_workload(document["workload"]), BlockSizes.from_dict(document["block_sizes"])),

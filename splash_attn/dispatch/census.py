@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from splash_attn.calls.call import Call
 from splash_attn.core.backend import Inputs
 from splash_attn.dispatch import known_values, passes
 from splash_attn.dispatch.known_values import Scope
 from splash_attn.dispatch.options import Operands, Options
+from splash_attn.dispatch.sites import MaskReader, Site, sites_in
 from splash_attn.dispatch.target import Target
 
 
@@ -24,20 +26,6 @@ class Found(NamedTuple):
     options: Options
     expected: Target | None
     sharding: str
-
-
-class _Site(NamedTuple):
-    """One pass in the program's text."""
-
-    eqn: Any
-    scope: Scope
-    runs: int
-    is_repeat: bool
-    manual_axes: Mapping[Any, int]
-
-    @property
-    def types(self) -> Operands:
-        return self.eqn.params["tree"].unflatten(var.aval for var in self.eqn.invars)
 
 
 def find_calls(
@@ -64,15 +52,19 @@ def find_calls(
     try:
         traced = jax.jit(program).trace(*given)
     except ValueError as error:
+        if "compiler_options" in str(error) and isinstance(function, functools.partial):
+            return find_calls(
+                function.func, (*function.args, *args), {**function.keywords, **kwargs}, platform
+            )
         if "compiler_options" not in str(error) or not isinstance(function, jax.stages.Wrapped):
             raise
         # Such a `jit` must be the outermost. It traces Python numbers too, unless it has them as static.
         traced = function.trace(*args, **kwargs)
         types = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in traced.jaxpr.in_avals]
         given = next(each for each in (given, leaves, types) if len(each) == len(types))
-    scope = Scope(traced.jaxpr, [known_values.given(leaf) for leaf in given])
-    sites = list(_sites(scope, 1, False, {}))
-    has_mesh = any(_spans_devices(x) for x in arrays.values()) or _states_sharding(scope)
+    masks = MaskReader(Scope(traced.jaxpr, [known_values.given(leaf) for leaf in given], {}))
+    sites = list(sites_in(traced.jaxpr))
+    has_mesh = any(_spans_devices(x) for x in arrays.values()) or _states_sharding(traced.jaxpr)
     shards = _shards_when_lowered(traced, platform) if sites and has_mesh else {}
 
     found: dict[object, Found] = {}
@@ -80,42 +72,23 @@ def find_calls(
         options, whole = site.eqn.params["options"], site.types.inputs
         for own in shards.get(_key(site.types, options), [whole]):
             call = Call.of_pass(own, options, site.types.is_backward, site.runs)
-            key = (
-                call.signature,
-                call.block_sizes,
-                call.implementation,
-                options.tuned,
-                bool(options.interpret),
-            )
-            if key not in found or found[key].call.unknown_arrays:
-                call = call.with_mask_values(_mask_values(site, own))
-            count = 0 if site.is_repeat else call.forward_passes
-            new = Found(call, count, options, site.eqn.params["expected"], _sharding(site, own))
+            mask_mod = own.pattern.function and own.pattern.function.program
+            how = call.block_sizes, call.implementation, options.tuned, bool(options.interpret)
+            key, uses = (call.signature, mask_mod, how), 0 if site.is_repeat else call.forward_passes
+            if call.unknown_arrays and (uses or key not in found):
+                call = _with_masks(call, site, masks)
+            new = Found(call, uses, options, site.eqn.params["expected"], _sharding(site, own))
             old = found.setdefault(key, new)
             if old is not new:
-                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + count)
+                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses)
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]
 
 
-def _sites(scope: Scope, runs: int, is_repeat: bool, manual_axes: Mapping[Any, int]) -> Iterator[_Site]:
-    """A `while_loop`'s body counts once, and so does each branch of a `cond`."""
-    for eqn in scope.jaxpr.eqns:
-        repeats = is_repeat or "rematted_computation" in str(eqn.source_info.name_stack)
-        if eqn.primitive is passes.pass_p:
-            yield _Site(eqn, scope, runs, repeats, manual_axes)
-            continue
-        turns = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        axes = dict(manual_axes)
-        if eqn.primitive.name == "shard_map":
-            axes |= _newly_manual(eqn)
-        for inner in scope.inner_scopes(eqn) if turns else ():
-            yield from _sites(inner, runs * turns, repeats, axes)
-
-
-def _newly_manual(eqn: Any) -> dict[Any, int]:
-    mesh = eqn.params["mesh"]
-    manual = next(value for name, value in eqn.params.items() if name.endswith("manual_axes"))
-    return {axis: size for axis, size in mesh.shape.items() if axis in manual and size > 1}
+def _with_masks(call: Call, site: Site, masks: MaskReader) -> Call:
+    if samples := masks.samples(site, call.types.pattern):
+        return dataclasses.replace(call, masks=samples)
+    partly_known = masks.partly_known(site, call.types.pattern)
+    return dataclasses.replace(call, types=call.types._replace(pattern=partly_known))
 
 
 def _spans_devices(value: Any) -> bool:
@@ -123,9 +96,9 @@ def _spans_devices(value: Any) -> bool:
     return isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1
 
 
-def _states_sharding(scope: Scope) -> bool:
+def _states_sharding(jaxpr: Any) -> bool:
     """Whether some mesh axes may be left for the compiler to split over."""
-    for eqn in scope.jaxpr.eqns:
+    for eqn in known_values.equations(jaxpr):
         if eqn.primitive is passes.pass_p:
             if any(passes.needs_splitting(var.aval.sharding.mesh) for var in eqn.invars):
                 return True
@@ -133,7 +106,7 @@ def _states_sharding(scope: Scope) -> bool:
         stated = jax.tree.leaves(
             [x for name, x in eqn.params.items() if "sharding" in name or name == "devices"]
         )
-        if any(map(_spans_devices, stated)) or any(map(_states_sharding, scope.inner_scopes(eqn))):
+        if any(map(_spans_devices, stated)) or any(map(_states_sharding, known_values.inner_jaxprs(eqn))):
             return True
     return False
 
@@ -158,18 +131,7 @@ def _shards_when_lowered(traced: Any, platform: str | None) -> dict[object, list
     return {key: list(each.values()) for key, each in shards.items()}
 
 
-def _mask_values(site: _Site, own: Inputs) -> list[np.ndarray | None]:
-    variables = jax.tree.leaves(site.eqn.params["tree"].unflatten(site.eqn.invars).inputs.pattern)
-    kinds = jax.tree.leaves(own.pattern)
-    if len(variables) != len(kinds):  # Splitting made arrays of its own.
-        return [None] * len(kinds)
-    values = (site.scope.known(var) for var in variables)
-    return [
-        x if x is None else x[tuple(map(slice, kind.shape))] for x, kind in zip(values, kinds, strict=True)
-    ]
-
-
-def _sharding(site: _Site, own: Inputs) -> str:
+def _sharding(site: Site, own: Inputs) -> str:
     parts = [f"{axis}={size}" for axis, size in site.manual_axes.items()]
     for axis, name in enumerate(("batch", "heads")):
         if (ways := site.types.inputs.q.shape[axis] // own.q.shape[axis]) > 1:

@@ -85,13 +85,26 @@ def block_sizes_for(choice: Choice, options: Options, inputs: Inputs) -> tuple[B
     def resolved(requested: BlockSizes | None) -> BlockSizes:
         return choice.backend.resolve_block_sizes(requested, nearest, problem, choice.chip)
 
-    found = None if tuned is None else tuned.sizes_for(Signature.of(inputs), choice.chip)
-    if tuned is None or (tuned.path and not found):
+    def as_in_the_code() -> tuple[BlockSizes, str]:
         return resolved(given), "default" if given is None else "argument"
+
+    if tuned is None:
+        return as_in_the_code()
+    signature = Signature.of(inputs)
+    if not (found := tuned.entry_for(signature, choice.chip)) and tuned.path:
+        return as_in_the_code()
     try:
-        sizes = resolved(found)
+        sizes = resolved(found and found.block_sizes)
     except ValueError as error:
-        raise ValueError(f"{tuned.path} has sizes that this call cannot take: {error} Tune again.") from None
+        if not found or found.signature.scoring is not None or not signature.scoring:
+            raise ValueError(
+                f"{tuned.path} has sizes that this call cannot take: {error} Tune again."
+            ) from None
+        warn_once(
+            f"{tuned.path} was tuned with no {signature.scoring}, and its sizes leave no room for that, so "
+            f"{signature.shapes} keeps its own. Record the program, and tune it with --calls."
+        )
+        return as_in_the_code()
     # A GPU's fused backward sums dq in no fixed order, so users ask for the split one to get repeatable runs.
     if choice.name == "gpu" and given and not given.use_fused_bwd_kernel and sizes.use_fused_bwd_kernel:
         sizes = resolved(with_other_backward(sizes))
@@ -104,11 +117,11 @@ def with_other_backward(sizes: BlockSizes) -> BlockSizes:
     return dataclasses.replace(sizes, use_fused_bwd_kernel=not sizes.use_fused_bwd_kernel, **unset)
 
 
-def note_tuned(choice: Choice, options: Options, inputs: Inputs) -> None:
+def note_tuned(choice: Choice, options: Options, inputs: Inputs, is_backward: bool) -> None:
     """A call that passes over the platform's kernels has no sizes to take."""
     is_by_choice = options.implementation == "xla" or choice.fallback_reason
     if options.tuned is not None and not is_by_choice:
-        options.tuned.note_call(Signature.of(inputs), choice.chip)
+        options.tuned.note_call(Signature.of(inputs), choice.chip, is_backward)
 
 
 def settings_for(choice: Choice, options: Options, target: Target, operands: Operands) -> Settings:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -34,27 +34,64 @@ _MOVES_ONLY = (
     "optimization_barrier",
 )
 _MOST_ELEMENTS = 1 << 28
+_SMALL_ARRAY = 1 << 12
+_REMEMBERED_OPERATIONS = 64
+
+
+class Place(NamedTuple):
+    """Of one shard among several."""
+
+    number: int
+    size: int
+
+    def cut(self, length: int) -> slice:
+        own = length // self.size
+        return slice(self.number * own, (self.number + 1) * own)
+
+
+type Shard = Mapping[Any, Place]
+"""By mesh axis."""
 
 
 class Unknown(Exception):
     """The value depends on an argument that has none, or on more than is worth computing."""
 
 
-class Scope:
-    """The variables of one jaxpr, each computed on demand: in a loop's first turn, and on a mesh's last
-    shard, which a causal mask leaves the most keys."""
+class _Memory:
+    """What a program's scopes share, since layer after layer and turn after turn builds the same mask."""
 
-    def __init__(self, jaxpr: Any, arguments: Sequence[Thunk], mesh: Any = None) -> None:
-        self.jaxpr, self._mesh = getattr(jaxpr, "jaxpr", jaxpr), mesh
+    def __init__(self) -> None:
+        self.run = functools.lru_cache(_REMEMBERED_OPERATIONS)(_run)
+        self.makers = functools.cache(lambda jaxpr: {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
+
+
+class Scope:
+    """The variables of one jaxpr, each computed on demand."""
+
+    def __init__(
+        self, jaxpr: Any, arguments: Sequence[Thunk], shard: Shard, memory: _Memory | None = None
+    ) -> None:
+        self.jaxpr, self._shard = getattr(jaxpr, "jaxpr", jaxpr), shard
+        self._memory = memory or _Memory()
         self._arguments = dict(zip(reversed(self.jaxpr.invars), reversed(arguments), strict=False))
         self._values = dict(zip(self.jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
-        self._makers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
 
-    def inner_scopes(self, eqn: Any) -> Iterator[Scope]:
-        """An inner jaxpr's arguments are the equation's last operands."""
-        arguments = [functools.partial(self._value, var) for var in eqn.invars]
-        mesh = eqn.params["mesh"] if eqn.primitive.name == "shard_map" else self._mesh
-        return (Scope(inner, arguments, mesh) for inner in _inner_jaxprs(eqn))
+    def inner(self, eqn: Any, jaxpr: Any, turn: int = 0, shard: Shard | None = None) -> Scope:
+        """That of one of `eqn`'s jaxprs, whose arguments are the equation's last operands.
+
+        `turn` picks the slice of a `scan`'s stacked operands. What a loop carries keeps its first value.
+        """
+        shard = self._shard if shard is None else shard
+        specs = eqn.params["in_specs"] if eqn.primitive.name == "shard_map" else [()] * len(eqn.invars)
+
+        def argument(outer: Any, spec: Any, own: Any) -> Any:
+            value = self._value(outer)
+            value = value[turn] if np.ndim(value) == own.aval.ndim + 1 else value
+            return _exactly(_on_shard(value, spec, shard), own.aval.shape)
+
+        own_vars = getattr(jaxpr, "jaxpr", jaxpr).invars
+        pairs = zip(reversed(eqn.invars), reversed(specs), reversed(own_vars), strict=False)
+        return Scope(jaxpr, [functools.partial(argument, *pair) for pair in pairs][::-1], shard, self._memory)
 
     def known(self, var: Any) -> np.ndarray | None:
         try:
@@ -67,11 +104,12 @@ class Scope:
             return np.asarray(var.val, getattr(var.aval, "dtype", None))
         if var not in self._values:
             if var in self._arguments:
-                self._values[var] = _part(self._arguments[var](), var.aval.shape)
-            elif var in self._makers:
-                self._compute(self._makers[var], var)
+                self._values[var] = self._arguments[var]()
+            elif var in (makers := self._memory.makers(self.jaxpr)):
+                self._compute(makers[var], var)
             else:
                 raise Unknown
+        self._values[var] = _on_host(self._values[var])
         return self._values[var]
 
     def _compute(self, eqn: Any, var: Any) -> None:
@@ -79,48 +117,82 @@ class Scope:
         if name in _MOVES_ONLY:
             self._values[var] = self._value(eqn.invars[position])
         elif name == "axis_index":
-            axes = np.atleast_1d(eqn.params["axis_name"]).tolist()
-            self._values[var] = np.int32(np.prod([self._mesh.shape[axis] for axis in axes]) - 1)
+            self._values[var] = np.int32(_place(eqn.params["axis_name"], self._shard).number)
         elif name in _CALLS:
-            inner = next(self.inner_scopes(eqn))
+            inner = self.inner(eqn, inner_jaxprs(eqn)[0])
             self._values[var] = _exactly(inner._value(inner.jaxpr.outvars[position]), var.aval.shape)
         elif _does_model_work(eqn) or var.aval.size > _MOST_ELEMENTS:
             raise Unknown
         else:
-            self._values.update(
-                zip(eqn.outvars, _run(eqn, [self._value(x) for x in eqn.invars]), strict=True)
-            )
+            params = tuple((name, None if name.endswith("sharding") else x) for name, x in eqn.params.items())
+            results = self._memory.run(eqn.primitive, params, Arrays(self._value(x) for x in eqn.invars))
+            self._values.update(zip(eqn.outvars, results, strict=True))
 
 
-def _run(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-    params = {name: None if name.endswith("sharding") else x for name, x in eqn.params.items()}
+class Arrays:
+    """Values as a key that is quick to compare: small ones by their contents, and large ones by address."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)  # Holding them keeps their addresses from being used again.
+        self._key = tuple(map(self._key_of, self.values))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Arrays) and self._key == other._key
+
+    @staticmethod
+    def _key_of(value: Any) -> object:
+        if not isinstance(value, np.ndarray | np.generic):
+            return id(value)
+        array = np.asarray(value)
+        is_small = array.size <= _SMALL_ARRAY
+        return array.dtype, array.shape, array.tobytes() if is_small else (array.ctypes.data, array.strides)
+
+
+def _run(primitive: Any, params: tuple[tuple[str, Any], ...], operands: Arrays) -> list[Any]:
     try:
-        results = eqn.primitive.bind(*operands, **params)
+        results = primitive.bind(*operands.values, **dict(params))
     except Exception as error:  # A collective, say, cannot run outside its mesh.
         raise Unknown from error
-    return results if eqn.primitive.multiple_results else [results]
+    return list(map(_on_host, results if primitive.multiple_results else [results]))
 
 
-def _inner_jaxprs(eqn: Any) -> list[Any]:
+def inner_jaxprs(eqn: Any) -> list[Any]:
     values = (x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else [value]))
     return [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
 
 
+def equations(jaxpr: Any) -> Sequence[Any]:
+    return getattr(jaxpr, "jaxpr", jaxpr).eqns
+
+
 def _does_model_work(eqn: Any) -> bool:
     """Or has an effect, such as printing."""
-    inner = (each for jaxpr in _inner_jaxprs(eqn) for each in getattr(jaxpr, "jaxpr", jaxpr).eqns)
+    inner = (each for jaxpr in inner_jaxprs(eqn) for each in equations(jaxpr))
     return eqn.primitive.name in _MODEL_WORK or bool(eqn.effects) or any(map(_does_model_work, inner))
 
 
-def _part(value: Any, shape: tuple[int, ...]) -> Any:
-    """What an inner jaxpr sees of an operand: a scan's first slice, or the last shard."""
-    if isinstance(value, jax.Array) and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = np.asarray(value if value.is_fully_addressable else _unknown())
-    if np.ndim(value) == len(shape) + 1:
-        value = value[0]
-    if np.ndim(value) == len(shape) and np.shape(value) != shape:
-        value = value[tuple(slice(-size, None) for size in shape)]
-    return _exactly(value, shape)
+def _on_host(value: Any) -> Any:
+    if not isinstance(value, jax.Array) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value
+    return np.asarray(value if value.is_fully_addressable else _unknown())
+
+
+def _place(axes: Any, shard: Shard) -> Place:
+    """Along one mesh axis, or several taken as one."""
+    number, size = 0, 1
+    for axis in axes if isinstance(axes, tuple) else [axes]:
+        own = shard.get(axis, Place(0, 1))
+        number, size = number * own.size + own.number, size * own.size
+    return Place(number, size)
+
+
+def _on_shard(value: Any, spec: Sequence[Any], shard: Shard) -> Any:
+    places = (_place(axes, shard) for axes in spec)
+    cuts = tuple(place.cut(length) for place, length in zip(places, np.shape(value), strict=False))
+    return value[cuts] if cuts else value
 
 
 def _exactly(value: Any, shape: tuple[int, ...]) -> Any:

@@ -20,7 +20,7 @@ from splash_attn.dispatch import choice, primitives, recording, residuals, tuned
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.dispatch.symbolic_batch import needs_known_batch, row_by_row
-from splash_attn.dispatch.target import Target, expected_target, mesh_of
+from splash_attn.dispatch.target import Target, expected_target, mesh_of, runs_here
 from splash_attn.support import jax_internals
 from splash_attn.support.varying import vary_together
 
@@ -61,7 +61,7 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
         call = _trace(tree, chosen, options, expected, leaves)
         chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
         if chosen.assumption is None:
-            choice.note_tuned(chosen, options, operands.inputs)
+            choice.note_tuned(chosen, options, operands.inputs, operands.is_backward)
     return pass_p.bind(*leaves, tree=tree, options=options, expected=expected, call=call)
 
 
@@ -77,17 +77,17 @@ def _flat_pass(tree: Any, chosen: choice.Choice, options: Options, target: Targe
     return jax.jit(run_pass, inline=True)
 
 
-def _choose_and_warn(options: Options, target: Target, inputs: Inputs) -> choice.Choice:
-    chosen = choice.choose(options, target, Problem.of(inputs))
+def _choose_and_warn(options: Options, target: Target, operands: Operands) -> choice.Choice:
+    chosen = choice.choose(options, target, Problem.of(operands.inputs))
     chosen.warn()
-    choice.note_tuned(chosen, options, inputs)
+    choice.note_tuned(chosen, options, operands.inputs, operands.is_backward)
     return chosen
 
 
-def _run(options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
-    chosen = _choose_and_warn(options, target, operands.inputs)
+def _run(ctx: Any, options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
+    chosen = _choose_and_warn(options, target, operands)
     if (recorder := recording.current()) is not None:
-        recorder.watch(operands, options)
+        recorder.watch(operands, options, runs_here(ctx))
     leaves, tree = primitives.flatten(operands)
     return _flat_pass(tree, chosen, options, target)(*leaves)
 
@@ -124,12 +124,12 @@ def _lower(
         target = expected
     elif options.implementation not in (None, target.platform) and stand_in.value is None:
         choice.refuse_platform(options, target, types)
-    run: Callable[[Operands], Any] = functools.partial(_run, options, target)
+    run: Callable[[Operands], Any] = functools.partial(_run, ctx, options, target)
     if (observe := stand_in.value) is not None:
         run, call = functools.partial(observe, types, options), None
     split = options.partitioner and options.partitioner(ctx, run, types, mesh_of(types))
     if split is None and call is not None and target == expected and recording.current() is None:
-        _choose_and_warn(options, target, types.inputs)
+        _choose_and_warn(options, target, types)
         return primitives.lower_inline(ctx, core.jaxpr_as_fun(call), *values)
     return primitives.lower_inline(
         ctx, lambda *leaves: jax.tree.leaves((split or run)(tree.unflatten(leaves))), *values

@@ -19,8 +19,11 @@ import jax
 import numpy as np
 
 from splash_attn.calls import call as calls
+from splash_attn.calls import known_mask
 from splash_attn.calls.call import Call
+from splash_attn.calls.mask_samples import MaskSample, grouped
 from splash_attn.dispatch.options import Operands, Options
+from splash_attn.masks.pattern import Pattern
 from splash_attn.support.warn import warn_once
 
 VARIABLE = "SPLASH_ATTN_RECORD"
@@ -32,14 +35,14 @@ _SAVE_EVERY_S = 10
 class _Pass:
     call: Call
     runs: int = 0
-    mask_values: tuple[np.ndarray, ...] | None = None
-    """The latest, since the first are often a dummy batch."""
+    masks: tuple[MaskSample, ...] = ()
 
     def as_call(self) -> Call:
-        call = self.call if self.mask_values is None else self.call.with_mask_values(self.mask_values)
+        # A mask that has stopped coming was a dummy batch.
+        masks = tuple(sample for sample in self.masks if 2 * sample.last_seen > self.runs)
         runs = max(self.runs, 1)  # A program that is only compiled is recorded too.
-        passes = {name: runs * getattr(call, name) for name in ("forward_passes", "backward_passes")}
-        return dataclasses.replace(call, **passes)
+        passes = {name: runs * getattr(self.call, name) for name in ("forward_passes", "backward_passes")}
+        return dataclasses.replace(self.call, **passes, masks=masks)
 
 
 class Recorder:
@@ -50,8 +53,8 @@ class Recorder:
         self._saved_at = 0.0
         atexit.register(self._save_at_exit)
 
-    def watch(self, operands: Operands, options: Options) -> None:
-        """Called while one device's pass is lowered."""
+    def watch(self, operands: Operands, options: Options, runs_here: bool) -> None:
+        """Called while one device's pass is lowered. A program that is for elsewhere cannot call back."""
         if jax.export.is_symbolic_dim(operands.inputs.q.shape[0]):
             warn_once(f"a call with a symbolic batch has no one shape to tune, so {VARIABLE} leaves it out.")
             return
@@ -61,25 +64,31 @@ class Recorder:
         with self._lock:
             watched = self._passes.setdefault(key, _Pass(call))
             self.save()
+        if not runs_here:
+            return
         if "cpu" not in (jax.config.jax_platforms or "cpu"):  # JAX's callbacks need that back end.
             warn_once(f"{VARIABLE} gets no masks or counts, since JAX_PLATFORMS lacks cpu. Add ',cpu' to it.")
             return
-        mask_arrays = [] if operands.is_backward else jax.tree.leaves(operands.inputs.pattern)
-        jax.debug.callback(functools.partial(self._ran, watched), *mask_arrays)
+        ran, pattern = functools.partial(self._ran, watched), operands.inputs.pattern
+        if operands.is_backward or not jax.tree.leaves(pattern):
+            jax.debug.callback(ran)
+        else:
+            jax.debug.callback(ran, pattern, known_mask.rough_share(pattern))
 
     def save(self) -> None:
         with self._lock:
             if self._saves:
-                # Of the passes of one call, those that ran most have the values to keep.
-                passes = sorted(self._passes.values(), key=lambda each: -each.runs)
-                calls.save(self._path, calls.merge(each.as_call() for each in passes))
+                calls.save(self._path, calls.merge(each.as_call() for each in self._passes.values()))
             self._saved_at = time.monotonic()
 
-    def _ran(self, watched: _Pass, *mask_values: Any) -> None:
+    def _ran(self, watched: _Pass, pattern: Pattern | None = None, rough_share: Any = None) -> None:
         with self._lock:
             watched.runs += 1
-            watched.mask_values = tuple(map(np.array, mask_values)) or None
-            if watched.runs == 1 or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            if pattern is not None:
+                sample = MaskSample(jax.tree.map(np.array, pattern), float(rough_share), 1, watched.runs)
+                watched.masks = grouped((*watched.masks, sample))
+            # Whenever the count doubles, so that a short run loses little if it is killed.
+            if watched.runs.bit_count() == 1 or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
                 self.save()
 
     def _save_at_exit(self) -> None:

@@ -67,6 +67,15 @@ def lowering_target(ctx: Any, platform: str, expected: Target | None) -> Target:
     return found if found is not None and found.platform == platform else Target(platform)
 
 
+def runs_here(ctx: Any) -> bool:
+    """Whether the program being lowered is for this process's devices, and is not being exported."""
+    module = ctx.module_context
+    if module.lowering_parameters.for_export:
+        return False
+    attached = Target.of((module.backend or jax).devices()[0]).platform
+    return ["gpu" if name in ("cuda", "rocm") else name for name in module.platforms] == [attached]
+
+
 def named_chip(platform: str) -> str | None:
     """The chip that the user names for a device that JAX cannot see, if it is of this platform."""
     if not (name := os.environ.get(CHIP_VARIABLE)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -13,7 +14,6 @@ import jax
 
 from splash_attn.calls import tuned_file
 from splash_attn.calls.signature import Signature
-from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.chips import CHIPS
 from splash_attn.support.warn import warn, warn_once
 
@@ -26,8 +26,9 @@ _in_force = jax.make_user_context()
 @dataclasses.dataclass
 class _Usage:
     traces: int = 0
-    matches: int = 0
-    misses: int = 0
+    matches: collections.Counter[bool] = dataclasses.field(default_factory=collections.Counter)
+    """This and `misses` are by whether the pass is a backward one."""
+    misses: collections.Counter[bool] = dataclasses.field(default_factory=collections.Counter)
     last_miss: Signature | None = None
 
 
@@ -40,31 +41,40 @@ class Tuned:
     entries: tuple[tuned_file.Entry, ...] = dataclasses.field(default=(), repr=False)
     usage: _Usage = dataclasses.field(default_factory=_Usage, compare=False, repr=False)
 
-    def sizes_for(self, call: Signature, chip: str) -> BlockSizes | None:
+    def entry_for(self, call: Signature, chip: str) -> tuned_file.Entry | None:
         """Depends on nothing but the file and the call, so every host of a mesh chooses alike."""
         covering = (entry for entry in self.entries if chip == self.chip and entry.signature.covers(call))
-        closest = min(covering, key=lambda entry: [*vars(entry.signature).values()].count(None), default=None)
-        return closest and closest.block_sizes
+        return min(covering, key=lambda entry: [*vars(entry.signature).values()].count(None), default=None)
 
-    def note_call(self, call: Signature, chip: str) -> None:
-        """Warns of a file that has no effect, once that is clear."""
+    def note_call(self, call: Signature, chip: str, is_backward: bool) -> None:
+        """Warns of a file that has no effect, once that is clear.
+
+        Backward passes count apart: a model's `init` may match the file while its training step does not.
+        """
+        usage = self.usage
         if self.path is None:
             return
         if chip != self.chip:
             remedy = f" Tune for {chip}." if chip in CHIPS else ""
             warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}.{remedy}")
-        elif self.sizes_for(call, chip):
-            self.usage.matches += 1
+        elif self.entry_for(call, chip):
+            usage.matches[is_backward] += 1
         else:
-            self.usage.misses, self.usage.last_miss = self.usage.misses + 1, call
+            matches = usage.matches[True] if is_backward else usage.matches.total()
+            is_first = not matches and not usage.misses[is_backward]
+            is_told = call == usage.last_miss and not usage.matches.total()
+            usage.misses[is_backward] += 1
+            usage.last_miss = call
             # A `use_tuned` block reports as it ends. The program's end would be too late to hear of it.
-            if _in_force.value != self and not self.usage.matches and self.usage.misses == 1:
-                self.warn_of_no_match()
+            if _in_force.value != self and is_first and not is_told:
+                self.warn_of_no_match(is_backward)
 
-    def warn_of_no_match(self) -> None:
+    def warn_of_no_match(self, is_backward: bool) -> None:
         tuned_for = f" It is for {self.entries[0].signature}" if self.entries else ""
         met = f", and this program calls {self.usage.last_miss}" if self.usage.last_miss else ""
-        warn(f"{self.path} matches no call so far, and so has no effect.{tuned_for}{met}. Tune these calls.")
+        which = "call that is differentiated" if is_backward else "call so far"
+        advice = "Tune these calls" + ("" if is_backward else ", unless they only initialise the model")
+        warn(f"{self.path} matches no {which}.{tuned_for}{met}. {advice}.")
 
 
 def use_tuned(path: str | os.PathLike[str] | None = None) -> contextlib.AbstractContextManager[None]:
@@ -72,6 +82,7 @@ def use_tuned(path: str | os.PathLike[str] | None = None) -> contextlib.Abstract
 
     The file wins over `block_sizes` in the code, for the calls that it matches. A jitted function is traced
     again when the file's contents differ. `SPLASH_ATTN_TUNED=tuned.json` does the same for a whole program.
+    Like JAX's own contexts, the block covers only its own thread, while the variable covers all.
     On a GPU, a call that asks for the split backward pass keeps it, since that one is repeatable.
 
         with splash_attn.use_tuned("tuned.json"):
@@ -103,14 +114,15 @@ def current() -> Tuned | None:
 
 @contextlib.contextmanager
 def _using(tuned: Tuned) -> Iterator[None]:
-    before = dataclasses.replace(tuned.usage)
+    usage, matches, misses = tuned.usage, tuned.usage.matches.copy(), tuned.usage.misses.copy()
     with _in_force(tuned):
         yield
-    now = tuned.usage
+    matches, misses = usage.matches - matches, usage.misses - misses
+    if misses[True] and not matches[True]:
+        tuned.warn_of_no_match(is_backward=True)
     # A call is matched when it is lowered, which may have been before this block, or be yet to come.
-    is_idle = now.misses > before.misses or not now.traces
-    if tuned.path and now.matches == before.matches and is_idle:
-        tuned.warn_of_no_match()
+    elif tuned.path and not matches and (misses or not usage.traces):
+        tuned.warn_of_no_match(is_backward=False)
 
 
 def _read(path: str) -> Tuned:

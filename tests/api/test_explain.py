@@ -135,6 +135,42 @@ def test_a_step_with_its_own_compiler_options():
     step = jax.jit(lambda x, ids, gain: gain * attend(x, segment_ids=ids), compiler_options=options)
     (row,) = explain(step, X, IDS, 2.0, chip="v6e")
     assert row.live_share == pytest.approx(64.5 / 512)
+    assert explain(functools.partial(step, gain=2.0), X, IDS, chip="v6e")[0] == row
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_layers_whose_traced_masks_differ_all_count(scanned):
+    def layers(x, windows):
+        def layer(x, window):
+            return attend(x, local_window_size=(window, 0)), None
+
+        if scanned:
+            return jax.lax.scan(jax.checkpoint(layer), x, windows)[0]
+        return functools.reduce(lambda x, window: layer(x, window)[0], windows, x)
+
+    (row,) = rows = explain(gradient(layers), X, np.array([511, 0, 0, 0]), chip="v6e")
+    assert row.count == 4 and row.live_share == pytest.approx((256.5 + 3) / 4 / 512)
+    assert "0.195% live in 75% and 50.1% live in 25% of the calls" in str(rows)
+
+
+def test_each_mask_mod_has_its_own_row():
+    def layers(x):
+        strided = attend(x, mask_mod=lambda b, h, q, kv: (q + kv) % 4 == 0)
+        return attend(strided, mask_mod=lambda b, h, q, kv: (q // 256 == 0) | (kv % 2 == 0))
+
+    assert [round(row.live_share, 2) for row in explain(layers, X, chip="v6e")] == [0.13, 0.31]
+
+
+@pytest.mark.parametrize("types", [None, AUTO[:1]])
+@pytest.mark.parametrize("lengths", [[256, 8, 8, 0], [0, 8, 256, 8]])
+def test_the_mask_is_that_of_the_chip_with_the_most_work(types, lengths):
+    def step(x, lengths):
+        return attend(x, is_causal=False, key_value_seq_lengths=lengths)
+
+    split = jax.NamedSharding(mesh := jax.make_mesh((4,), ("data",), types), jax.P("data"))
+    with jax.set_mesh(mesh):
+        (row,) = explain(step, X.update(sharding=split), jax.device_put(np.array(lengths), split), chip="v6e")
+    assert (row.batch, row.live_share) == (1, 0.5)
 
 
 @pytest.mark.parametrize("options", [None, {"xla_backend_optimization_level": 0}])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import splash_attn
-from splash_attn.calls import call, codec
+from splash_attn.calls import call, codec, known_mask
 from splash_attn.dispatch import census, recording
 
 X = jnp.ones((2, 32, 2, 8))
@@ -28,7 +28,7 @@ def recorded(tmp_path, monkeypatch):
     return read
 
 
-def test_it_counts_the_passes_that_run_and_keeps_the_latest_mask(recorded):
+def test_it_counts_the_passes_that_run_and_drops_a_dummy_batch(recorded):
     def loss(x, ids):
         return jax.lax.scan(lambda x, _: (attend(x, segment_ids=ids), None), x, length=3)[0].sum()
 
@@ -37,7 +37,30 @@ def test_it_counts_the_passes_that_run_and_keeps_the_latest_mask(recorded):
         step(X, ids).block_until_ready()
     (found,) = recorded()
     assert (found.forward_passes, found.backward_passes, found.signature.mask) == (6, 6, "segments")
-    np.testing.assert_array_equal(found.inputs.pattern.segments.q[:, 0], IDS)
+    (sample,) = found.masks
+    np.testing.assert_array_equal(sample.pattern.segments.q[:, 0], IDS)
+
+
+def test_it_keeps_each_of_the_masks_that_one_call_meets(recorded):
+    def layers(windows):
+        return jax.lax.scan(lambda x, left: (attend(x, local_window_size=(left, 0)), None), X, windows)[0]
+
+    for _ in range(2):
+        jax.jit(layers)(jnp.array([31, 0, 0, 0])).block_until_ready()
+    (found,) = recorded()
+    seen = [(known_mask.live_share(part.inputs.pattern), share) for part, share in found.split_by_mask()]
+    assert seen == [(1 / 32, 0.75), (16.5 / 32, 0.25)]
+
+
+@pytest.mark.filterwarnings("ignore:.*names no chip")
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_a_program_that_will_not_run_here_is_listed_and_still_lowers(recorded, platform):
+    jax.export.export(jax.jit(lambda x: attend(x)), platforms=[platform])(X)
+    jax.jit(lambda x: attend(x, is_causal=True)).trace(X).lower(lowering_platforms=(platform,))
+    assert [(found.signature.mask, found.forward_passes) for found in recorded()] == [
+        ("full", 1),
+        ("causal", 1),
+    ]
 
 
 def test_shapes_are_one_devices(recorded):

@@ -1,5 +1,7 @@
 """A tuned file takes effect with no edit to the program, and says so when it cannot."""
 
+import contextlib
+import functools
 import json
 from pathlib import Path
 
@@ -131,6 +133,38 @@ def test_a_result_of_version_0_1_matches_its_call_and_no_other(described, option
     with use_tuned(tmp_path / "old.json"):
         own, other = explain(program, q, kv, chip="v6e")
     assert (own.source, other.source, own.block_sizes) == ("tuned", "default", BlockSizes.load(OLD_RESULT))
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_a_match_for_the_models_init_does_not_hide_a_miss_for_its_step(tuned, by_variable, monkeypatch):
+    def run():
+        jax.eval_shape(functools.partial(attend, interpret=True), X)
+        step = jax.grad(lambda x: attend(x, interpret=True).astype(jnp.float32).sum())
+        jax.eval_shape(step, X.update(shape=(4, *X.shape[1:])))
+
+    monkeypatch.setenv("SPLASH_ATTN_TUNED", str(tuned()) if by_variable else "")
+    context = contextlib.nullcontext() if by_variable else use_tuned(tuned())
+    with (
+        pytest.warns(UserWarning, match=r"matches no call that is differentiated.*calls bfloat16 q\[4,"),
+        context,
+    ):
+        run()
+
+
+@pytest.mark.parametrize("scoring", [None, "float32 bias by head"])
+def test_sizes_that_leave_no_room_for_a_bias_give_way_only_if_tuned_without_it(tuned, scoring):
+    path = tuned(4096, q_len=4096, kv_len=4096, scoring=scoring)
+    path.write_text(path.read_text().replace('"block_kv": 128', '"block_kv": 4096, "block_kv_compute": 128'))
+    x, bias = X.update(shape=(1, 4096, 2, 64)), jax.ShapeDtypeStruct((1, 2, 4096, 4096), jnp.float32)
+    refused = pytest.raises(ValueError, match=r"tuned\.json has sizes that this call cannot take")
+    with use_tuned(path), refused if scoring else pytest.warns(UserWarning, match="no float32 bias.*--calls"):
+        assert explain(lambda x, bias: attend(x, bias=bias), x, bias, chip="v6e")[0].source == "argument"
+
+
+def test_a_result_for_jaxs_kernels_warns(tmp_path):
+    (tmp_path / "jax.json").write_text(json.dumps(json.loads(OLD_RESULT.read_text()) | {"kernel": "jax"}))
+    with pytest.warns(UserWarning, match=r"jax\.json was tuned for JAX's kernels"):
+        use_tuned(tmp_path / "jax.json")
 
 
 def test_a_block_may_end_before_its_calls_are_lowered(tuned):

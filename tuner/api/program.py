@@ -111,12 +111,15 @@ def _why_untunable(call: Call, chip: str) -> str | None:
 
 
 def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
-    """The calls differ at most in the sizes that they pass, and one entry of a tuned file serves them all."""
+    """One entry of a tuned file serves all these calls, whatever their masks hold and sizes they pass."""
     call, *others = sorted(alike, key=lambda call: -call.forward_passes)
     for other in others:
         call = call.joined(other)
     attention, assumptions = attention_of(call)
-    programs = AttentionPrograms(attention, chip, forward_only=not call.backward_passes, interpret=interpret)
+    mixture = tuple((attention_of(x)[0], share) for x, share in call.split_by_mask() if share < 1)
+    programs = AttentionPrograms(
+        attention, chip, forward_only=not call.backward_passes, interpret=interpret, mixture=mixture
+    )
     asks_for_split = all(x.block_sizes and not x.block_sizes.use_fused_bwd_kernel for x in alike)
     return Task(
         programs,

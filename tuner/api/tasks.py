@@ -124,7 +124,7 @@ def conclude(search: Search, workload: Workload | None, given: BlockSizes | None
     search.run()
     given_step = None if given is None else search.steps([given])[0]
     signature = Signature.of(search.programs.attention.inputs)
-    best, budget = selection.winner(search), search.limits.hbm_budget
+    best, budget = selection.winner(search, given), search.limits.hbm_budget
     estimator = "cost model" if search.uses_cost_model else "replay"
     return Result(
         block_sizes=best.sizes,

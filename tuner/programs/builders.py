@@ -61,6 +61,8 @@ class AttentionPrograms:
     producer: str = "none"
     forward_only: bool = False
     interpret: bool = False
+    mixture: tuple[tuple[Attention, float], ...] = ()
+    """If one set of sizes must serve several masks: the call with each, and its share of the passes."""
 
     @property
     def library(self) -> libraries.Library:
@@ -68,7 +70,14 @@ class AttentionPrograms:
 
     @property
     def fingerprint(self) -> str:
-        return repr([self.attention.fingerprint, *list(vars(self).values())[1:]])
+        _, *settings, mixture = vars(self).values()
+        return repr(
+            [self.attention.fingerprint, *settings, *((x.fingerprint, share) for x, share in mixture)]
+        )
+
+    def by_mask(self) -> list[tuple[AttentionPrograms, float]]:
+        parts = [(dataclasses.replace(self, attention=x, mixture=()), share) for x, share in self.mixture]
+        return parts or [(self, 1.0)]
 
     def build(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Program:
         library = self.library

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from splash_attn.core.backend import Kernel
@@ -44,6 +45,14 @@ class Outcome:
     copies: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     vmem_bytes: int = 0
     """A bound for the largest kernel. Only the model gives it."""
+
+    @classmethod
+    def mixed(cls, parts: Sequence[tuple[Outcome, float]]) -> Outcome:
+        """Of one step on several masks, each with its share: the mean time, and the most memory."""
+        worst = max((outcome for outcome, _ in parts), key=lambda x: (x.failure is not None, x.hbm_bytes))
+        if worst.failure is not None:
+            return worst
+        return dataclasses.replace(worst, ms=sum(outcome.ms * share for outcome, share in parts))
 
     @property
     def may_not_recur(self) -> bool:

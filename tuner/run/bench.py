@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import dataclasses
 import glob
 import importlib.metadata
 import importlib.util
@@ -52,8 +53,9 @@ class Bench:
         return self._threads.submit(self.run, job)
 
     def run(self, job: Job) -> Outcome:
+        parts = job.programs.by_mask() if isinstance(job.programs, AttentionPrograms) else [(job.programs, 1)]
         try:
-            return self._run(job)
+            return Outcome.mixed([(self._run(dataclasses.replace(job, programs=x)), n) for x, n in parts])
         except WorkerError as error:
             if self.is_closed:
                 raise

@@ -20,6 +20,10 @@ def cost(ms: float, hbm_bytes: float, budget: float) -> float:
 
 def forecast(programs: AttentionPrograms, space: Space, budget: float) -> np.ndarray:
     """Each candidate's `cost`, up to a constant."""
+    return np.logaddexp.reduce([_for_one_mask(x, space, budget) + math.log(n) for x, n in programs.by_mask()])
+
+
+def _for_one_mask(programs: AttentionPrograms, space: Space, budget: float) -> np.ndarray:
     candidates = space.configurations
     if programs.chip not in TPU_CHIPS:
         from tuner.offline.model import hopper  # Mosaic GPU takes a second to import.

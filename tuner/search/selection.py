@@ -6,6 +6,7 @@ import dataclasses
 import math
 import statistics
 
+from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.jobs import Job, Outcome
 from tuner.run.bench import DeviceBench
 from tuner.search.stages import Search
@@ -20,13 +21,13 @@ _NOISE = 1.015
 """How much faster than the defaults a measurement must be, to be believed."""
 
 
-def winner(search: Search) -> Trial:
-    """The model's must beat the defaults by more than its error. On a device, the finalists are timed again
-    in turn, and the winner must match the reference."""
+def winner(search: Search, given: BlockSizes | None = None) -> Trial:
+    """The model's must beat the defaults, and the sizes that the program was `given`, by more than its error.
+    On a device, the finalists are timed again in turn, and the winner must match the reference."""
     ranked = _ranked(search)
-    default = next((trial for trial in ranked if trial.sizes == search.defaults), None)
-    if search.model and default and not search.model.is_surely_faster(ranked[0].outcome, default.outcome):
-        return default
+    holder = next((trial for trial in ranked if trial.sizes in (search.defaults, given)), None)
+    if search.model and holder and not search.model.is_surely_faster(ranked[0].outcome, holder.outcome):
+        return holder
     if not isinstance(search.bench, DeviceBench):
         return ranked[0]
     close = [
@@ -42,7 +43,7 @@ def winner(search: Search) -> Trial:
         if (wrong := search.bench.check(Job(bare, trial.sizes))) is None:
             return trial
         search.step_study.add(trial.sizes, Outcome(failure=wrong))
-    return winner(search)
+    return winner(search, given)
 
 
 def _timed_in_turn(search: Search, finalists: list[Trial]) -> list[Trial]:

@@ -1,5 +1,6 @@
 """Whole programs and whole models, from tracing or recording to sizes that take effect."""
 
+import functools
 import json
 import os
 import subprocess
@@ -16,7 +17,7 @@ from splash_attn import BlockSizes, dot_product_attention, explain, use_tuned
 from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import census
 from tuner.cli import main
-from tuner.offline.model import StepModel
+from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
 from tuner.workload.recorded import attention_of
@@ -68,6 +69,50 @@ def test_a_mask_without_values_is_assumed_and_the_budget_holds_for_each_call():
     result = tuner.tune_program(train_step, X, abstract, trials=2, hbm_budget=budget, **MODELLED)
     assert all(call.result.hbm_bytes <= budget for call in result.calls)
     assert "Assumed: segment ids hold documents of 1,000 tokens." in str(result)
+
+
+def test_sizes_that_serve_a_local_and_a_global_mask_are_timed_on_both():
+    def tuned(windows, sizes=None):
+        def layers(x, windows):
+            for window in windows:
+                x = dot_product_attention(x, x, x, local_window_size=(window, 0), block_sizes=sizes)
+            return x
+
+        x = X.update(shape=(1, 8192, 1, 128))
+        (call,) = tuner.tune_program(layers, x, np.array(windows), trials=4, **MODELLED).calls
+        return call.result
+
+    both = tuned([15, 15, 8191])
+    local, whole = (tuned([window], both.block_sizes).given.outcome.ms for window in (15, 8191))
+    assert local < whole and both.ms == pytest.approx((2 * local + whole) / 3)
+
+
+def test_biases_of_different_types_are_tuned_apart():
+    def layers(x, *biases):
+        return [dot_product_attention(x, x, x, bias) for bias in biases]
+
+    biases = (
+        jax.ShapeDtypeStruct((rows, 1, 1024, 1024), t)
+        for rows, t in ((1, "bfloat16"), (1, "float32"), (2, "float32"))
+    )
+    calls = tuner.tune_program(layers, X, *biases, trials=2, **MODELLED).calls
+    assert [(x.result.signature.scoring, x.forward_passes) for x in calls] == [
+        ("float32 bias", 2),
+        ("bfloat16 bias", 1),
+    ]
+    assert calls[0].result.hbm_bytes > 2 * 4 * 1024**2
+
+
+def test_the_model_keeps_a_programs_own_sizes_that_beat_the_defaults_by_a_little(monkeypatch):
+    def tuned(sizes):
+        step = functools.partial(dot_product_attention, local_window_size=(63, 0), block_sizes=sizes)
+        return tuner.tune_program(step, X, X, X, trials=12, **MODELLED).calls[0].result
+
+    fit = timing.fits()["splash_attn"]
+    monkeypatch.setitem(timing.fits(), "splash_attn", fit._replace(error=0))
+    best = tuned(None)
+    monkeypatch.setitem(timing.fits(), "splash_attn", fit._replace(error=10))
+    assert best.ms < best.default.outcome.ms and tuned(best.block_sizes).block_sizes == best.block_sizes
 
 
 def test_a_gpu_call_that_asks_for_the_split_backward_is_tuned_split(pretend, monkeypatch):
