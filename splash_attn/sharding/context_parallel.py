@@ -25,7 +25,7 @@ from splash_attn.sharding.ring import ring_attention
 from splash_attn.support import jax_internals
 from splash_attn.support.axes import Axes, Axis, map_with_axes
 from splash_attn.support.modes import library_modes
-from splash_attn.support.varying import vary_together
+from splash_attn.support.varying import replicated, vary_together
 
 STRATEGIES: dict[str, Callable[[Plan, Inputs, SegmentIds | None], Outputs]] = {
     "ring": ring_attention,
@@ -39,8 +39,8 @@ def attend(plan: Plan, strategy: str, mesh: Any, inputs: Inputs, segments: Segme
     The arrays of `inputs.pattern` and `inputs.scoring` cover the whole sequence, in its original order.
     """
     # Under `vmap` over a mesh axis, JAX marks only some of a branch's values as varying over that axis, and
-    # then fails its own check.
-    check_vma = not jax_internals.vmapped_spmd_axes()
+    # then fails its own check. Nor can the check start inside a `shard_map` that does without.
+    check_vma = not jax_internals.vmapped_spmd_axes() and (jax_internals.checks_vma() or not mesh.manual_axes)
     return _compiled(plan, strategy, mesh, check_vma)(inputs, segments)
 
 
@@ -94,7 +94,7 @@ def _with_blocks_in_chunks(plan: Plan, pattern: Pattern) -> Pattern:
     if pattern.blocks is None:
         return pattern
     queries, keys = map(math.gcd, pattern.blocks.shape, (plan.query_chunk, plan.key_chunk))
-    allowed = pattern.blocks.at(
+    allowed = jax.tree.map(replicated, pattern.blocks).at(
         jnp.arange(0, pattern.q_len, queries)[:, None], jnp.arange(0, pattern.kv_len, keys)
     )
     return dataclasses.replace(pattern, blocks=Blocks(allowed, (queries, keys)))

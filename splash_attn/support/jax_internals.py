@@ -7,6 +7,7 @@ from typing import Any
 
 try:
     from jax._src.config import _check_vma
+    from jax._src.core import ShardingTypeError as ShardingTypeError
     from jax._src.core import get_axis_env
     from jax._src.interpreters.batching import BatchTracer
 except ImportError as error:
@@ -28,6 +29,11 @@ def vmapped_mesh_axes() -> frozenset[Any]:
 def vmapped_spmd_axes() -> set[Any]:
     """The mesh axes that an enclosing `vmap` has been given as its `spmd_axis_name`."""
     return get_axis_env().spmd_axis_names
+
+
+def checks_vma() -> bool:
+    """The `check_vma` of the innermost `shard_map`."""
+    return _check_vma.value
 
 
 def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
