@@ -128,12 +128,10 @@ def _edge(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> _Ed
             return _Edge(is_start, excess if is_start else 1 - excess)
 
     def bound(small: jax.Array, large: jax.Array) -> jax.Array:
-        # An open side is often written as the largest integer, which must not overflow.
-        small, large = (
-            jnp.clip(x.astype(jnp.promote_types(x.dtype, jnp.int32)), 2 - FARTHEST, FARTHEST - 2)
-            for x in (small, large)
-        )
-        excess = (sign * small + gap - large).astype(jnp.int32)
+        # An open side is often written as the largest integer, so the difference may wrap. Floats tell when.
+        rough = sign * small.astype(float) - large.astype(float)
+        exact = sign * small.astype(jnp.int32) + gap - large.astype(jnp.int32)
+        excess = jnp.where(abs(rough) < FARTHEST, exact, jnp.sign(rough).astype(jnp.int32) * FARTHEST)
         return excess if is_start else 1 - excess
 
     return _Edge(is_start, traced.tabulate([small, large], TermKind.QUERY, bound))

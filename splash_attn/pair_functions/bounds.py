@@ -126,7 +126,7 @@ def _step_range(step: Step, *arguments: _Range) -> _Range:
                 jnp.minimum(arguments[1].low, last.low), jnp.maximum(arguments[1].high, last.high)
             )
             return _choose(first.low, arguments[1], _choose(first.high, either, last))
-        case "to_float":
+        case "to_float" | "stop_gradient":
             return first
         case "abs":
             negated = _arithmetic(step._replace(operation="neg"), first)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.pair_functions.program import GeneralProgram, Program
+from splash_attn.pair_functions.program import OPERATIONS, GeneralProgram, Program
 from splash_attn.pair_functions.terms import PairFunction, TermKind
 from splash_attn.support.modes import library_modes
 
@@ -41,7 +41,8 @@ def _apply(program: Program, scores: jax.Array, values: list[jax.Array], allowed
 def _apply_jvp(program: Program, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The program's own slopes follow any custom derivative rule that the user's function has."""
     (scores, values, allowed), (d_scores, d_values, _) = primals, tangents
-    value_of = program.evaluator(scores, values.__getitem__)
+    operations = {**OPERATIONS, "stop_gradient": jax.lax.stop_gradient}
+    value_of = program.evaluator(scores, values.__getitem__, operations)
     logits = _apply(program, *primals)
     attends = allowed & (logits != -jnp.inf)
     parts = [

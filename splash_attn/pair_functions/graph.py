@@ -21,6 +21,9 @@ _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 COPIES = ("copy", "copy_p", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
 """Operations whose value is their argument's."""
 _RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose")
+_LOOKUPS = ("gather", "dynamic_slice", "select_n")
+_MOVES = (*_LOOKUPS, "broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
+"""These give the same values from wider floats."""
 
 
 class Source(enum.Flag):
@@ -170,13 +173,10 @@ def trace(function: Callable[..., Any], arguments: Sequence[Node], **options: bo
 
 def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """A copy of the graph that starts at `inputs`, and so holds nothing of what lies behind them."""
-    copies = {
-        node: Node(jax.core.ShapedArray(node.aval.shape, node.aval.dtype), node.sources | Source.ARRAY)
-        for node in inputs
-    }
+    copies = {node: Node(node.aval, node.sources | Source.ARRAY) for node in inputs}
 
     def copy(node: Node) -> Node:
-        if node not in copies and node.operation in ("pvary", "reshard"):  # The new inputs are on no mesh.
+        if node not in copies and node.operation == "reshard":  # A kernel's inputs are not split.
             return copy(node.inputs[node.output])
         if node not in copies:
             copies[node] = dataclasses.replace(node, inputs=tuple(map(copy, node.inputs)))
@@ -186,8 +186,8 @@ def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
 
 
 def first_floats(result: Node) -> list[Node]:
-    """The float scalars through which closed-over arrays first reach `result`, among those that vary over
-    the same mesh axes as it does."""
+    """The float scalars through which closed-over arrays first meet arithmetic on their way to `result`,
+    among those that vary over the same mesh axes as it does."""
 
     @functools.cache
     def behind(node: Node) -> dict[Node, None]:
@@ -195,7 +195,8 @@ def first_floats(result: Node) -> list[Node]:
         if not is_float or varying_axes(node.aval) != varying_axes(result.aval):
             return {}
         earlier = {found: None for argument in node.inputs for found in behind(argument)}
-        return earlier or ({} if node.aval.shape else {node: None})
+        is_moved = node.operation in _MOVES and earlier.keys() <= set(node.inputs)
+        return earlier if node.aval.shape or (earlier and not is_moved) else {node: None}
 
     return list(behind(result))
 
@@ -227,11 +228,19 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
         if node.operation == "pvary":  # A given value may vary over those axes already.
             return vary_over(value_of(node.inputs[node.output]), varying_axes(node.aval))
         if (call := (id(equation), node.inputs)) not in results:
-            primitive, values = equation.primitive, [value_of(x) for x in node.inputs]
+            primitive = equation.primitive
+            # A table's gradient adds up an entry's many uses, which 16 bits cannot do.
+            values = [typed(x, is_widened=primitive.name in _MOVES) for x in node.inputs]
             if node.sources & ~Source.ARRAY:  # Mapped over an index, a lookup becomes a gather.
                 values = list(map(replicated, values))
             found = primitive.bind(*values, **primitive.get_bind_params(equation.params))
             results[call] = found if primitive.multiple_results else [found]
         return results[call][node.output]
 
-    return [value_of(node) for node in nodes]
+    def typed(node: Node, is_widened: bool = False) -> Any:
+        is_array = isinstance(node.aval, jax.core.ShapedArray)
+        if not is_array or node.aval.dtype not in (jnp.bfloat16, jnp.float16):
+            return value_of(node)
+        return jnp.asarray(value_of(node), jnp.float32 if is_widened else node.aval.dtype)
+
+    return [typed(node) for node in nodes]

@@ -64,7 +64,8 @@ ON_HOST: Mapping[str, Callable[..., Any]] = {
 
 class Step(NamedTuple):
     operation: str
-    """One of `OPERATIONS`, or "score", "term" (number `value`), "constant" or "to_float" (of an integer)."""
+    """One of `OPERATIONS`, or "score", "term" (number `value`), "constant", "to_float" (of an integer) or
+    "stop_gradient"."""
     kind: Kind
     arguments: tuple[int, ...] = ()
     """Earlier steps, by number."""
@@ -111,6 +112,8 @@ class Program:
                     return read_term(value).astype(dtypes[kind])  # type: ignore[arg-type]
                 case "to_float":
                     return value_of(arguments[0]).astype(dtypes[kind])
+                case "stop_gradient" if operation not in operations:  # Only a second derivative sees it.
+                    return value_of(arguments[0])
             return operations[operation](*map(value_of, arguments))
 
         return value_of

@@ -20,6 +20,7 @@ from splash_attn.pair_functions.graph import PAIR, Node, Source
 from splash_attn.pair_functions.terms import Term, TermKind
 from splash_attn.pair_functions.translation import NotElementwise, check_elementwise
 from splash_attn.pair_functions.unrolling import unrolled
+from splash_attn.support.jax_internals import ShardingTypeError
 from splash_attn.support.varying import replicated, vary_over, varying_axes
 from splash_attn.support.warn import warn_once
 
@@ -32,6 +33,12 @@ _MOST_CHEAP_STEPS = 6
 """Up to this many, a kernel works a function of the distance out faster than it reads a table."""
 _LONGEST_CHAIN = 150
 """Of operations. The graph is walked by recursion, which Python limits."""
+_LARGEST_DIFFERENTIATED = 1e30
+"""Past this, a value's derivative may overflow."""
+_SPLIT_ARRAY_ADVICE = (
+    "slices an array that is split over an explicit mesh axis, which JAX cannot do. "
+    "Index it in one step, as in ids[b, q], or first apply jax.reshard(array, jax.P())."
+)
 
 
 class Coordinates(NamedTuple):
@@ -89,10 +96,16 @@ class Tracing:
             raise TypeError(
                 f"{name} uses an argument as a Python int. To index a list, wrap it in jnp.asarray."
             ) from error
-        except jax.errors.ConcretizationTypeError as error:
+        except jax.errors.TracerBoolConversionError as error:
             raise TypeError(
                 f"{name} branches on its arguments. Use jnp.where, & and | for `if`, `and` and `or`."
             ) from error
+        except jax.errors.ConcretizationTypeError as error:
+            raise TypeError(
+                f"{name} uses an argument as a Python number. Use jax.numpy for `math`."
+            ) from error
+        except ShardingTypeError as error:
+            raise TypeError(f"{name} {_SPLIT_ARRAY_ADVICE}") from error
         if not isinstance(result, Node) or result.aval.shape:
             found = result.aval.str_short() if isinstance(result, Node) else type(result).__name__
             raise TypeError(f"{name} must return one scalar for each {signature}, but it returns {found}.")
@@ -128,7 +141,10 @@ class Tracing:
         offsets = jnp.ravel(replicated(jnp.asarray(where.query_offset, jnp.int32)))
         offsets = offsets if offsets.shape == batch.shape else jnp.broadcast_to(offsets[0], batch.shape)
         mapped = jax.vmap(jax.vmap(mapped, (None, 0, None, None, None)), (0, None, None, None, 0))
-        return mapped(batch, heads, rows, keys, offsets)
+        try:
+            return mapped(batch, heads, rows, keys, offsets)
+        except ShardingTypeError as error:
+            raise TypeError(f"score_mod or mask_mod {_SPLIT_ARRAY_ADVICE}") from error
 
     def term(self, node: Node, float_dtype: Any) -> Term:
         kind = term_kind(node)
@@ -145,8 +161,9 @@ def _value_with_safe_gradient(node: Node, given: dict[Node, Any]) -> Any:
     (value,), floats = graph.evaluate([node], given), graph.first_floats(node)
     if node.aval.shape or floats in ([], [node]):
         return value
+    is_tame = jnp.abs(value).astype(jnp.float32) < _LARGEST_DIFFERENTIATED
     shielded = {
-        each: jnp.where(jnp.isfinite(value), x, jax.lax.stop_gradient(x))
+        each: jnp.where(is_tame, x, jax.lax.stop_gradient(x))
         for each, x in zip(floats, graph.evaluate(floats, given), strict=True)
     }
     return graph.evaluate([node], given | shielded)[0]

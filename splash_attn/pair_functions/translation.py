@@ -84,6 +84,8 @@ class Translator:
 
     def equation(self, node: Node, *arguments: int) -> int:
         name, kind = str(node.operation), kind_of(node.aval.dtype)
+        if name == "stop_gradient" and kind == "float" and self.steps[arguments[0]].operation != "constant":
+            return self.add(Step(name, kind, arguments))
         if name in (*graph.COPIES, "stop_gradient"):
             return arguments[node.output]
         if name == "convert_element_type":

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from splash_attn.pair_functions import graph, tracing
 from splash_attn.pair_functions.graph import Node, Source
 from splash_attn.pair_functions.program import GeneralProgram, Program, Step
+from splash_attn.pair_functions.slopes import value_and_slopes
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 from splash_attn.pair_functions.tracing import Coordinates, Tracing
 from splash_attn.pair_functions.translation import NotElementwise, Translator, kind_of
@@ -69,12 +70,11 @@ def _bias_term(bias: jax.Array, dtype: Any) -> Term:
 
 
 def _program(function: Callable[..., jax.Array], score_type: Any, term_types: Sequence[Any]) -> Program:
-    """JAX differentiates the function, so that the slopes follow `stop_gradient` and any custom rule."""
     if any(kind.shape for kind in term_types):
         raise NotElementwise("a lookup or a reduction")
     arguments = [Node(kind, Source.SCORE) for kind in (score_type, *term_types)]
     floats = [number for number, node in enumerate(arguments) if kind_of(node.aval.dtype) == "float"]
-    value, slopes = graph.trace(jax.value_and_grad(function, floats), arguments, keep_custom_rules=False)
+    value, slopes = value_and_slopes(function, arguments, floats)
     translator = Translator()
     known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(arguments[1:])}
     known[arguments[0]] = translator.add(Step("score", "float"))

@@ -9,7 +9,7 @@ import jax
 
 def varying_axes(value: Any) -> frozenset[str]:
     """Of an array, or of its type."""
-    kind = value if isinstance(value, jax.core.ShapedArray) else jax.typeof(value)
+    kind: Any = value if isinstance(value, jax.core.AbstractValue) else jax.typeof(value)
     return kind.manual_axis_type.varying
 
 

@@ -1,6 +1,7 @@
 """Biases, score and mask functions, dropout and traced masks, against plain attention on every back end."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from splash_attn import BlockMask, KeyIntervals, SegmentIds
 from tests import helpers
 from tests.api import programs, support
 from tests.api.programs import LINEAR, PROGRAMS
+from tests.plain import plain_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stored for every pair")
 SHAPE = (2, 2, 150, 170)
@@ -126,6 +128,60 @@ def test_a_score_function_keeps_its_own_derivative_rules():
     check(program, on("xla"), program.arrays((1, 2, 20, 24)))
 
 
+@pytest.mark.parametrize(
+    ("rule", "backend"),
+    [(lambda g: -g / 2, "tpu"), (lambda g: g.clip(-0.01, 0.01), "xla"), (lambda g: g + 1, "xla")],
+)
+def test_a_custom_vjp_runs_in_the_kernels_only_if_it_is_linear(rule, backend):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (rule(cotangent),))
+    program = programs.scored(lambda p, s, b, h, q, kv: identity(s) * p["w"][h], programs.per_head)
+    arrays = program.arrays((1, 2, 8, 8))
+    check(program, on("xla"), arrays)
+    attend = functools.partial(program.call, splash_attn.dot_product_attention)
+    assert splash_attn.explain(attend, *arrays, chip="v6e")[0].backend == backend
+
+
+def test_a_second_derivative_follows_stop_gradient():
+    def curvature(attend):
+        def loss(gain):
+            how = {"score_mod": lambda s, b, h, q, kv: s / jax.lax.stop_gradient(1 + abs(s))}
+            return jax.tree.leaves(attend(gain * x, x, x, **how))[0].var()
+
+        return float(helpers.quick_jit(jax.grad(jax.grad(loss)), 1.0))
+
+    x = helpers.normal(0, (1, 8, 1, 8))
+    assert curvature(on("xla")) == pytest.approx(curvature(plain_attention), rel=1e-4)
+
+
+def test_a_bfloat16_tables_gradient_is_summed_in_float32():
+    def gradient(table):
+        def loss(table):
+            return on("xla")(x, x, x, score_mod=lambda s, b, h, q, kv: s + table[jnp.sign(kv - q)]).var()
+
+        return np.float32(helpers.quick_jit(jax.grad(loss), table))
+
+    x = jnp.linspace(-1, 1, 1024).reshape(1, -1, 1, 1)
+    np.testing.assert_allclose(gradient(jnp.zeros(3, jnp.bfloat16)), gradient(jnp.zeros(3)), rtol=2**-7)
+
+
+def test_a_decay_may_overflow_its_derivative_where_it_is_masked():
+    def modified(p, s, b, h, q, kv):
+        return s * (0.05 + p["w"][h] / 1000) ** (q - kv)
+
+    program = programs.scored(modified, programs.per_head, is_causal=True)
+    check(program, on("xla"), program.arrays((1, 2, 40, 40)))
+
+
+def test_a_function_may_read_a_ref():
+    x, gains = helpers.normal(0, (1, 8, 2, 8)), jnp.array([1.0, 2.0])
+    found, wanted = (
+        on("xla")(x, x, x, score_mod=lambda s, b, h, q, kv, held=held: s * held[h])
+        for held in (jax.new_ref(gains), gains)
+    )
+    np.testing.assert_array_equal(found, wanted)
+
+
 def test_a_table_may_be_infinite_where_it_is_masked():
     def modified(p, s, b, h, q, kv):
         return s - jnp.exp(p["w"][h]) * jnp.log(q - kv + 1.0)
@@ -191,6 +247,7 @@ X = jax.ShapeDtypeStruct((2, 8, 2, 8), jnp.float32)
         ({"score_mod": lambda b, h, q, kv: 0.0}, r"score_mod must be a function of \(score, batch"),
         ({"score_mod": lambda s, b, h, q, kv: s + np.ones(2)[h]}, "score_mod uses NumPy.*jnp.asarray"),
         ({"score_mod": lambda s, b, h, q, kv: s + [1.0, 2.0][h]}, "score_mod.*index a list.*jnp.asarray"),
+        ({"score_mod": lambda s, b, h, q, kv: math.tanh(s)}, "score_mod.*Python number.*jax.numpy"),
         ({"mask_mod": lambda b, h, q, kv: sum([q] * 400) > kv}, "mask_mod chains 40. operations"),
         ({"mask_mod": lambda b, h, q, kv: q - kv}, "mask_mod must return a bool.*int32"),
         ({"mask_mod": lambda b, h, q, kv: q > kv and kv > 0}, "mask_mod branches"),

@@ -17,6 +17,7 @@ from tests.plain import over_pairs
 
 SHAPE = (2, 2, 90, 110)
 IDS, PREFIX, BIG = np.arange(200) // 23, np.array([7, 50]), 2**31 - 1
+SECONDS = 1_700_000_000 + np.arange(200) // 2
 GRID = np.stack(np.divmod(np.arange(200), 8), axis=1)
 
 
@@ -58,6 +59,8 @@ def parts(pattern):
         (lambda b, h, q, kv: (at(IDS, q) == at(IDS, kv)) & (kv <= q), Band(high=0), {"segments"}),
         (lambda b, h, q, kv: q // 32 == kv // 32, Band(), {"segments"}),
         (lambda b, h, q, kv: (kv <= q) | (kv < at(PREFIX, b)), Band(), {"intervals"}),
+        (lambda b, h, q, kv: at(SECONDS, 0) + kv <= at(SECONDS, q), Band(), {"intervals"}),
+        (lambda b, h, q, kv: kv - at([BIG, 9], h) < at([BIG, -3], b), Band(), {"intervals"}),
         (lambda b, h, q, kv: (q - kv < at([4, BIG], h)) & (q < 70), Band(), {"intervals"}),
     ],
 )

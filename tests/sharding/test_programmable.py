@@ -190,6 +190,69 @@ def test_functions_close_over_sharded_arrays(kind, inside_shard_map):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, expected)
 
 
+def test_a_function_with_its_own_rule_may_read_each_devices_values():
+    def attend(q, gates, gain):
+        def score_mod(s, b, h, q, kv):
+            return jax.nn.relu(gain * s + gates[b, kv])
+
+        return splash_attn.dot_product_attention(q, q, q, score_mod=score_mod)
+
+    def step(attend, *arrays):
+        return jax.grad(lambda *x: jnp.sin(attend(*x)).sum(), (0, 1, 2))(*arrays)
+
+    arrays = jax.device_get((helpers.normal(0, (2, 8, 1, 8)), helpers.normal(1, (2, 8)), np.float32(2)))
+    expected, specs = (
+        helpers.quick_jit(functools.partial(step, attend), *arrays),
+        (jax.P("data"), jax.P("data"), jax.P()),
+    )
+    with jax.set_mesh(make_mesh(data=2)):
+        sharded = functools.partial(step, jax.shard_map(attend, in_specs=specs, out_specs=specs[0]))
+        found = helpers.quick_jit(sharded, *arrays)
+        assert splash_attn.explain(sharded, *arrays, chip="v6e")[0].backend == "tpu"
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
+def test_slicing_an_array_that_an_explicit_axis_splits_gets_advice_that_works():
+    def attend(same_document, q, ids):
+        return splash_attn.dot_product_attention(q, q, q, mask_mod=functools.partial(same_document, ids))
+
+    with jax.set_mesh(make_mesh(EXPLICIT, data=2)):
+        arrays = jax.device_put((jnp.ones((2, 8, 1, 8)), jnp.zeros((2, 8), int)), jax.P("data"))
+        by_row = functools.partial(attend, lambda ids, b, h, q, kv: ids[b][q] == ids[b][kv])
+        with pytest.raises(TypeError, match=r"mask_mod slices.*ids\[b, q\].*jax\.reshard"):
+            jax.eval_shape(by_row, *arrays)
+        at_once = functools.partial(attend, lambda ids, b, h, q, kv: ids[b, q] == ids[b, kv])
+        whole = jax.eval_shape(by_row, arrays[0], jax.reshard(arrays[1], jax.P()))
+        assert jax.eval_shape(at_once, *arrays) == whole
+
+
+def test_a_block_mask_may_be_split_along_its_queries():
+    def attend(function, q, indices):
+        return function(q, q, q, mask=splash_attn.BlockMask(indices, (4, 4)))
+
+    arrays = jax.device_get((helpers.normal(0, (1, 16, 1, 8)), programs.integers(0, 0, 4, (4, 2))))
+    expected = helpers.quick_jit(functools.partial(attend, splash_attn.dot_product_attention), *arrays)
+    ring = functools.partial(attend, functools.partial(context_parallel_attention, axis_name="seq"))
+    with jax.set_mesh(make_mesh(EXPLICIT, seq=2)):
+        found = helpers.quick_jit(ring, *jax.device_put(arrays, (jax.P(None, "seq"), jax.P("seq"))))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "all_gather"])
+def test_context_parallelism_inside_an_unchecked_shard_map_that_leaves_an_explicit_axis(strategy):
+    def gradient(attend, q):
+        return jax.grad(lambda q: jnp.sin(attend(q, q, q)).sum())(q)
+
+    q, spec = np.asarray(helpers.normal(0, (2, 8, 1, 8))), jax.P(None, "seq")
+    whole = functools.partial(splash_attn.dot_product_attention, is_causal=True)
+    own = functools.partial(context_parallel_attention, axis_name="seq", strategy=strategy, is_causal=True)
+    split = jax.shard_map(own, in_specs=spec, out_specs=spec, axis_names={"seq"}, check_vma=False)
+    expected = helpers.quick_jit(functools.partial(gradient, whole), q)
+    with jax.set_mesh(make_mesh(EXPLICIT, data=2, seq=2)):
+        found = helpers.quick_jit(functools.partial(gradient, split), jax.device_put(q, jax.P("data", "seq")))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("strategy", ["ring", slow("all_gather")])
 def test_context_parallelism_under_vmap_over_an_explicit_axis(strategy):
     def attend(function, q, ids):
