@@ -66,12 +66,14 @@ class Call:
         """Both, as one call: with the masks that are known, and the scoring that takes more memory."""
         known = min(self, other, key=lambda call: call.unknown_arrays).types
         scoring = max(self.types, other.types, key=_scoring_size).scoring
+        # Beside a training step's masks, those of `init` and of evaluation count for nothing.
+        trained = [call for call in (self, other) if call.backward_passes and call.masks] or (self, other)
         return dataclasses.replace(
             self,
             types=known._replace(scoring=scoring),
             forward_passes=self.forward_passes + other.forward_passes,
             backward_passes=self.backward_passes + other.backward_passes,
-            masks=grouped(self.masks + other.masks),
+            masks=grouped(sample for call in trained for sample in call.masks),
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from splash_attn.backends.reference import dense_mask
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern
+from splash_attn.support.modes import library_modes
 
 _SAMPLED_PAIRS = 1 << 26
 _MOST_SAMPLED_ROWS = 1024
@@ -65,6 +66,7 @@ def rough_share(pattern: Pattern) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@library_modes()
 def _sampled_share(pattern: Pattern, most_rows: int) -> jax.Array:
     shapes = [(1, len(pattern.fixed) or 1), *(array.shape[:2] for array in jax.tree.leaves(pattern))]
     pairs_per_row = math.prod(np.broadcast_shapes(*shapes)) * pattern.kv_len

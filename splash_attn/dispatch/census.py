@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +12,10 @@ import jax.numpy as jnp
 from splash_attn.calls.call import Call
 from splash_attn.core.backend import Inputs
 from splash_attn.dispatch import known_values, passes
-from splash_attn.dispatch.known_values import Scope
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.dispatch.sites import MaskReader, Site, sites_in
 from splash_attn.dispatch.target import Target
+from splash_attn.masks.pattern import Pattern
 
 
 class Found(NamedTuple):
@@ -62,12 +61,12 @@ def find_calls(
         traced = function.trace(*args, **kwargs)
         types = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in traced.jaxpr.in_avals]
         given = next(each for each in (given, leaves, types) if len(each) == len(types))
-    masks = MaskReader(Scope(traced.jaxpr, [known_values.given(leaf) for leaf in given], {}))
     sites = list(sites_in(traced.jaxpr))
     has_mesh = any(_spans_devices(x) for x in arrays.values()) or _states_sharding(traced.jaxpr)
     shards = _shards_when_lowered(traced, platform) if sites and has_mesh else {}
 
     found: dict[object, Found] = {}
+    mask_sites: dict[object, list[tuple[Site, Pattern]]] = {}
     for site in sites:
         options, whole = site.eqn.params["options"], site.types.inputs
         for own in shards.get(_key(site.types, options), [whole]):
@@ -76,19 +75,15 @@ def find_calls(
             how = call.block_sizes, call.implementation, options.tuned, bool(options.interpret)
             key, uses = (call.signature, mask_mod, how), 0 if site.is_repeat else call.forward_passes
             if call.unknown_arrays and (uses or key not in found):
-                call = _with_masks(call, site, masks)
+                mask_sites.setdefault(key, []).append((site, call.types.pattern))
             new = Found(call, uses, options, site.eqn.params["expected"], _sharding(site, own))
             old = found.setdefault(key, new)
             if old is not new:
                 found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses)
+    masks = MaskReader(known_values.Program(traced.jaxpr, given))
+    for each, own_sites in mask_sites.items():
+        found[each] = found[each]._replace(call=masks.with_masks(found[each].call, own_sites))
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]
-
-
-def _with_masks(call: Call, site: Site, masks: MaskReader) -> Call:
-    if samples := masks.samples(site, call.types.pattern):
-        return dataclasses.replace(call, masks=samples)
-    partly_known = masks.partly_known(site, call.types.pattern)
-    return dataclasses.replace(call, types=call.types._replace(pattern=partly_known))
 
 
 def _spans_devices(value: Any) -> bool:

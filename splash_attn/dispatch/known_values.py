@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-type Thunk = Callable[[], Any]
+from splash_attn.dispatch.formulas import Bind, Formula, Formulas, Index, Unknown
+
+type Thunk = Callable[[], Formula]
 
 _MODEL_WORK = ("dot_general", "conv_general_dilated", "ragged_dot_general", "pallas_call", "splash_attention")
 """A mask that comes through these would take a run of the model."""
@@ -34,8 +36,6 @@ _MOVES_ONLY = (
     "optimization_barrier",
 )
 _MOST_ELEMENTS = 1 << 28
-_SMALL_ARRAY = 1 << 12
-_REMEMBERED_OPERATIONS = 64
 
 
 class Place(NamedTuple):
@@ -53,28 +53,15 @@ type Shard = Mapping[Any, Place]
 """By mesh axis."""
 
 
-class Unknown(Exception):
-    """The value depends on an argument that has none, or on more than is worth computing."""
-
-
-class _Memory:
-    """What a program's scopes share, since layer after layer and turn after turn builds the same mask."""
-
-    def __init__(self) -> None:
-        self.run = functools.lru_cache(_REMEMBERED_OPERATIONS)(_run)
-        self.makers = functools.cache(lambda jaxpr: {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
-
-
 class Scope:
-    """The variables of one jaxpr, each computed on demand."""
+    """The variables of one jaxpr, each as a `Formula` that is made on demand."""
 
-    def __init__(
-        self, jaxpr: Any, arguments: Sequence[Thunk], shard: Shard, memory: _Memory | None = None
-    ) -> None:
-        self.jaxpr, self._shard = getattr(jaxpr, "jaxpr", jaxpr), shard
-        self._memory = memory or _Memory()
-        self._arguments = dict(zip(reversed(self.jaxpr.invars), reversed(arguments), strict=False))
-        self._values = dict(zip(self.jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
+    def __init__(self, program: Program, jaxpr: Any, arguments: Sequence[Thunk], shard: Shard) -> None:
+        self._program, self._jaxpr, self._shard = program, _open(jaxpr), shard
+        self._arguments = dict(zip(reversed(self._jaxpr.invars), reversed(arguments), strict=False))
+        constants = (functools.partial(program.given, x) for x in getattr(jaxpr, "consts", ()))
+        self._arguments.update(zip(self._jaxpr.constvars, constants, strict=False))
+        self._formulas: dict[Any, Formula] = {}
 
     def inner(self, eqn: Any, jaxpr: Any, turn: int = 0, shard: Shard | None = None) -> Scope:
         """That of one of `eqn`'s jaxprs, whose arguments are the equation's last operands.
@@ -84,79 +71,61 @@ class Scope:
         shard = self._shard if shard is None else shard
         specs = eqn.params["in_specs"] if eqn.primitive.name == "shard_map" else [()] * len(eqn.invars)
 
-        def argument(outer: Any, spec: Any, own: Any) -> Any:
-            value = self._value(outer)
-            value = value[turn] if np.ndim(value) == own.aval.ndim + 1 else value
-            return _exactly(_on_shard(value, spec, shard), own.aval.shape)
+        def argument(outer: Any, spec: Any, own: Any) -> Formula:
+            whole, shape = self._formula(outer), own.aval.shape
+            if len(whole.shape) == len(shape) + 1:
+                return self._program.formulas.of(Index((turn,)), (_exactly(whole, shape, 1),), shape)
+            if whole.shape == shape or not any(spec):
+                return _exactly(whole, shape)
+            cuts = (_place(axes, shard).cut(length) for axes, length in zip(spec, whole.shape, strict=False))
+            return self._program.formulas.of(Index(tuple(cuts)), (whole,), shape)
 
-        own_vars = getattr(jaxpr, "jaxpr", jaxpr).invars
-        pairs = zip(reversed(eqn.invars), reversed(specs), reversed(own_vars), strict=False)
-        return Scope(jaxpr, [functools.partial(argument, *pair) for pair in pairs][::-1], shard, self._memory)
+        operands = zip(reversed(eqn.invars), reversed(specs), reversed(_open(jaxpr).invars), strict=False)
+        return Scope(self._program, jaxpr, [functools.partial(argument, *x) for x in operands][::-1], shard)
 
-    def known(self, var: Any) -> np.ndarray | None:
+    def known(self, var: Any) -> Formula | None:
         try:
-            return np.asarray(self._value(var))
+            return self._formula(var)
         except (Unknown, RecursionError):
             return None
 
-    def _value(self, var: Any) -> Any:
+    def _formula(self, var: Any) -> Formula:
         if isinstance(var, core.Literal):
-            return np.asarray(var.val, getattr(var.aval, "dtype", None))
-        if var not in self._values:
-            if var in self._arguments:
-                self._values[var] = self._arguments[var]()
-            elif var in (makers := self._memory.makers(self.jaxpr)):
-                self._compute(makers[var], var)
-            else:
-                raise Unknown
-        self._values[var] = _on_host(self._values[var])
-        return self._values[var]
+            return self._program.formulas.of_array(np.asarray(var.val, getattr(var.aval, "dtype", None)))
+        if var not in self._formulas:
+            self._formulas[var] = self._arguments[var]() if var in self._arguments else self._result(var)
+        return self._formulas[var]
 
-    def _compute(self, eqn: Any, var: Any) -> None:
-        name, position = eqn.primitive.name, eqn.outvars.index(var)
-        if name in _MOVES_ONLY:
-            self._values[var] = self._value(eqn.invars[position])
-        elif name == "axis_index":
-            self._values[var] = np.int32(_place(eqn.params["axis_name"], self._shard).number)
-        elif name in _CALLS:
-            inner = self.inner(eqn, inner_jaxprs(eqn)[0])
-            self._values[var] = _exactly(inner._value(inner.jaxpr.outvars[position]), var.aval.shape)
-        elif _does_model_work(eqn) or var.aval.size > _MOST_ELEMENTS:
+    def _result(self, var: Any) -> Formula:
+        if (eqn := self._program.makers(self._jaxpr).get(var)) is None:
             raise Unknown
-        else:
-            params = tuple((name, None if name.endswith("sharding") else x) for name, x in eqn.params.items())
-            results = self._memory.run(eqn.primitive, params, Arrays(self._value(x) for x in eqn.invars))
-            self._values.update(zip(eqn.outvars, results, strict=True))
+        name, position, formulas = eqn.primitive.name, eqn.outvars.index(var), self._program.formulas
+        if name in _MOVES_ONLY:
+            return self._formula(eqn.invars[position])
+        if name == "axis_index":
+            return formulas.of_array(np.int32(_place(eqn.params["axis_name"], self._shard).number))
+        if name in _CALLS:
+            inner = self.inner(eqn, inner_jaxprs(eqn)[0])
+            return _exactly(inner._formula(inner._jaxpr.outvars[position]), var.aval.shape)
+        if _does_model_work(eqn) or var.aval.size > _MOST_ELEMENTS:
+            raise Unknown
+        params = tuple((name, None if name.endswith("sharding") else x) for name, x in eqn.params.items())
+        inputs = tuple(map(self._formula, eqn.invars))
+        return formulas.of(Bind(eqn.primitive, params, position), inputs, var.aval.shape)
 
 
-class Arrays:
-    """Values as a key that is quick to compare: small ones by their contents, and large ones by address."""
+class Program:
+    """What the scopes of one traced program share."""
 
-    def __init__(self, values: Iterable[Any]) -> None:
-        self.values = tuple(values)  # Holding them keeps their addresses from being used again.
-        self._key = tuple(map(self._key_of, self.values))
+    def __init__(self, jaxpr: Any, arguments: Sequence[Any]) -> None:
+        self.formulas = Formulas()
+        self.makers = functools.cache(lambda jaxpr: {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
+        self.scope = Scope(self, jaxpr, [functools.partial(self.given, x) for x in arguments], {})
 
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Arrays) and self._key == other._key
-
-    @staticmethod
-    def _key_of(value: Any) -> object:
-        if not isinstance(value, np.ndarray | np.generic):
-            return id(value)
-        array = np.asarray(value)
-        is_small = array.size <= _SMALL_ARRAY
-        return array.dtype, array.shape, array.tobytes() if is_small else (array.ctypes.data, array.strides)
-
-
-def _run(primitive: Any, params: tuple[tuple[str, Any], ...], operands: Arrays) -> list[Any]:
-    try:
-        results = primitive.bind(*operands.values, **dict(params))
-    except Exception as error:  # A collective, say, cannot run outside its mesh.
-        raise Unknown from error
-    return list(map(_on_host, results if primitive.multiple_results else [results]))
+    def given(self, value: Any) -> Formula:
+        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise Unknown
+        return self.formulas.of_array(value)
 
 
 def inner_jaxprs(eqn: Any) -> list[Any]:
@@ -165,19 +134,13 @@ def inner_jaxprs(eqn: Any) -> list[Any]:
 
 
 def equations(jaxpr: Any) -> Sequence[Any]:
-    return getattr(jaxpr, "jaxpr", jaxpr).eqns
+    return _open(jaxpr).eqns
 
 
 def _does_model_work(eqn: Any) -> bool:
     """Or has an effect, such as printing."""
     inner = (each for jaxpr in inner_jaxprs(eqn) for each in equations(jaxpr))
     return eqn.primitive.name in _MODEL_WORK or bool(eqn.effects) or any(map(_does_model_work, inner))
-
-
-def _on_host(value: Any) -> Any:
-    if not isinstance(value, jax.Array) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return value
-    return np.asarray(value if value.is_fully_addressable else _unknown())
 
 
 def _place(axes: Any, shard: Shard) -> Place:
@@ -189,20 +152,11 @@ def _place(axes: Any, shard: Shard) -> Place:
     return Place(number, size)
 
 
-def _on_shard(value: Any, spec: Sequence[Any], shard: Shard) -> Any:
-    places = (_place(axes, shard) for axes in spec)
-    cuts = tuple(place.cut(length) for place, length in zip(places, np.shape(value), strict=False))
-    return value[cuts] if cuts else value
+def _exactly(formula: Formula, shape: tuple[int, ...], leading_axes: int = 0) -> Formula:
+    if formula.shape[leading_axes:] != shape:
+        raise Unknown
+    return formula
 
 
-def _exactly(value: Any, shape: tuple[int, ...]) -> Any:
-    return value if np.shape(value) == shape else _unknown()
-
-
-def _unknown() -> Any:
-    raise Unknown
-
-
-def given(leaf: Any) -> Thunk:
-    """For an argument of the whole program."""
-    return _unknown if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) else lambda: leaf
+def _open(jaxpr: Any) -> Any:
+    return getattr(jaxpr, "jaxpr", jaxpr)

@@ -21,7 +21,7 @@ import numpy as np
 from splash_attn.calls import call as calls
 from splash_attn.calls import known_mask
 from splash_attn.calls.call import Call
-from splash_attn.calls.mask_samples import MaskSample, grouped
+from splash_attn.calls.mask_samples import MaskSample, Tally
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.masks.pattern import Pattern
 from splash_attn.support.warn import warn_once
@@ -35,14 +35,12 @@ _SAVE_EVERY_S = 10
 class _Pass:
     call: Call
     runs: int = 0
-    masks: tuple[MaskSample, ...] = ()
+    masks: Tally = dataclasses.field(default_factory=Tally)
 
     def as_call(self) -> Call:
-        # A mask that has stopped coming was a dummy batch.
-        masks = tuple(sample for sample in self.masks if 2 * sample.last_seen > self.runs)
         runs = max(self.runs, 1)  # A program that is only compiled is recorded too.
         passes = {name: runs * getattr(self.call, name) for name in ("forward_passes", "backward_passes")}
-        return dataclasses.replace(self.call, **passes, masks=masks)
+        return dataclasses.replace(self.call, **passes, masks=self.masks.samples())
 
 
 class Recorder:
@@ -70,10 +68,10 @@ class Recorder:
             warn_once(f"{VARIABLE} gets no masks or counts, since JAX_PLATFORMS lacks cpu. Add ',cpu' to it.")
             return
         ran, pattern = functools.partial(self._ran, watched), operands.inputs.pattern
-        if operands.is_backward or not jax.tree.leaves(pattern):
-            jax.debug.callback(ran)
-        else:
+        if jax.tree.leaves(pattern):
             jax.debug.callback(ran, pattern, known_mask.rough_share(pattern))
+        else:
+            jax.debug.callback(ran)
 
     def save(self) -> None:
         with self._lock:
@@ -85,8 +83,7 @@ class Recorder:
         with self._lock:
             watched.runs += 1
             if pattern is not None:
-                sample = MaskSample(jax.tree.map(np.array, pattern), float(rough_share), 1, watched.runs)
-                watched.masks = grouped((*watched.masks, sample))
+                watched.masks.add(MaskSample(jax.tree.map(np.array, pattern), float(rough_share), 1))
             # Whenever the count doubles, so that a short run loses little if it is killed.
             if watched.runs.bit_count() == 1 or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
                 self.save()

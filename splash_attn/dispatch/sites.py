@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import functools
+import collections
+import contextlib
+import dataclasses
+import heapq
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from splash_attn.calls import known_mask
-from splash_attn.calls.mask_samples import MaskSample, grouped
+from splash_attn.calls.call import Call
+from splash_attn.calls.mask_samples import MaskSample, Tally
 from splash_attn.dispatch import passes
-from splash_attn.dispatch.known_values import Arrays, Place, Scope, Shard, equations, inner_jaxprs
+from splash_attn.dispatch.formulas import Formula, Index, Unknown
+from splash_attn.dispatch.known_values import Place, Program, Shard, equations, inner_jaxprs
 from splash_attn.dispatch.options import Operands
 from splash_attn.masks.pattern import Pattern
 
 _MOST_TURNS = 128
 """More than a model has layers."""
+_MOST_VISITS = 512
+"""Turns, over all the sites of one call."""
 _MOST_SHARDS = 8
+_MOST_COMPUTED = 1 << 31
+"""Elements, which take some seconds. Past this, the masks found so far stand for the rest."""
 
 
 class _Level(NamedTuple):
@@ -75,46 +84,73 @@ def sites_in(jaxpr: Any, path: tuple[_Level, ...] = ()) -> Iterator[Site]:
             yield from sites_in(level.jaxpr, (*path, level)) if level.turns else ()
 
 
+type _OnShard = tuple[Formula | None, ...]
+"""A mask's arrays on one chip, with None for those that are unknown."""
+
+
 class MaskReader:
-    """Works out the masks of one program's passes, on one chip."""
+    """Works out the masks of one program's passes. Each site comes with its mask's types on one chip."""
 
-    def __init__(self, program: Scope) -> None:
-        self._program = program
-        self._rough_share = functools.lru_cache(2 * _MOST_SHARDS)(_rough_share)
+    def __init__(self, program: Program) -> None:
+        self._program, self._formulas = program, program.formulas
 
-    def partly_known(self, site: Site, own: Pattern) -> Pattern:
-        """`own`, which is one chip's types, with those values that the site's first turn shows."""
-        return next(self._on_shards(site, own, 0))
+    def with_masks(self, call: Call, sites: Sequence[tuple[Site, Pattern]]) -> Call:
+        """If any site's mask is not wholly known, the call has only what is known of that one."""
+        passes: dict[tuple[Any, tuple[_OnShard, ...]], float] = collections.defaultdict(float)
+        for site, own in sites:
+            count = min(site.runs, _MOST_TURNS, max(_MOST_VISITS // len(sites), 1))
+            for turn in np.random.default_rng(0).choice(site.runs, count, replace=False):
+                shards = tuple(dict.fromkeys(self._on_shards(site, own, turn)))
+                if None in shards[0]:
+                    return self._partly_known(call, own, shards[0])
+                passes[jax.tree.structure(own), shards] += site.runs / count
+        tally, limit = Tally(), self._formulas.computed_elements + _MOST_COMPUTED
+        for (tree, shards), weight in heapq.nlargest(_MOST_TURNS, passes.items(), key=lambda item: item[1]):
+            try:
+                tally.add(self._busiest(tree, shards, weight))
+            except (Unknown, RecursionError):
+                return call
+            if self._formulas.computed_elements > limit:
+                break
+        return dataclasses.replace(call, masks=tally.samples())
 
-    def samples(self, site: Site, own: Pattern) -> tuple[MaskSample, ...]:
-        """Each turn counts with its densest shard, since the others wait for that one."""
-        turns = np.random.default_rng(0).choice(site.runs, min(site.runs, _MOST_TURNS), replace=False)
-        found: tuple[MaskSample, ...] = ()
-        for turn in sorted(turns.tolist()):
-            patterns = itertools.takewhile(_is_known, self._on_shards(site, own, turn))
-            if shards := [self._sample(pattern, site.runs / len(turns)) for pattern in patterns]:
-                found = grouped((*found, max(shards, key=lambda sample: sample.rough_share)))
-        return found
+    def _busiest(self, tree: Any, shards: Sequence[Any], passes: float) -> MaskSample:
+        """The other chips wait for that one."""
+        arrays = self._formulas.evaluate([formula for shard in shards for formula in shard])
+        patterns = map(tree.unflatten, itertools.batched(arrays, tree.num_leaves))
+        samples = (
+            MaskSample(pattern, float(known_mask.rough_share(pattern)), passes) for pattern in patterns
+        )
+        return max(samples, key=lambda sample: sample.rough_share)
 
-    def _sample(self, pattern: Pattern, passes: float) -> MaskSample:
-        leaves, tree = jax.tree.flatten(pattern)
-        return MaskSample(pattern, self._rough_share(tree, Arrays(leaves)), passes)
+    def _partly_known(self, call: Call, own: Pattern, formulas: _OnShard) -> Call:
+        leaves, tree = jax.tree.flatten(own)
+        for number, formula in enumerate(formulas):
+            with contextlib.suppress(Unknown, RecursionError):
+                leaves[number] = self._formulas.evaluate([formula])[0] if formula else leaves[number]
+        return dataclasses.replace(call, types=call.types._replace(pattern=jax.tree.unflatten(tree, leaves)))
 
-    def _on_shards(self, site: Site, own: Pattern, turn: int) -> Iterator[Pattern]:
+    def _on_shards(self, site: Site, own: Pattern, turn: int) -> Iterator[_OnShard]:
         variables = jax.tree.leaves(site.eqn.params["tree"].unflatten(site.eqn.invars).inputs.pattern)
-        kinds, tree = jax.tree.flatten(own)
+        kinds = jax.tree.leaves(own)
         if len(variables) != len(kinds):  # Splitting made arrays of its own.
-            yield own
+            yield (None,) * len(kinds)
             return
         whole = np.max([var.aval.shape[:2] for var in variables], axis=0)
         part = np.max([kind.shape[:2] for kind in kinds], axis=0)
         turns = np.unravel_index(turn, [level.turns for level in site.path]) if site.path else ()
         for shard in _some_shards(site.manual_axes | dict(enumerate((whole // part).tolist()))):
-            scope = self._program
+            scope = self._program.scope
             for level, own_turn in zip(site.path, turns, strict=True):
                 scope = scope.inner(*level, int(own_turn), shard)
-            values = map(scope.known, variables)
-            yield jax.tree.unflatten(tree, (_own_part(*x, shard) for x in zip(values, kinds, strict=True)))
+            formulas = map(scope.known, variables)
+            yield tuple(x and self._own_part(x, kind, shard) for x, kind in zip(formulas, kinds, strict=True))
+
+    def _own_part(self, whole: Formula, kind: Any, shard: Shard) -> Formula:
+        """An automatic mesh splits the batch and the heads, which `shard` numbers 0 and 1."""
+        is_split = [whole.shape[axis] > kind.shape[axis] for axis in (0, 1)]
+        cuts = (shard[axis].cut(whole.shape[axis]) if is_split[axis] else slice(None) for axis in (0, 1))
+        return self._formulas.of(Index(tuple(cuts)), (whole,), kind.shape) if any(is_split) else whole
 
 
 def _some_shards(sizes: Mapping[Any, int]) -> Iterator[Shard]:
@@ -123,20 +159,3 @@ def _some_shards(sizes: Mapping[Any, int]) -> Iterator[Shard]:
     for device in np.linspace(count - 1, 0, min(count, _MOST_SHARDS)).round().astype(int):
         numbers = np.unravel_index(device, tuple(sizes.values()))
         yield {axis: Place(int(n), size) for (axis, size), n in zip(sizes.items(), numbers, strict=True)}
-
-
-def _own_part(value: np.ndarray | None, kind: Any, shard: Shard) -> Any:
-    """An automatic mesh splits the batch and the heads, which `shard` numbers 0 and 1."""
-    if value is None:
-        return kind
-    is_split = [whole > part for whole, part in zip(value.shape[:2], kind.shape[:2], strict=True)]
-    cuts = (shard[axis].cut(value.shape[axis]) if is_split[axis] else slice(None) for axis in (0, 1))
-    return np.asarray(value[tuple(cuts)], kind.dtype)
-
-
-def _is_known(pattern: Pattern) -> bool:
-    return all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(pattern))
-
-
-def _rough_share(tree: Any, leaves: Arrays) -> float:
-    return float(known_mask.rough_share(tree.unflatten(leaves.values)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -26,10 +25,11 @@ _in_force = jax.make_user_context()
 @dataclasses.dataclass
 class _Usage:
     traces: int = 0
-    matches: collections.Counter[bool] = dataclasses.field(default_factory=collections.Counter)
-    """This and `misses` are by whether the pass is a backward one."""
-    misses: collections.Counter[bool] = dataclasses.field(default_factory=collections.Counter)
+    matches: int = 0
+    misses: int = 0
     last_miss: Signature | None = None
+    matched_tokens: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    """The batch and the length of each call that matched."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,34 +47,30 @@ class Tuned:
         return min(covering, key=lambda entry: [*vars(entry.signature).values()].count(None), default=None)
 
     def note_call(self, call: Signature, chip: str, is_backward: bool) -> None:
-        """Warns of a file that has no effect, once that is clear.
-
-        Backward passes count apart: a model's `init` may match the file while its training step does not.
-        """
-        usage = self.usage
+        """Warns of a file that has no effect, once that is clear."""
+        usage, tokens = self.usage, (call.batch, call.q_len)
         if self.path is None:
             return
         if chip != self.chip:
             remedy = f" Tune for {chip}." if chip in CHIPS else ""
             warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}.{remedy}")
         elif self.entry_for(call, chip):
-            usage.matches[is_backward] += 1
+            usage.matches += 1
+            usage.matched_tokens.add(tokens)
         else:
-            matches = usage.matches[True] if is_backward else usage.matches.total()
-            is_first = not matches and not usage.misses[is_backward]
-            is_told = call == usage.last_miss and not usage.matches.total()
-            usage.misses[is_backward] += 1
-            usage.last_miss = call
+            usage.misses, usage.last_miss = usage.misses + 1, call
+            # A model's `init`, on a dummy batch, may match the file while its training step does not.
+            if usage.matches and is_backward and tokens not in usage.matched_tokens:
+                warn_once(f"{self.path} has no sizes for {call}, which this program trains. Tune it.")
             # A `use_tuned` block reports as it ends. The program's end would be too late to hear of it.
-            if _in_force.value != self and is_first and not is_told:
-                self.warn_of_no_match(is_backward)
+            elif _in_force.value != self and not usage.matches and usage.misses == 1:
+                self.warn_of_no_match()
 
-    def warn_of_no_match(self, is_backward: bool) -> None:
+    def warn_of_no_match(self) -> None:
         tuned_for = f" It is for {self.entries[0].signature}" if self.entries else ""
         met = f", and this program calls {self.usage.last_miss}" if self.usage.last_miss else ""
-        which = "call that is differentiated" if is_backward else "call so far"
-        advice = "Tune these calls" + ("" if is_backward else ", unless they only initialise the model")
-        warn(f"{self.path} matches no {which}.{tuned_for}{met}. {advice}.")
+        advice = "Tune these calls, unless they only initialise the model"
+        warn(f"{self.path} matches no call so far.{tuned_for}{met}. {advice}.")
 
 
 def use_tuned(path: str | os.PathLike[str] | None = None) -> contextlib.AbstractContextManager[None]:
@@ -114,15 +110,14 @@ def current() -> Tuned | None:
 
 @contextlib.contextmanager
 def _using(tuned: Tuned) -> Iterator[None]:
-    usage, matches, misses = tuned.usage, tuned.usage.matches.copy(), tuned.usage.misses.copy()
+    before = dataclasses.replace(tuned.usage)
     with _in_force(tuned):
         yield
-    matches, misses = usage.matches - matches, usage.misses - misses
-    if misses[True] and not matches[True]:
-        tuned.warn_of_no_match(is_backward=True)
+    now = tuned.usage
     # A call is matched when it is lowered, which may have been before this block, or be yet to come.
-    elif tuned.path and not matches and (misses or not usage.traces):
-        tuned.warn_of_no_match(is_backward=False)
+    is_idle = now.misses > before.misses or not now.traces
+    if tuned.path and now.matches == before.matches and is_idle:
+        tuned.warn_of_no_match()
 
 
 def _read(path: str) -> Tuned:

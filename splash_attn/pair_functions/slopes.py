@@ -13,6 +13,8 @@ from splash_attn.pair_functions.graph import Node, Source
 from splash_attn.pair_functions.translation import NotElementwise
 
 _SUMS = ("add", "add_any", "sub", "neg", "convert_element_type", *graph.COPIES)
+_FINE_FLOATS = ("float64", "float32", "bfloat16", "float16")
+"""A cast to anything else quantises."""
 
 type Function = Callable[..., jax.Array]
 
@@ -48,14 +50,15 @@ def _check_pullback_is_linear(
 
     @functools.cache
     def is_linear(node: Node) -> bool:
-        if node is cotangent or not depends(node):
+        if node is cotangent or not node.inputs:
             return node is cotangent or node.constant == 0
+        if node.aval.dtype not in _FINE_FLOATS:
+            return False
         first, *rest = node.inputs
-        match node.operation:
-            case "mul" | "div" if not depends(rest[0]):
-                return is_linear(first)
-            case "mul" | "select_n" if not depends(first):
-                return all(map(is_linear, rest))
+        if node.operation in ("mul", "div") and not depends(rest[0]) and is_linear(first):
+            return True
+        if node.operation in ("mul", "select_n") and not depends(first):
+            return all(map(is_linear, rest))
         return node.operation in _SUMS and all(map(is_linear, node.inputs))
 
     gradients = graph.trace(pull_back, [cotangent, *arguments], keep_custom_rules=False)

@@ -34,7 +34,7 @@ _MOST_CHEAP_STEPS = 6
 _LONGEST_CHAIN = 150
 """Of operations. The graph is walked by recursion, which Python limits."""
 _LARGEST_DIFFERENTIATED = 1e30
-"""Past this, a value's derivative may overflow."""
+"""Past this, a value's derivative may overflow. One far below 0 is an additive mask, and is left be."""
 _SPLIT_ARRAY_ADVICE = (
     "slices an array that is split over an explicit mesh axis, which JAX cannot do. "
     "Index it in one step, as in ids[b, q], or first apply jax.reshard(array, jax.P())."
@@ -161,7 +161,7 @@ def _value_with_safe_gradient(node: Node, given: dict[Node, Any]) -> Any:
     (value,), floats = graph.evaluate([node], given), graph.first_floats(node)
     if node.aval.shape or floats in ([], [node]):
         return value
-    is_tame = jnp.abs(value).astype(jnp.float32) < _LARGEST_DIFFERENTIATED
+    is_tame = jnp.isfinite(value) & (value.astype(jnp.float32) < _LARGEST_DIFFERENTIATED)
     shielded = {
         each: jnp.where(is_tame, x, jax.lax.stop_gradient(x))
         for each, x in zip(floats, graph.evaluate(floats, given), strict=True)

@@ -9,6 +9,7 @@ import pytest
 
 import splash_attn
 from splash_attn import BlockSizes, dot_product_attention, explain
+from splash_attn.calls import known_mask
 
 X = jax.ShapeDtypeStruct((4, 512, 4, 64), jnp.bfloat16)
 IDS = np.tile(np.arange(512, dtype=np.int32) // 128, (4, 1))
@@ -151,6 +152,26 @@ def test_layers_whose_traced_masks_differ_all_count(scanned):
     (row,) = rows = explain(gradient(layers), X, np.array([511, 0, 0, 0]), chip="v6e")
     assert row.count == 4 and row.live_share == pytest.approx((256.5 + 3) / 4 / 512)
     assert "0.195% live in 75% and 50.1% live in 25% of the calls" in str(rows)
+
+
+def test_a_mask_that_every_layer_builds_is_worked_out_once_for_each_batch(monkeypatch):
+    def layers(x, ids):
+        for _ in range(6):
+            x = attend(x, mask=ids[:, None, :, None] == ids[:, None, None, :])
+        return x, None
+
+    real, seen = known_mask.rough_share, []
+    monkeypatch.setattr(known_mask, "rough_share", lambda pattern: seen.append(1) or real(pattern))
+    with jax.numpy_rank_promotion("raise"):
+        (row,) = explain(functools.partial(jax.lax.scan, layers), X, np.stack([IDS, IDS // 2, IDS]))
+    assert (row.count, len(seen)) == (18, 2)
+
+
+def test_one_layer_with_no_values_makes_the_share_a_bound():
+    def layers(x, known, unknown):
+        return attend(attend(x, segment_ids=known), segment_ids=unknown)
+
+    assert "<=50" in str(explain(layers, X, IDS, jax.ShapeDtypeStruct(IDS.shape, IDS.dtype)))
 
 
 def test_each_mask_mod_has_its_own_row():

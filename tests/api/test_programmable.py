@@ -130,7 +130,13 @@ def test_a_score_function_keeps_its_own_derivative_rules():
 
 @pytest.mark.parametrize(
     ("rule", "backend"),
-    [(lambda g: -g / 2, "tpu"), (lambda g: g.clip(-0.01, 0.01), "xla"), (lambda g: g + 1, "xla")],
+    [
+        (lambda g: -g / 2, "tpu"),
+        (jnp.zeros_like, "tpu"),
+        (lambda g: (8 * g).astype(int) / 8, "xla"),
+        (lambda g: g.clip(-0.01, 0.01), "xla"),
+        (lambda g: g + 1, "xla"),
+    ],
 )
 def test_a_custom_vjp_runs_in_the_kernels_only_if_it_is_linear(rule, backend):
     identity = jax.custom_vjp(lambda x: x)

@@ -28,15 +28,14 @@ def recorded(tmp_path, monkeypatch):
     return read
 
 
-def test_it_counts_the_passes_that_run_and_drops_a_dummy_batch(recorded):
+def test_it_counts_the_passes_that_run_and_keeps_the_masks_that_are_trained_on(recorded):
     def loss(x, ids):
         return jax.lax.scan(lambda x, _: (attend(x, segment_ids=ids), None), x, length=3)[0].sum()
 
-    step = jax.jit(jax.grad(loss))
-    for ids in (0 * IDS, IDS):
-        step(X, ids).block_until_ready()
+    for function, ids in ((loss, 0 * IDS), (jax.grad(loss), IDS), (loss, IDS // 2)):
+        jax.jit(function)(X, ids).block_until_ready()
     (found,) = recorded()
-    assert (found.forward_passes, found.backward_passes, found.signature.mask) == (6, 6, "segments")
+    assert (found.forward_passes, found.backward_passes, found.signature.mask) == (9, 3, "segments")
     (sample,) = found.masks
     np.testing.assert_array_equal(sample.pattern.segments.q[:, 0], IDS)
 

@@ -145,10 +145,18 @@ def test_a_match_for_the_models_init_does_not_hide_a_miss_for_its_step(tuned, by
     monkeypatch.setenv("SPLASH_ATTN_TUNED", str(tuned()) if by_variable else "")
     context = contextlib.nullcontext() if by_variable else use_tuned(tuned())
     with (
-        pytest.warns(UserWarning, match=r"matches no call that is differentiated.*calls bfloat16 q\[4,"),
+        pytest.warns(UserWarning, match=r"has no sizes for bfloat16 q\[4,.*trains"),
         context,
     ):
         run()
+
+
+def test_a_file_for_only_some_of_a_steps_layers_is_no_cause_for_a_warning(tuned, monkeypatch):
+    def loss(x):
+        return attend(attend(x, interpret=True), is_causal=False, interpret=True).astype(jnp.float32).sum()
+
+    monkeypatch.setenv("SPLASH_ATTN_TUNED", str(tuned()))
+    assert [row.source for row in explain(jax.grad(loss), X)] == ["tuned", "argument"]
 
 
 @pytest.mark.parametrize("scoring", [None, "float32 bias by head"])

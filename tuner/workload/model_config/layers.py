@@ -47,7 +47,9 @@ class Layer(NamedTuple):
 def layers_of(config: Config, mask_is_given: bool, is_tower: bool = False) -> list[Layer]:
     """The commonest first."""
     if not (config.count(*Q_HEADS) or config.count(*HEAD_DIM)):
-        raise config.error("num_attention_heads is missing; give --q-heads and --head-dim instead")
+        raise config.error(
+            "num_attention_heads is missing; leave --model-config out, and give --q-heads and --head-dim"
+        )
     if config.flag("is_encoder_decoder") or config.family.get("role") == "encoder-decoder":
         found = _encoder_and_decoder(config)
     else:
