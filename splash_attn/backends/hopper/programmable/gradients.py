@@ -95,7 +95,7 @@ class Gradient(NamedTuple):
         if self.form == Form.PAIR:
             window = ref.at[pl.ds(place.first, ROWS), pl.ds(left, width)]
             if self.is_stored:
-                window[...] = (tile * (1 / gain)).astype(ref.dtype)
+                pair_tiles.store(window, (tile * (1 / gain)).astype(ref.dtype))
             elif threads.interpret:
                 window[...] += tile
             else:

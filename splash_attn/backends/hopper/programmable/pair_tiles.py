@@ -55,6 +55,14 @@ def read(matrix: Matrix, seat: Seat) -> jax.Array:
     return inline(functools.partial(_read, dtype, width, matrix.transposed))(matrix.ref, first)
 
 
+def store(ref: Ref, tile: jax.Array) -> None:
+    """To a window of an array in global memory."""
+    if hasattr(plgpu, "store"):  # From JAX 0.12, a plain store must fill whole sectors, which 16 bits do not.
+        plgpu.store(ref, tile, optimized=False)
+    else:
+        ref[...] = tile
+
+
 def add(ref: Ref, tile: jax.Array, seat: Seat, row_length: int) -> None:
     """Atomically, to a window of a float32 array in global memory."""
 

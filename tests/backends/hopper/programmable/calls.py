@@ -165,6 +165,7 @@ DECODE = {"batch": 2, "q_heads": 8, "kv_heads": 2, "sinks": True}
 CALLS = {
     "shared-bias": Call(band(200, 330), TWO_ROWS, bias=bias("hqk", jnp.bfloat16)),
     "whole-bias": Call(band(197, band=CAUSAL), {**TWO_ROWS, "head_dim": 128}, bias=bias("bhqk")),
+    "whole-16-bit-bias": Call(band(130, 200), TWO_ROWS, bias=bias("bhqk", jnp.bfloat16)),
     "one-bias": Call(band(130, 260), {**TWO_ROWS, "dtype": jnp.float16}, bias=bias("qk", jnp.float16)),
     "fixed-bias": Call(band(256), {"head_dim": 128}, bias=bias("hqk", jnp.bfloat16), learned=False),
     "key-bias": Call(band(150, 300), TWO_ROWS, bias=bias("bk"), max_logits=True),

@@ -26,7 +26,10 @@ def program(call, fused):
     return lambda *arrays: both_passes(*arrays, settings), (inputs, helpers.random_cotangents(inputs))
 
 
-@pytest.mark.parametrize(("name", "fused"), both_forms({("small-blocks", True), ("decode-buckets", False)}))
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    both_forms({("small-blocks", True), ("decode-buckets", False), ("whole-16-bit-bias", True)}),
+)
 def test_lowers(name, fused):
     step, arrays = program(CALLS[name], fused)
     text = jax.jit(step).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
