@@ -40,6 +40,7 @@ def flax_attention_fn(
     module: Any = None,
     *,
     is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
     **options: Any,

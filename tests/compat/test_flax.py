@@ -28,6 +28,14 @@ def test_linen_with_a_float_mask_and_two_batch_axes():
     jax.tree.map(assert_close, *(helpers.quick_jit(functools.partial(results, m), x) for m in modules))
 
 
+def test_it_takes_linens_flag_for_a_float32_softmax():
+    x = helpers.normal(0, (1, 4, 1, 8))
+    assert_close(
+        splash_attn.flax_attention_fn(x, x, x, force_fp32_for_softmax=True),
+        linen.dot_product_attention(x, x, x),
+    )
+
+
 @pytest.fixture
 def nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
