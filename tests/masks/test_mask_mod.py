@@ -120,5 +120,12 @@ def test_block_masks_under_tiles_of_another_size(block, tile):
     assert (bits is None) == (block == (32, 64))
     if bits is not None:
         keys = np.arange(SHAPE[3])
-        words = np.asarray(bits.query_words)[:, :, keys // tile[1], :, : SHAPE[2]]
+        words = np.asarray(bits.query_words)[:, :, keys // int(bits.span), :, : SHAPE[2]]
         np.testing.assert_array_equal((words & bits.key_bits.T[keys, :, None]).any(3).swapaxes(2, 3), pairs)
+
+
+@pytest.mark.parametrize(("tiles_at_hand", "spans"), [(None, 2), (16, 2), (12, 3), (34, 16)])
+def test_small_blocks_share_their_words_between_tiles(tiles_at_hand, spans):
+    pattern = Pattern(4096, 4096, blocks=Blocks(jax.ShapeDtypeStruct((1, 1, 64, 64), bool), (64, 64)))
+    words = jax.eval_shape(lambda x: block_tiles.block_bits(x, 128, 128, tiles_at_hand).query_words, pattern)
+    assert words.shape == (1, 1, spans, 1, 4096)

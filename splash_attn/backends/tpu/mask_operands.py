@@ -60,7 +60,7 @@ class PreparedMask:
 
 def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
     tiling = grid.tiling
-    bits = block_tiles.block_bits(pattern, tiling.tile_q, tiling.tile_kv)
+    bits = block_tiles.block_bits(pattern, tiling.tile_q, tiling.tile_kv, tiling.kv_tiles_per_block)
     # A block mask whose blocks are whole tiles makes no tile partial.
     kinds = _possible_kinds(pattern if bits else dataclasses.replace(pattern, blocks=None), tiling)
     if pattern.is_band:
@@ -148,11 +148,12 @@ def _along_lanes(values: Array, grid: Grid, *, of_keys: bool) -> tuple[Array, pl
 
 def _block_bits(bits: block_tiles.BlockBits, grid: Grid) -> list[tuple[Array, pl.BlockSpec]]:
     tiling, words = grid.tiling, len(bits.key_bits)
-    by_tile = pad_to(bits.query_words, tiling.kv_blocks * tiling.kv_tiles_per_block, axis=2)
-    query_words = by_tile.reshape(*by_tile.shape[:2], -1, 1, tiling.padded_q_len)
+    spans_per_block = tiling.block_kv // bits.span
+    by_span = pad_to(bits.query_words, tiling.kv_blocks * spans_per_block, axis=2)
+    query_words = by_span.reshape(*by_span.shape[:2], -1, 1, tiling.padded_q_len)
     words_spec = grid.spec(
-        (None, None, tiling.kv_tiles_per_block * words, 1, tiling.block_q),
-        lambda step: (*_batch_and_head(by_tile.shape, step), step.kv_block, 0, step.q_block),
+        (None, None, spans_per_block * words, 1, tiling.block_q),
+        lambda step: (*_batch_and_head(by_span.shape, step), step.kv_block, 0, step.q_block),
     )
     bits_spec = grid.spec((words, 1, tiling.block_kv), lambda step: (0, 0, step.kv_block))
     return [(query_words, words_spec), (bits.key_bits[:, None], bits_spec)]

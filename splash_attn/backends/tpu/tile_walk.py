@@ -129,9 +129,11 @@ class TileWalk:
     def _blocks_allow(self, row: jax.Array, column: jax.Array) -> jax.Array:
         refs, tiling, words = self.refs, self.tiling, self.refs.key_bits.shape[0]
         queries, keys = tile_slice(row, tiling.tile_q), tile_slice(column, tiling.tile_kv)
+        tiles_per_span = tiling.kv_tiles_per_block * words // refs.query_words.shape[0]
+        first_word = lax.div(jnp.int32(column), np.int32(tiles_per_span)) * words
         shared = (
             down_the_keys(refs.key_bits[word, :, keys], tiling.tile_q)
-            & refs.query_words[column * words + word, :, queries]
+            & refs.query_words[first_word + word, :, queries]
             for word in range(words)
         )
         return functools.reduce(operator.or_, shared) != 0

@@ -63,6 +63,7 @@ class BlockWords:
     grid: Grid = dataclasses.field(metadata=STATIC)
     run: int = dataclasses.field(metadata=STATIC)
     """All of a warpgroup's queries if those always share a block, and otherwise 1."""
+    span: int = dataclasses.field(metadata=STATIC)
     query_words: Ref
     key_bits: Ref
 
@@ -82,7 +83,7 @@ class BlockWords:
         plan, query_words, key_bits = self.grid.plan, self.query_words, self.key_bits
         first_query, first_key = (left, place.first) if plan.holds_keys else (place.first, left)
         query_axis = int(plan.holds_keys)
-        words = query_words.at[*index_of(query_words, place), lax.div(first_key, np.int32(plan.block_kv))]
+        words = query_words.at[*index_of(query_words, place), lax.div(first_key, np.int32(self.span))]
 
         def shared_bits(word: int) -> jax.Array:
             keys = load_across(key_bits.at[word], first_key, 1 - query_axis, plan.width)
