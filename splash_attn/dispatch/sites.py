@@ -101,8 +101,8 @@ class MaskReader:
             count = min(site.runs, _MOST_TURNS, max(_MOST_VISITS // len(sites), 1))
             for turn in np.random.default_rng(0).choice(site.runs, count, replace=False):
                 shards = tuple(dict.fromkeys(self._on_shards(site, own, turn)))
-                if None in shards[0]:
-                    return self._partly_known(call, own, shards[0])
+                if partly_known := next((shard for shard in shards if None in shard), None):
+                    return self._partly_known(call, own, partly_known)
                 passes[jax.tree.structure(own), shards] += site.runs / count
         tally, limit = Tally(), self._formulas.computed_elements + _MOST_COMPUTED
         for (tree, shards), weight in heapq.nlargest(_MOST_TURNS, passes.items(), key=lambda item: item[1]):
