@@ -19,10 +19,15 @@ _FINE_FLOATS = ("float64", "float32", "bfloat16", "float16")
 type Function = Callable[..., jax.Array]
 
 
-def value_and_slopes(function: Function, arguments: list[Node], by: Sequence[int]) -> tuple[Node, list[Node]]:
-    """JAX differentiates the function, so that the slopes follow `stop_gradient` and any custom rule."""
-    if _has_custom_vjp(result := graph.trace(function, arguments)):
-        _check_pullback_is_linear(function, arguments, by, Node(result.aval, Source.SCORE))
+def value_and_slopes(
+    function: Function, traced: Node, arguments: list[Node], by: Sequence[int]
+) -> tuple[Node, list[Node]]:
+    """JAX differentiates the function, so that the slopes follow `stop_gradient` and any custom rule.
+
+    `traced` is the graph that `function` runs.
+    """
+    if _has_custom_vjp(traced):
+        _check_pullback_is_linear(function, arguments, by)
     value, slopes = graph.trace(jax.value_and_grad(function, by), arguments, keep_custom_rules=False)
     return value, _on_one_device(slopes)
 
@@ -35,10 +40,9 @@ def _has_custom_vjp(result: Node) -> bool:
     return has_one(result)
 
 
-def _check_pullback_is_linear(
-    function: Function, arguments: list[Node], by: Sequence[int], cotangent: Node
-) -> None:
+def _check_pullback_is_linear(function: Function, arguments: list[Node], by: Sequence[int]) -> None:
     """No slope can stand for a rule that clips its cotangent, say."""
+    cotangent = Node(graph.trace(function, arguments).aval, Source.SCORE)
 
     def pull_back(given: jax.Array, *values: jax.Array) -> list[jax.Array]:
         gradients = jax.vjp(function, *values)[1](given)

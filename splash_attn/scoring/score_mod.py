@@ -55,7 +55,7 @@ def score_function(
         terms.append(_bias_term(bias, dtype))
         types.append(score.aval)
     try:
-        return PairFunction(_program(on_scalars, score.aval, types), tuple(terms))
+        return PairFunction(_program(on_scalars, result, score.aval, types), tuple(terms))
     except NotElementwise as error:
         obstacle = f"score_mod applies {error} to the score, or to something derived from it"
         return PairFunction(GeneralProgram(on_scalars, obstacle), tuple(terms))
@@ -69,12 +69,14 @@ def _bias_term(bias: jax.Array, dtype: Any) -> Term:
     return Term(tracing.stored(values, kind, dtype), kind)
 
 
-def _program(function: Callable[..., jax.Array], score_type: Any, term_types: Sequence[Any]) -> Program:
+def _program(
+    function: Callable[..., jax.Array], traced: Node, score_type: Any, term_types: Sequence[Any]
+) -> Program:
     if any(kind.shape for kind in term_types):
         raise NotElementwise("a lookup or a reduction")
     arguments = [Node(kind, Source.SCORE) for kind in (score_type, *term_types)]
     floats = [number for number, node in enumerate(arguments) if kind_of(node.aval.dtype) == "float"]
-    value, slopes = value_and_slopes(function, arguments, floats)
+    value, slopes = value_and_slopes(function, traced, arguments, floats)
     translator = Translator()
     known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(arguments[1:])}
     known[arguments[0]] = translator.add(Step("score", "float"))

@@ -115,8 +115,9 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
     call, *others = sorted(alike, key=lambda call: -call.forward_passes)
     for other in others:
         call = call.joined(other)
-    attention, assumptions = attention_of(call)
-    mixture = tuple((attention_of(x)[0], share) for x, share in call.split_by_mask() if share < 1)
+    (commonest, weight), *rarer = call.split_by_mask()
+    attention, assumptions = attention_of(commonest)
+    mixture = ((attention, weight), *((attention_of(x)[0], share) for x, share in rarer)) if rarer else ()
     programs = AttentionPrograms(
         attention, chip, forward_only=not call.backward_passes, interpret=interpret, mixture=mixture
     )
