@@ -62,7 +62,7 @@ def schedule_by_key(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
 
 def schedule_within(kinds: Array, pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool) -> Schedule:
     """For the pairs that `pattern` shares with another mask, whose tiles are of these `kinds`."""
-    kinds = jnp.minimum(kinds, tiles.tile_kinds(pattern, block_q, block_kv))
+    kinds = tiles.intersect_kinds(kinds, tiles.tile_kinds(pattern, block_q, block_kv))
     return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds)
 
 

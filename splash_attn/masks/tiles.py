@@ -111,7 +111,16 @@ def tile_kinds(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices | 
     if pattern.fixed and pattern.needs_stored_tiles:
         heads = [fixed_tile_kinds(mask, pattern.kv_len, block_q, block_kv, at) for mask in pattern.fixed]
         parts.append(np.stack(heads)[None])
-    return functools.reduce(array_module(*parts).minimum, parts)
+    return intersect_kinds(*parts)
+
+
+def intersect_kinds(*parts: Array) -> Array:
+    """The kinds of the tiles of the pairs that several masks share."""
+    if array_module(*parts) is np:
+        return functools.reduce(np.minimum, parts)
+    # Not their minimum: for Hopper, ptxas 12.9 to 13.2 miscompile `min(x, 1) == 1` in under 32 bits.
+    live = functools.reduce(jnp.logical_and, (part != TileKind.EMPTY.value for part in parts))
+    return kinds_of(live, functools.reduce(jnp.logical_and, (part == TileKind.FULL.value for part in parts)))
 
 
 def unfolded[Tree](arrays: Tree) -> Tree:

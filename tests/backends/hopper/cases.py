@@ -12,7 +12,7 @@ from splash_attn.backends import hopper, padding
 from splash_attn.core.backend import Problem, Settings
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch import defaults
-from splash_attn.masks.pattern import Band, KeyIntervals, Lengths, Pattern, SegmentIds
+from splash_attn.masks.pattern import Band, Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
 from tests import helpers
 
 OPEN, CAUSAL = Band(), Band(high=0)
@@ -131,12 +131,21 @@ CASES = {
     "rising-float16-peak": Case(band(600, band=CAUSAL), {"dtype": jnp.float16}, tilt=0.5),
     "band-corners": Case(band(330, band=Band(-70, 9)), {"q_heads": 1}, sizes((192, 32), (32, 128), (64, 64))),
     "documents": Case(lambda: documents(333), {**GROUPED, "batch": 2, "head_dim": 96}),
+    "narrow-grouped-documents": Case(lambda: documents(333), {"batch": 2, "q_heads": 4, "kv_heads": 1}),
+    "wide-documents": Case(lambda: documents(333), {"batch": 2, "head_dim": 160}),
     "intervals": Case(lambda: intervals(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
     "mask-for-each-head": Case(lambda: masks.to_pattern(scattered(4, 300, 390)), GROUPED),
     "traced-mask": Case(lambda: Pattern(300, 390, dense=jnp.asarray(scattered(1, 300, 390))[None])),
     "traced-mask-half-words": Case(
         padded(lambda: Pattern(300, 390, CAUSAL, dense=jnp.asarray(scattered(2, 300, 390))[None]), kv=[290]),
         sizes=sizes((128, 80), (48, 128), (64, 112)),
+    ),
+    "one-tile-of-blocks": Case(
+        lambda: Pattern(95, 83, blocks=Blocks(jnp.ones((1, 2, 1, 1), bool), (128, 128)))
+    ),
+    "one-tile-of-array": Case(lambda: Pattern(50, 50, dense=jnp.ones((1, 2, 50, 50), bool))),
+    "output-in-pieces": Case(
+        band(330, band=CAUSAL), {**GROUPED, "head_dim": 72}, sizes((128, 64), (64, 128), (192, 48))
     ),
     "latent": Case(band(330, band=CAUSAL), {"head_dim": 192, "head_dim_v": 128}),
     "wide-values": Case(band(200), {"head_dim": 64, "head_dim_v": 256}),
@@ -148,6 +157,10 @@ CASES = {
     "padded": Case(
         padded(band(300, 333), q=[300, 0, 65, 128], kv=[129, 333, 0, 256]),
         {**GROUPED, "batch": 4, "head_dim": 88, "sinks": True},
+    ),
+    "lengths-out-of-range": Case(
+        padded(band(200, band=CAUSAL), q=[2**31 - 1, 90, -(2**31)], kv=[2**31 - 1, -(2**31), 201]),
+        {"batch": 3},
     ),
     "padded-causal": Case(padded(band(400, band=CAUSAL), kv=[1, 391]), {"batch": 2, "head_dim": 256}),
     "padded-documents": Case(padded(lambda: documents(333), q=[100, 301], kv=[100, 301]), {"batch": 2}),
@@ -168,6 +181,7 @@ CASES = {
 LARGE_CASES = {
     "many-items": Case(band(2048, band=CAUSAL), {"batch": 2, "q_heads": 12, "kv_heads": 3, "head_dim": 128}),
     "many-documents": Case(lambda: documents(1999, 3), {"batch": 3, "q_heads": 8, "kv_heads": 4}),
+    "many-wide-intervals": Case(lambda: intervals(700, 2100), {"batch": 2, "q_heads": 20, "head_dim": 128}),
     "many-wide-items": Case(band(1100, band=Band(-500, 0)), {"q_heads": 16, "head_dim": 256}, soft_cap=50.0),
     "many-latent-items": Case(band(1100, band=CAUSAL), {"q_heads": 20, "head_dim": 192, "head_dim_v": 128}),
     "many-padded": Case(

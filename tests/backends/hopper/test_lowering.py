@@ -11,6 +11,7 @@ import pytest
 import splash_attn
 from splash_attn.backends import hopper
 from splash_attn.backends.hopper import split_kv
+from splash_attn.backends.hopper.mask import Tables
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.core.backend import Kernel, Problem
 from tests import helpers
@@ -90,6 +91,16 @@ def test_odd_shapes_and_lengths_touch_no_large_array_outside_the_kernels(shape):
     operations = set(re.findall(rf"= \"?(stablehlo\.\w+).*{large}.*$", module, re.MULTILINE))
     # XLA cancels the transpositions, and drops the zeros that stand for the kernels' fresh results.
     assert operations == {"stablehlo.custom_call", "stablehlo.transpose", "stablehlo.broadcast_in_dim"}
+
+
+@pytest.mark.parametrize("name", ["one-tile-of-blocks", "one-tile-of-array"])
+def test_no_schedule_takes_a_minimum_of_narrow_integers(name):
+    """ptxas gets comparisons with one wrong, which made every tile of these masks empty."""
+    pattern = CASES[name].pattern()
+    plan = Plan.of(Kernel.FORWARD, splash_attn.BlockSizes(128, 96), Problem.of(CASES[name].inputs()))
+    module = for_cuda(jax.jit(lambda pattern: Tables.of(pattern, plan)).trace(pattern))
+    assert "xi8>" in module
+    assert not re.findall(r"stablehlo\.(?:minimum|maximum|clamp).*xu?i(?:8|16)>", module)
 
 
 @pytest.mark.parametrize("fused", [False, True])
