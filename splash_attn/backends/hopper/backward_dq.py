@@ -28,8 +28,9 @@ from splash_attn.backends.hopper.query_rows import (
     resident_corners,
 )
 from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts
-from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import PER_ROW, across_columns, diagonal
+from splash_attn.backends.hopper.smem import Ref
+from splash_attn.backends.hopper.softmax import PER_ROW, across_columns
+from splash_attn.backends.hopper.streamed_delta import find_delta, load_out
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 
 
@@ -53,8 +54,8 @@ def _kernel(
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
         begin(resident_corners(plan, item, operands.q), resident_corners(plan, item, operands.d_out))
-        if scratch.outs is not None:
-            scratch.outs.load(FIRST_SLOT, resident_corners(plan, item, out))
+        if plan.sums_delta:
+            slot = load_out(plan, scratch, item, out, slot)
         steps = tables.steps(item.batch, item.head, item.row)
 
         def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
@@ -100,7 +101,12 @@ class _Worker:
             across_columns(x, plan.block_kv)
             for x in shifts(plan, functools.partial(self._statistic, queries))
         ]
-        minus_delta = across_columns(self._minus_delta(queries, d_out), plan.block_kv)
+        minus_delta = self._statistic(queries, MINUS_DELTA)
+        if plan.sums_delta:
+            delta, slot = find_delta(plan, self.scratch, self.share.block, d_out, slot)
+            minus_delta -= delta
+            self._rows(queries, MINUS_DELTA)[...] = minus_delta
+        minus_delta = across_columns(minus_delta, plan.block_kv)
         terms = scorer.rows(self.scratch.terms, queries.place, self.share.block)
 
         def visit(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -141,15 +147,6 @@ class _Worker:
         )
         pipeline.store(self.scratch.staging[self.turns.warpgroup], result)
         return slot
-
-    def _minus_delta(self, queries: Queries, d_out: Matrix) -> jax.Array:
-        minus_delta = self._statistic(queries, MINUS_DELTA)
-        if (outs := self.scratch.outs) is not None:
-            (out,) = outs.wait(FIRST_SLOT)
-            minus_delta -= diagonal(wgmma.multiply(d_out, out[self.share.block].T).wait())
-            outs.release(FIRST_SLOT)
-            self._rows(queries, MINUS_DELTA)[...] = minus_delta
-        return minus_delta
 
     def _statistic(self, queries: Queries, which: int) -> jax.Array:
         return plgpu.load(self._rows(queries, which), layout=PER_ROW, optimized=False)

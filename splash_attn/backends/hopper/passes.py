@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -15,6 +14,7 @@ from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.row_statistics import BackwardOperands, row_statistics
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.core.chips import H100_MULTIPROCESSORS
+from splash_attn.support.rounding import round_up
 
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
@@ -47,7 +47,8 @@ def _split(
     inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings
 ) -> Sequence[jax.Array]:
     dq_plan, dkv_plan = (_plan(kernel, inputs, settings) for kernel in (Kernel.DQ, Kernel.DKV))
-    statistics = row_statistics(outputs, cotangents, dq_plan, math.lcm(dq_plan.block_q, dkv_plan.block_q))
+    rows = max(round_up(inputs.pattern.q_len, plan.block_q) for plan in (dq_plan, dkv_plan))
+    statistics = row_statistics(outputs, cotangents, dq_plan, rows)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, dq_plan)
     dq, statistics, *terms = backward_dq.dq(operands, outputs.out, dq_plan)
     dk, dv = backward_dkv.dkv(BackwardOperands.of(inputs, cotangents.out, statistics, dkv_plan), dkv_plan)

@@ -29,20 +29,23 @@ _ASSISTANT_REGISTERS = 64
 _FIRST_FREE_BARRIER = 8  # Mosaic takes barrier 0, and one more for each warpgroup.
 
 
-class Ring(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
     """Slots of shared memory that writers fill and readers empty, each side keeping its own place."""
 
     buffers: Sequence[Any]
     """Each is a `Matrix` or a ref, and leads with the slots."""
     full: Ref
     empty: Ref
+    writers: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, buffers: Sequence[Any], *, readers: int, writers: int | None = None) -> Ring:
         """The ring's scratch types. Without `writers` TMA fills it, and each of its copies counts as one."""
         slots, writers = jax.tree.leaves(buffers)[0].shape[0], writers or copies_per_slot(buffers)
         full, empty = (plgpu.Barrier(num_arrivals=count, num_barriers=slots) for count in (writers, readers))
-        return cls(buffers, full, empty)
+        return cls(buffers, full, empty, writers)
 
     @property
     def slots(self) -> int:
@@ -72,6 +75,16 @@ class Ring(NamedTuple):
 
     def publish(self, slot: jax.Array) -> None:
         plgpu.barrier_arrive(self.full.at[slot])
+
+    def skip(self, slot: jax.Array) -> None:
+        """Hands `slot` to the readers with nothing in it, to keep in step with another ring."""
+        self.reserve(slot)
+        self.leave_empty(slot)
+
+    def leave_empty(self, slot: jax.Array) -> None:
+        """In place of `fill`."""
+        for _ in range(self.writers):
+            self.publish(slot)
 
     def wait(self, slot: jax.Array) -> list[Any]:
         plgpu.barrier_wait(self.full.at[slot])

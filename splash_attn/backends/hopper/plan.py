@@ -97,7 +97,7 @@ class Plan:
             plan = plan.in_parts(1)
         plan = dataclasses.replace(plan, stages=stages) if stages else plan._grown(stages=2)
         if kernel == Kernel.DQ and plan.column_groups == 1 and problem.dtype != "float32":
-            plan = plan._grown(sums_delta=True)
+            plan = dataclasses.replace(plan, sums_delta=True)
         if (
             kernel == Kernel.DKV
             and plan.shares_keys
@@ -234,8 +234,6 @@ class Plan:
                 matrices(self.resident_slots, self.row_blocks, ROWS, dim) for dim in resident
             ]
             buffers["streamed"] = [matrices(self.stages, self.block_kv, dim) for dim in dims]
-            if self.sums_delta:
-                buffers["out"] = [matrices(1, self.row_blocks, ROWS, dims[1])]
             return buffers
         buffers["resident"] = [matrices(self.resident_slots, self.block_kv, dim) for dim in dims]
         buffers["streamed"] = [matrices(self.stages, self.block_q, dim) for dim in dims]

@@ -21,19 +21,21 @@ class Scratch(NamedTuple):
     keys: Ring
     values: Ring
     staging: Matrix
-    outs: Ring | None
-    """With `Plan.sums_delta`."""
     terms: Ring | None
 
     @classmethod
     def of(cls, plan: Plan) -> Scratch:
         buffers = plan.buffers()
         keys, values = (Ring.of([tiles], readers=plan.warpgroups) for tiles in buffers["streamed"])
-        outs = Ring.of(buffers["out"], readers=plan.warpgroups) if plan.sums_delta else None
-        return cls(make_queue(plan), keys, values, buffers["staging"], outs, ring_of(plan))
+        return cls(make_queue(plan), keys, values, buffers["staging"], ring_of(plan))
+
+    @property
+    def streamed(self) -> list[Ring]:
+        """The rings that move on by one slot at each step."""
+        return list(filter(None, (self.values, self.keys, self.terms)))
 
     def open(self) -> None:
-        for ring in filter(None, (self.keys, self.values, self.outs, self.terms)):
+        for ring in self.streamed:
             ring.open()
 
 

@@ -157,13 +157,14 @@ def empty_softmax(plan: Plan) -> RunningSoftmax:
     return kind(peak, sums, _per_row(-math.inf) if plan.features.returns_max_logit else None)
 
 
-def diagonal(square: jax.Array) -> jax.Array:
+def diagonal(tile: jax.Array, top: int) -> jax.Array:
+    """Each row's value on the diagonal that starts at row `top`, or 0 where that misses it."""
     rows, columns = (
         plgpu.broadcasted_iota(jnp.int32, (ROWS, STRIP), axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
     )
     distance = lax.optimization_barrier(rows - columns)
-    chosen = lax.concatenate([distance == left for left in range(0, ROWS, STRIP)], 1)
-    return _fold(lax.add, jnp.where(chosen, square, 0.0)).sum(axis=1)
+    chosen = lax.concatenate([distance == top + left for left in range(0, tile.shape[1], STRIP)], 1)
+    return _fold(lax.add, jnp.where(chosen, tile, 0.0)).sum(axis=1)
 
 
 def _weights_under(peak: jax.Array, scores: jax.Array, factor: float) -> jax.Array:

@@ -45,6 +45,7 @@ def test_a_peak_that_rises_at_every_tile():
         "uneven-wide",
         "float32",
         "band-corners",
+        "output-in-pieces",
         "traced-mask-half-words",
     ],
 )
