@@ -9,7 +9,7 @@ import numpy as np
 from splash_attn.backends.hopper.key_rows import heads_in_l2, order_of
 from splash_attn.backends.hopper.mask import Tables
 from splash_attn.backends.hopper.plan import ROWS, Plan
-from splash_attn.backends.hopper.work import time_to_finish
+from splash_attn.backends.hopper.timetable import time_to_finish
 from splash_attn.core.backend import Inputs
 
 _FEW_WAVES = 8  # With more items than this for each block, the last wave's idle blocks hardly matter.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import heapq
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,9 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.hopper import counters
-from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ring, Source, copies, copies_per_slot
+from splash_attn.backends.hopper.pipeline import FIRST_SLOT, Ring, Source, copies
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.smem import Ref
+from splash_attn.backends.hopper.timetable import timetable
 from splash_attn.masks.pattern import Array, array_module
 
 _TAKES_COST_ESTIMATE = "cost_estimate" in inspect.signature(plgpu.kernel).parameters  # Not in JAX 0.11.
@@ -28,7 +28,6 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
     reduction_scratch_bytes=0,
     lowering_semantics=plgpu.LoweringSemantics.Lane,
 )
-_MARGIN = 1.1  # On an item's count of steps, for its time.
 _CACHED_BYTES = 24 * 2**20  # About half of L2, each half of which keeps its own copy of what it reads.
 
 
@@ -91,24 +90,7 @@ class Order:
         return costs.reshape(-1, self.section, self.rows).swapaxes(1, 2).ravel() + 1
 
     def timetable(self, steps: Array, blocks: int) -> Array | None:
-        """The items' numbers, with any that would hold up the end moved earlier. None if that is no help."""
-        if self.count <= blocks:
-            return None
-        xp, costs = array_module(steps), self.costs(steps)
-        # XLA cannot compile `jnp.cumsum` of every size for a GPU, under JAX 0.12.1.
-        finished = (np.cumsum(costs) if xp is np else lax.associative_scan(jnp.add, costs)) / blocks
-        starts, latest = finished - costs / blocks, finished[-1] - _MARGIN * costs
-        numbers = xp.argsort(xp.minimum(starts, latest), stable=True).astype(np.int32)
-        helps = xp is not np or time_to_finish(costs[numbers], blocks) < time_to_finish(costs, blocks)
-        return numbers if helps else None
-
-
-def time_to_finish(costs: Array, blocks: int) -> float:
-    """When each item goes, in turn, to the first block that is free."""
-    busy_until = [0.0] * blocks
-    for cost in costs.tolist():
-        heapq.heapreplace(busy_until, busy_until[0] + cost)
-    return max(busy_until)
+        return None if self.count <= blocks else timetable(self.costs(steps), blocks)
 
 
 def divide(number: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
@@ -152,8 +134,7 @@ class Queue(NamedTuple):
         state = (launch.first_ticket(), FIRST_SLOT, carry)
         ticket, slot, _ = lax.while_loop(lambda state: state[0] < order.count, load_item, state)
         announce(slot, ticket)
-        for _ in range(copies_per_slot(ring.buffers)):
-            ring.publish(slot)
+        ring.leave_empty(slot)
 
     def consume[C](self, order: Order, run: Callable[[Item, jax.Array, C], C], carry: C) -> None:
         """Calls `run(item, slot, carry)` once each item's tiles have arrived. `run` releases the slot."""

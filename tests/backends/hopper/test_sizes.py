@@ -9,7 +9,8 @@ import pytest
 
 from splash_attn import BlockSizes
 from splash_attn.backends import hopper
-from splash_attn.backends.hopper.work import Order, time_to_finish
+from splash_attn.backends.hopper.timetable import time_to_finish, timetable
+from splash_attn.backends.hopper.work import Order
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.dispatch import defaults
 
@@ -95,7 +96,14 @@ def test_every_item_has_one_ticket(order):
 def test_the_timetable_is_a_permutation_that_shortens_the_tail():
     order, steps = Order(2, 8, 4, 64, 1, 1, False, False), np.arange(128, 0, -2, dtype=np.int32)[None, None]
     costs = steps[0, 0, np.asarray(order.item(jnp.arange(order.count)).row)]
-    for timetable in (order.timetable(steps, 132), np.asarray(order.timetable(jnp.asarray(steps), 132))):
-        assert sorted(timetable) == list(range(order.count))
-        assert time_to_finish(costs[timetable], 132) < 0.95 * time_to_finish(costs, 132)
+    for numbers in (order.timetable(steps, 132), np.asarray(order.timetable(jnp.asarray(steps), 132))):
+        assert sorted(numbers) == list(range(order.count))
+        assert time_to_finish(costs[numbers], 132) < 0.95 * time_to_finish(costs, 132)
     assert order.timetable(np.ones_like(steps), 132) is None
+
+
+@pytest.mark.parametrize("count", [133, 4096, 5000])
+def test_a_traced_timetable_moves_the_items_that_a_fixed_one_does(count):
+    costs = np.random.default_rng(count).integers(1, 9, count).astype(np.float32)
+    costs[[-1, -40, -100]] = 60, 60, 30
+    np.testing.assert_array_equal(timetable(jnp.asarray(costs), 132), timetable(costs, 132))
