@@ -61,7 +61,7 @@ def fuses(problem: Problem) -> bool:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
-    return problem.keys_per_query >= _NARROW or problem.kv_len <= 2 * ROWS or items < H100_MULTIPROCESSORS
+    return _likely_keys(problem) >= _NARROW or problem.kv_len <= 2 * ROWS or items < H100_MULTIPROCESSORS
 
 
 def candidates(kernel: Kernel, problem: Problem) -> list[Shape]:
@@ -73,7 +73,7 @@ def candidates(kernel: Kernel, problem: Problem) -> list[Shape]:
 def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
     if kernel == Kernel.FORWARD:
         return sorted(_forward_shapes(problem), key=lambda shape: forward_time(problem, *shape))
-    is_narrow = problem.keys_per_query < _NARROW
+    is_narrow = _likely_keys(problem) < _NARROW
     if kernel == Kernel.DQ:
         # 64 queries of two heads waste less at a band's edges, and wide heads need the room for stages.
         is_small = _width(problem) > 384 or (
@@ -103,18 +103,19 @@ def _forward_shapes(problem: Problem) -> list[Shape]:
             _evened(problem, 96, problem.kv_len),
             *[round_up(problem.kv_len, DEPTH)] * (problem.kv_len <= 256),
         ]
-    most_rows = min(tile_count(problem.q_len, ROWS), 4)
+    # Only under a band does a warpgroup skip the tiles of its neighbours, and documents have many edges.
+    heights = (1, 2, 3, 4) if _is_band(problem) else (1, 2) if problem.has_segments else (1, 2, 4)
     shapes = itertools.product(
-        range(1, most_rows + 1), keys, {heads_to_pack(problem, n) for n in range(1, 5)}
+        {min(rows, tile_count(problem.q_len, ROWS)) for rows in heights},
+        keys,
+        {heads_to_pack(problem, n) for n in range(1, 5)},
     )
-    # Masks that are read from memory take registers, which more than two warpgroups cannot spare.
-    most = 4 if _is_band(problem) else 2
     # Heads wider than a panel leave three warpgroups too little shared memory for the longest tiles.
     longest = {3: 96} if _width(problem) > 2 * PANEL else {}
     return [
         (rows * ROWS, size, heads)
         for rows, size, heads in shapes
-        if rows * heads <= most and size <= longest.get(rows * heads, size)
+        if rows * heads <= 4 and size <= longest.get(rows * heads, size)
     ]
 
 
@@ -134,7 +135,7 @@ def forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> f
     all_steps = tile_count(problem.kv_len, block_kv)
     if _is_dense(problem):
         return item_time(all_steps) * (math.ceil(waves) if waves > 0.5 else waves)  # Fewer split their keys.
-    keys = min(problem.keys_per_query, _TYPICAL_DOCUMENT if problem.has_segments else problem.kv_len)
+    keys = min(_likely_keys(problem), _TYPICAL_DOCUMENT if problem.has_segments else problem.kv_len)
     edges = 1 if 2 * keys >= problem.kv_len else 2
     if edges == 1:  # The last tile of queries is the longest, however few it holds.
         keys = keys * round_up(problem.q_len, block_q) // problem.q_len
@@ -149,6 +150,12 @@ def _evened(problem: Problem, most: int, length: int) -> int:
     if not _is_dense(problem) or not _is_band(problem) or problem.has_lengths:
         return most
     return round_up(tile_count(length, tile_count(length, most)), DEPTH)
+
+
+def _likely_keys(problem: Problem) -> int:
+    """For a query. A square mask array is most often causal, or padded."""
+    is_unknown = problem.has_stored_tiles and problem.keys_per_query == problem.kv_len == problem.q_len
+    return problem.keys_per_query // (2 if is_unknown else 1)
 
 
 def _width(problem: Problem) -> int:

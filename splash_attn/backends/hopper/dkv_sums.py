@@ -29,7 +29,7 @@ from splash_attn.backends.hopper.smem import Matrix, Ref
 from splash_attn.backends.hopper.softmax import PER_COLUMN, across_rows, times_slope, weights_of
 from splash_attn.backends.hopper.work import Item, Launch, divide
 
-_MASK_REGISTERS = 48  # What intervals or a mask function take, with the scalars.
+_MASK_REGISTERS = 48  # What a mask that is read from memory takes, with the scalars.
 
 type Totals = dict[str, jax.Array]
 """Those of `"dk"` and `"dv"` that a warpgroup sums."""
@@ -201,7 +201,10 @@ class _Worker:
         """Whether ptxas, if it overlapped the weights with their cotangents, would run out of registers and
         make every WGMMA synchronous."""
         tables, spare = self.operands.tables, self.plan.register_limit - self.plan.tile_registers
-        return spare < _MASK_REGISTERS and (tables.intervals is not None or tables.function is not None)
+        costly = [tables.intervals, tables.function]
+        if not self.plan.has_dq_warpgroup:  # The fused kernel has just enough for these.
+            costly += [tables.segments, tables.stored, tables.words]
+        return spare < _MASK_REGISTERS and any(table is not None for table in costly)
 
     def _if_seen(
         self, visit: Any, first: jax.Array, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]

@@ -23,27 +23,23 @@ from splash_attn.support.axes import Array, array_module
 
 
 def pack(pairs: Array, plan: Plan) -> Array:
-    """int32, from bool `[..., queries, keys]`. The streamed axis must fill its last word."""
-    axis, bits = _streamed_axis(plan), _bits_per_word(plan)
-    by_word = array_module(pairs).moveaxis(tiles.split_into_tiles(pairs, bits, axis), axis, 0)
-    # XLA runs this as one pass with wide loads. As a sum over an axis, it would take a byte at a time.
-    return functools.reduce(operator.or_, (by_word[bit].astype(np.int32) << bit for bit in range(bits)))
+    """Words, from bool `[..., queries, keys]`. The streamed axis must fill its last word."""
+    return _as_bits(pairs, _streamed_axis(plan), _word_type(plan))
 
 
 def pack_array(mask: jax.Array, plan: Plan) -> tuple[jax.Array, Array]:
     """Each tile's words and its kind, by `[batch, heads, query tile, key tile]`, in one pass."""
     axis, bits = _streamed_axis(plan), _bits_per_word(plan)
     mask = pad_axis(tiles.unfolded(mask), axis, bits)
-    if not plan.holds_keys:  # Wide loads need rows that start a word, so ragged ones are copied first.
-        mask = lax.optimization_barrier(mask)
-    height, width = (
-        (plan.width // bits, plan.block_kv) if plan.holds_keys else (plan.block_q, plan.width // bits)
-    )
-    words = pad_axis(pad_axis(pack(mask, plan), -2, height), -1, width)
-    words = tiles.split_into_tiles(tiles.split_into_tiles(words, width), height, axis=-3).swapaxes(-3, -2)
-    words = lax.optimization_barrier(words)
-    is_live, is_full = (words != 0).any((-2, -1)), (lax.population_count(words) == bits).all((-2, -1))
-    return words, tiles.kinds_of(is_live, is_full)
+    if plan.holds_keys:
+        words = _tiled(pack(mask, plan), plan.width // bits, plan.block_kv)
+    else:
+        # Wide loads need rows that start a word, so ragged ones are copied first. Packing into bytes
+        # keeps the loads of neighbouring threads together.
+        octets = _as_bits(lax.optimization_barrier(mask), axis, np.dtype(np.int8))
+        octets = tiles.split_into_tiles(_tiled(octets, plan.block_q, plan.width // 8), bits // 8)
+        words = lax.optimization_barrier(lax.bitcast_convert_type(octets, _word_type(plan)))
+    return words, tiles.kinds_of((words != 0).any((-2, -1)), (words == -1).all((-2, -1)))
 
 
 def allowed(tile: Ref, offset: Any, plan: Plan) -> jax.Array:
@@ -53,11 +49,29 @@ def allowed(tile: Ref, offset: Any, plan: Plan) -> jax.Array:
 
     def load(word: int) -> jax.Array:
         by_row = tile.at[word, rows] if plan.holds_keys else tile.at[rows, word]
-        return across_columns(plgpu.load(by_row, layout=PER_ROW, optimized=False), STRIP) >> within_strip
+        loaded = plgpu.load(by_row, layout=PER_ROW, optimized=False).astype(jnp.int32)
+        return across_columns(loaded, STRIP) >> within_strip
 
     words = [load(word) for word in range(plan.width // bits)]
     strips = [words[left // bits] & (1 << left % bits) != 0 for left in range(0, plan.width, STRIP)]
     return lax.concatenate(strips, 1)
+
+
+def _as_bits(pairs: Array, axis: int, dtype: np.dtype) -> Array:
+    bits = 8 * dtype.itemsize
+    by_word = array_module(pairs).moveaxis(tiles.split_into_tiles(pairs, bits, axis), axis, 0)
+    # XLA runs this as one pass with wide loads. As a sum over an axis, it would take a byte at a time.
+    return functools.reduce(operator.or_, (by_word[bit].astype(dtype) << bit for bit in range(bits)))
+
+
+def _tiled(words: Array, height: int, width: int) -> jax.Array:
+    words = pad_axis(pad_axis(words, -2, height), -1, width)
+    by_tile = tiles.split_into_tiles(tiles.split_into_tiles(words, width), height, axis=-3)
+    return lax.optimization_barrier(by_tile.swapaxes(-3, -2))
+
+
+def _word_type(plan: Plan) -> np.dtype:
+    return np.dtype(f"int{_bits_per_word(plan)}")
 
 
 def _streamed_axis(plan: Plan) -> int:

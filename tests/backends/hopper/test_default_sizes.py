@@ -42,6 +42,24 @@ def test_few_tiles_of_keys_still_give_every_sm_work(shape, multiprocessors):
     assert order_of(plan, (batch, q_len, q_heads), kv_len).count > 0.9 * multiprocessors
 
 
+def test_a_mask_array_gets_the_backward_form_of_a_causal_mask():
+    def fuses(length, **mask):
+        problem = Problem(16, length, length, 16, 16, 128, 128, "bfloat16", length, **mask)
+        return hopper.resolve_block_sizes(None, None, problem, "h100").use_fused_bwd_kernel
+
+    assert fuses(1024) and not fuses(1024, has_stored_tiles=True)
+    assert fuses(2048, has_stored_tiles=True)
+
+
+def test_documents_fill_an_item_with_heads_and_not_with_rows():
+    def shape(kv_heads):
+        problem = Problem(8, 4096, 4096, 12, kv_heads, 64, 64, "bfloat16", 2048, has_segments=True)
+        sizes = hopper.resolve_block_sizes(None, None, problem, "h100")
+        return sizes.block_q, sizes.heads_per_step
+
+    assert (shape(3), shape(12)) == ((64, 4), (128, 1))
+
+
 def test_only_long_causal_rows_split_a_group_to_stay_in_l2():
     assert fused_plan(*call(8, 8192, 8192, 32, 8, 128, causal=True)).heads == 2
     assert not fused_plan(*call(8, 8192, 8192, 32, 8, 128)).partial_results
