@@ -49,8 +49,8 @@ def pattern_of(
 
 def with_lengths(pattern: Pattern, batch: int, query_seq_lengths: Any, key_value_seq_lengths: Any) -> Pattern:
     lengths = Lengths(
-        _lengths("query_seq_lengths", query_seq_lengths, batch, pattern.q_len),
-        _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, pattern.kv_len),
+        _lengths("query_seq_lengths", query_seq_lengths, batch),
+        _lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
     )
     return dataclasses.replace(pattern, lengths=lengths) if jax.tree.leaves(lengths) else pattern
 
@@ -134,7 +134,7 @@ def _with_window(pattern: Pattern, where: Coordinates, left: Any, right: Any) ->
     return lowering.with_intervals(pattern, KeyIntervals(*bounds))
 
 
-def _lengths(name: str, value: Any, batch: int, longest: int) -> jax.Array | None:
+def _lengths(name: str, value: Any, batch: int) -> jax.Array | None:
     if value is None:
         return None
     lengths = arguments.as_array(name, value)
@@ -142,4 +142,5 @@ def _lengths(name: str, value: Any, batch: int, longest: int) -> jax.Array | Non
         raise ValueError(
             f"{name} must be int[{batch}], one for each batch row, not {arguments.describe(lengths)}."
         )
-    return jnp.clip(arguments.positions(lengths), 0, longest).reshape(-1, 1)
+    # Clipping int32 would cost a decode step a launch of its own.
+    return jnp.reshape(lengths if lengths.dtype == np.int32 else arguments.positions(lengths), (-1, 1))

@@ -47,6 +47,7 @@ class KeyIntervals(NamedTuple):
 class Lengths(NamedTuple):
     """int32 `[batch, 1]`, or None for no padding. What lies past them may be NaN, and reaches no result.
 
+    One may be negative, which counts as 0, or past the end.
     A padded query's output is 0 and its logsumexp -inf, whatever its sink. Its cotangents are ignored.
     """
 

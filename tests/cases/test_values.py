@@ -57,7 +57,8 @@ def test_rows_that_see_no_key(route, cause):
 
 @support.on_each_backend
 def test_nothing_past_the_lengths_reaches_a_valid_row(route):
-    q_lengths, kv_lengths = np.array([130, 200, 50]), np.array([200, 77, 0])
+    lowest, highest = -(2**31), 2**31 - 1
+    q_lengths, kv_lengths = np.int32([[130, 200, 50, highest, lowest, 9], [200, 77, 0, highest, 9, lowest]])
     q_valid, kv_valid = (np.arange(200) < lengths[:, None] for lengths in (q_lengths, kv_lengths))
 
     def poisoned(q, k, v):
@@ -67,7 +68,7 @@ def test_nothing_past_the_lengths_reaches_a_valid_row(route):
         )
         return route(*arrays, query_seq_lengths=q_lengths, key_value_seq_lengths=kv_lengths)
 
-    assert_accurate(poisoned, qkv(200, batch=3), q_valid[:, None, :, None] & kv_valid[:, None, None, :])
+    assert_accurate(poisoned, qkv(200, batch=6), q_valid[:, None, :, None] & kv_valid[:, None, None, :])
 
 
 @support.computing_on_each_route

@@ -7,6 +7,7 @@ the SMs, and the parts merged by their logsumexps.
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,12 @@ from splash_attn.backends.hopper.plan import ROWS, SHARED_BYTES, Plan
 from splash_attn.backends.hopper.programmable.features import Features
 from splash_attn.backends.hopper.programmable.packing import Packing
 from splash_attn.core.backend import Inputs, Outputs, Problem
-from splash_attn.core.softmax import merge
+from splash_attn.core.softmax import finite, merge
 from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, array_module
 from splash_attn.support.rounding import round_up, tile_count
 
 _FEWEST_STEPS = 4  # In a part. Any fewer, and starting it costs more than it saves.
+_MOST_UNROLLED = 33  # Parts. More would take XLA seconds to compile.
 
 
 def attend_on_every_sm(inputs: Inputs, plan: Plan) -> Outputs:
@@ -31,8 +33,21 @@ def attend_on_every_sm(inputs: Inputs, plan: Plan) -> Outputs:
         return jax.tree.map(lambda x: x.reshape(*rows, *x.shape[3:]), attend(packed, plan, heads_first=packs))
     packed = packed._replace(scoring=packed.scoring.for_further_keys())
     found = attend(packed, plan.in_parts(parts), heads_first=packs)
-    merged = merge(jax.tree.map(lambda x: x.reshape(parts, *rows, *x.shape[3:]), found), inputs.scoring)
-    return merged._replace(out=merged.out.astype(inputs.q.dtype))
+    found = jax.tree.map(lambda x: x.reshape(parts, *rows, *x.shape[3:]), found)
+    merged = merge(found, inputs.scoring)
+    unrolls = parts <= _MOST_UNROLLED and found.remainder is None
+    out = _merged_by_element(found, inputs.scoring.sinks) if unrolls else merged.out
+    return merged._replace(out=out.astype(inputs.q.dtype))
+
+
+def _merged_by_element(parts: Outputs, sinks: jax.Array | None) -> jax.Array:
+    """`merge`'s output in one launch. Its sums over the parts take up to four, a third of a small call."""
+    logits = list(jnp.broadcast_to(parts.logsumexp[..., None], parts.out.shape))
+    logits += [] if sinks is None else [sinks[..., None, None]]
+    peak = finite(functools.reduce(jnp.maximum, logits))
+    weights = [jnp.exp(logit - peak) for logit in logits]
+    total = functools.reduce(jnp.add, weights)
+    return functools.reduce(jnp.add, map(jnp.multiply, weights, parts.out)) / jnp.where(total == 0, 1, total)
 
 
 def count_parts(problem: Problem, plan: Plan) -> int:

@@ -1,5 +1,6 @@
 """The Hopper kernels pass through the real ptxas with their default block sizes, and gain no spills."""
 
+import re
 from typing import NamedTuple
 
 import jax
@@ -56,6 +57,8 @@ SLOW_CALLS = {
     "mqa-256": Call((2, 8192, 8, 256), 1, CAUSAL),
     "mla-offset": Call((4, 4096, 16, 192), 16, CAUSAL | {"query_offset": ints()}, head_dim_v=128),
     "mask-array": Call((2, 2048, 16, 128), 16, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
+    "array-160": Call((2, 2048, 8, 160), 8, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
+    "grouped-docs-64": Call((8, 2048, 12, 64), 3, CAUSAL | {"segment_ids": ints(8, 2048)}),
 }
 
 # Bytes of spill stores a thread, by call and kernel, under the ptxas of constraints.txt. The rest have none.
@@ -89,6 +92,13 @@ def test_compiles_with_no_new_spills(name, monkeypatch, capfd):
     assert len(spills) == compiled.as_text().count('custom_call_target="mosaic_gpu') > call.backward, report
     assert {kernel: size for kernel, size in spills if size > KNOWN_SPILLS.get((name, kernel), 0)} == {}
     assert "are serialized" not in report, "ptxas made each WGMMA wait for the one before"
+
+
+def test_a_small_decode_step_takes_two_launches(monkeypatch, capfd):
+    call = Call((2, 1, 32, 128), 8, {"key_value_seq_lengths": ints(2)}, kv_len=8192, backward=False)
+    compiled, _ = ptxas.compile_for_h100(*program(call), monkeypatch, capfd)
+    _, entry = compiled.as_text().split("ENTRY")
+    assert re.findall(r" (fusion|custom-call|copy)\(", entry) == ["custom-call", "fusion"]
 
 
 @pytest.mark.parametrize(
