@@ -34,6 +34,8 @@ if not HAS_TPU:
     }
     for name, value in OFFLINE.items():
         os.environ.setdefault(name, value)
+if HAS_GPU:  # Workers that share a card would take minutes to autotune plain attention's products.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
