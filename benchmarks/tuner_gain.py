@@ -4,7 +4,7 @@
     python -m benchmarks.tuner_gain --chip v6e    # estimated with libtpu, and modelled without
 
 On a device the three steps of each shape are timed again, in turn, so that the winner's luck does not count.
-That waits for the last search, since compiles beside it would disturb the host's clock.
+That waits for the last search, as the choice of a winner does: compiles would disturb the host's clock.
 """
 
 from __future__ import annotations
@@ -20,8 +20,7 @@ from benchmarks.reporting import markdown
 from splash_attn import BlockSizes
 from splash_attn.dispatch import defaults
 from tuner import Workload
-from tuner.api.result import Result
-from tuner.api.tasks import conclude
+from tuner.api.tasks import decide, explore
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
 from tuner.search.stages import Limits, Search
@@ -52,15 +51,16 @@ SHAPES = {
 ROUNDS = 3
 
 
-def tune(bench: Bench, workload: Workload, trials: int) -> tuple[Search, Result]:
+def explored(bench: Bench, workload: Workload, trials: int) -> Search:
     programs = AttentionPrograms(workload.per_chip(), bench.chip)
     assert programs.attention.problem not in dict(defaults._table(bench.chip)), "the shape is in the table"
-    given = programs.library.completed(FRAMEWORK_SIZES)
     search = Search(bench, programs, open_storage(IN_MEMORY), Limits(trials, layouts=False, front=False))
-    return search, conclude(search, workload, given)
+    explore(search, programs.library.completed(FRAMEWORK_SIZES))
+    return search
 
 
-def gain(search: Search, result: Result) -> dict[str, Any]:
+def gain(search: Search, workload: Workload) -> dict[str, Any]:
+    result = decide(search, workload, search.programs.library.completed(FRAMEWORK_SIZES))
     assert result.given is not None
     steps = {"tuned": result.block_sizes, "defaults": search.defaults, "512s": result.given.sizes}
     distinct = list(dict.fromkeys(steps.values()))
@@ -112,14 +112,14 @@ def main() -> None:
             "method": bench.method,
             "trials": options.trials,
         }
-        running = {name: threads.submit(tune, bench, x, options.trials) for name, x in SHAPES.items()}
+        running = {name: threads.submit(explored, bench, x, options.trials) for name, x in SHAPES.items()}
         concurrent.futures.wait(running.values())
         shapes = {}
         for name, future in running.items():
             if error := future.exception():
                 print(f"{name} failed: {error}", flush=True)
                 continue
-            shapes[name] = gain(*future.result())
+            shapes[name] = gain(future.result(), SHAPES[name])
             files.write_json(options.results / f"tuner_gain_{bench.chip}.json", record | {"shapes": shapes})
     print(table(shapes))
 

@@ -85,10 +85,10 @@ def run_tasks(
             done[search] = trials
             bar.update(min(sum(done.values()), total) - bar.n)
 
-    def finish(task: Task, search: Search, trials: int) -> Result:
+    def try_sizes(task: Task, search: Search, trials: int) -> None:
         search.limits = search.limits._replace(trials=trials)
         search.on_progress = functools.partial(show_progress, search)
-        return conclude(search, task.workload, task.given)
+        explore(search, task.given)
 
     threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
     try:
@@ -99,13 +99,18 @@ def run_tasks(
             weights = [task.steps * ms for task, ms in zip(tasks, times, strict=True)]
         allowed = _apportion(total, weights)
         order = sorted(range(len(tasks)), key=lambda number: -weights[number])
-        futures = {n: threads.submit(finish, tasks[n], searches[n], allowed[n]) for n in order}
-        errors = [finished(futures[number]).exception() for number in range(len(tasks))]
+        explored = {n: threads.submit(try_sizes, tasks[n], searches[n], allowed[n]) for n in order}
+        _raise_worst(tasks, [finished(explored[number]).exception() for number in range(len(tasks))])
+        # Last, and one at a time: compiles beside the finalists' timings would disturb the host's clock.
+        decided = [
+            finished(threads.submit(decide, search, task.workload, task.given))
+            for task, search in zip(tasks, searches, strict=True)
+        ]
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         bar.close()
-    _raise_worst(tasks, errors)
-    results = [futures[number].result() for number in range(len(tasks))]
+    _raise_worst(tasks, [future.exception() for future in decided])
+    results = [future.result() for future in decided]
     whole_ms = sum(task.steps * result.ms for task, result in zip(tasks, results, strict=True))
     return [
         TunedCall(
@@ -120,8 +125,18 @@ def run_tasks(
 
 
 def conclude(search: Search, workload: Workload | None, given: BlockSizes | None = None) -> Result:
+    explore(search, given)
+    return decide(search, workload, given)
+
+
+def explore(search: Search, given: BlockSizes | None) -> None:
     """Runs the search to its end. The `given` sizes compete too."""
     search.run()
+    search.steps([] if given is None else [given])
+
+
+def decide(search: Search, workload: Workload | None, given: BlockSizes | None) -> Result:
+    """Picks the winner of an explored search."""
     given_step = None if given is None else search.steps([given])[0]
     signature = Signature.of(search.programs.attention.inputs)
     best, budget = selection.winner(search, given), search.limits.hbm_budget

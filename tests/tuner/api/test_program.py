@@ -16,10 +16,14 @@ import tuner
 from splash_attn import BlockSizes, dot_product_attention, explain, use_tuned
 from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import census
+from tuner.api import tasks
 from tuner.cli import main
 from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
+from tuner.search import selection
+from tuner.search.stages import Limits
+from tuner.search.storage import IN_MEMORY
 from tuner.workload.recorded import attention_of
 
 X = jax.ShapeDtypeStruct((2, 1024, 1, 128), jnp.bfloat16)
@@ -123,6 +127,24 @@ def test_a_gpu_call_that_asks_for_the_split_backward_is_tuned_split(pretend, mon
     assert (
         bench.ran and not any(job.sizes.use_fused_bwd_kernel for job in bench.ran) and len(result.calls) == 2
     )
+
+
+def test_no_winner_is_picked_while_another_call_is_still_searched(pretend, monkeypatch):
+    bench, pick, trials_before = pretend(jobs=2), selection.winner, []
+
+    def winner(*arguments):
+        trials_before.append(len(bench.ran))
+        return pick(*arguments)
+
+    monkeypatch.setattr(selection, "winner", winner)
+    workloads = [tuner.Workload(seq=8192, q_heads=heads, head_dim=128) for heads in (8, 4)]
+    calls = [
+        tasks.Task(AttentionPrograms(workload.per_chip(), "v6e"), passes, passes)
+        for workload, passes in zip(workloads, (100, 1), strict=True)
+    ]
+    with bench:
+        tasks.run_tasks(bench, calls, Limits(24, layouts=False), IN_MEMORY, progress=False)
+    assert trials_before == [len(bench.ran)] * 2
 
 
 def test_a_script_is_recorded_and_tuned_from_the_command_line(tmp_path, capsys):
