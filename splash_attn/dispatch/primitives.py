@@ -10,14 +10,12 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from splash_attn.dispatch.target import Target, lowering_target
+from splash_attn.dispatch.target import PLATFORMS, Target, lowering_target
 from splash_attn.support import jax_internals
 from splash_attn.support.modes import library_modes
 
 CACHED_CALLS = 64
 """How many distinct calls keep their traces and eager executables. A fixed mask is part of each one."""
-
-_PLATFORMS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu", None: "cpu"}
 
 
 class _Structure:
@@ -73,7 +71,7 @@ def register_for_targets(primitive: core.Primitive, rule: Callable[..., Any]) ->
     def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         return rule(ctx, lowering_target(ctx, platform, params.get("expected")), *values, **params)
 
-    for name, platform in _PLATFORMS.items():
+    for name, platform in [*PLATFORMS.items(), (None, "cpu")]:
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=name)
 
 

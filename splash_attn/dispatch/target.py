@@ -12,6 +12,8 @@ from splash_attn.core import chips
 from splash_attn.dispatch.options import Options
 
 CHIP_VARIABLE = "SPLASH_ATTN_CHIP"
+PLATFORMS = {"tpu": "tpu", "cuda": "gpu", "rocm": "gpu"}
+"""Ours, by the names that JAX lowers for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Target:
     @classmethod
     def of(cls, device: Any) -> Target:
         """For a real, a described or an abstract device."""
-        if device.platform not in ("gpu", "cuda", "rocm"):
+        if PLATFORMS.get(device.platform, device.platform) != "gpu":
             return cls(device.platform, device.device_kind)
         is_abstract = isinstance(device, jax.sharding.AbstractDevice)
         return cls(
@@ -73,7 +75,7 @@ def runs_here(ctx: Any) -> bool:
     if module.lowering_parameters.for_export:
         return False
     attached = Target.of((module.backend or jax).devices()[0]).platform
-    return ["gpu" if name in ("cuda", "rocm") else name for name in module.platforms] == [attached]
+    return [PLATFORMS.get(name, name) for name in module.platforms] == [attached]
 
 
 def named_chip(platform: str) -> str | None:
