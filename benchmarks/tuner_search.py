@@ -94,6 +94,12 @@ def run_sweeps(named: dict[str, AttentionPrograms], jobs: str | None, path: Path
             print(f"Swept {name}: {len(trials)} configurations.", flush=True)
 
 
+def total_ms(times: dict[Kernel, float], sweep: Sweep) -> float:
+    """Only Hopper's sweeps have a backward pass, and there a time for dkv includes the first dq's."""
+    counted_twice = sweep[Kernel.DQ][0]["ms"] if {Kernel.DKV, Kernel.DQ} <= times.keys() else 0
+    return sum(times.values()) - counted_twice
+
+
 class Recorded(Bench):
     """Answers from a sweep, and counts what it is asked."""
 
@@ -106,7 +112,8 @@ class Recorded(Bench):
     def _run(self, job: Job) -> Outcome:
         self.compiles += 1
         whole = step_kernels(job.sizes.use_fused_bwd_kernel, forward_only=len(self.sweep) == 1)
-        ms = sum(self._ms(kernel, job.sizes) for kernel in ([job.kernel] if job.kernel else whole))
+        times = {kernel: self._ms(kernel, job.sizes) for kernel in ([job.kernel] if job.kernel else whole)}
+        ms = total_ms(times, self.sweep)
         return Outcome(ms) if math.isfinite(ms) else Outcome(failure="failed in the sweep")
 
     def _ms(self, kernel: Kernel, sizes: BlockSizes) -> float:
@@ -186,7 +193,7 @@ def searched(programs: AttentionPrograms, sweep: Sweep, trials: int, seed: int) 
 def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:
     fastest = {kernel: min(row["ms"] or math.inf for row in rows) for kernel, rows in sweep.items()}
     forms = [step_kernels(fused, programs.forward_only) for fused in (True, False)]
-    best = min(sum(fastest.get(kernel, math.inf) for kernel in form) for form in forms)
+    best = min(total_ms({kernel: fastest.get(kernel, math.inf) for kernel in form}, sweep) for form in forms)
     count = sum(map(len, sweep.values()))
     trials = count // 4 - 2 * len(set(forms))  # Each form's first and last steps are compiles too.
     summary: dict[str, Any] = {"sweep_compiles": count, "best_ms": best}

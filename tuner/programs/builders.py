@@ -128,7 +128,8 @@ class AttentionPrograms:
     def _kernel(
         self, library: libraries.Library, sizes: BlockSizes, kernel: Kernel
     ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """The compiler drops whichever backward kernel's results are not returned."""
+        """The compiler drops whichever backward kernel's results are not returned. On Hopper dkv needs
+        dq's `delta`, so each of its trials also pays for the same dq kernel."""
 
         def run(rest: Any, *arrays: jax.Array) -> Any:
             q, k, v, out, d_out = map(self.as_given, arrays)
