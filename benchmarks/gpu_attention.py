@@ -36,6 +36,12 @@ NEIGHBOURS = {
     "window-256": Workload(8, 4096, 32, 8, 128, 128, window=256),
     "short-docs": Workload(4, 8192, 32, 8, 128, 128, documents=(700, 1348, 211, 813, 1999, 1121, 500, 1500)),
     "mqa-71": Workload(2, 2048, 71, 1, 64, 64),
+    "short-128": Workload(256, 128, 12, 12, 64, 64, causal=False),
+    "short-d160": Workload(64, 256, 8, 8, 160, 160, causal=False),
+    "array-1k": Workload(16, 1024, 16, 16, 128, 128, as_array=True),
+    "array-d64": Workload(8, 2048, 12, 12, 64, 64, as_array=True),
+    "decode-1x4k": Workload(1, 1, 32, 8, 128, 128, causal=False, kv_seq=4096, forward_only=True),
+    "decode-mha": Workload(32, 1, 16, 16, 64, 64, causal=False, kv_seq=2048, forward_only=True),
 }
 """Other lengths, head counts and head dims."""
 PARTS = {"suite": WORKLOADS, "models": MODELS, "neighbours": NEIGHBOURS}
