@@ -172,17 +172,25 @@ def trace(function: Callable[..., Any], arguments: Sequence[Node], **options: bo
 
 
 def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
-    """A copy of the graph that starts at `inputs`, and so holds nothing of what lies behind them."""
-    copies = {node: Node(node.aval, node.sources | Source.ARRAY) for node in inputs}
+    """The graph as if it started at `inputs`, so that it holds nothing of what lies behind them."""
+    starts = {node: Node(node.aval, node.sources | Source.ARRAY) for node in inputs}
+    return without("reshard", nodes, starts)  # A kernel's inputs are not split.
 
-    def copy(node: Node) -> Node:
-        if node not in copies and node.operation == "reshard":  # A kernel's inputs are not split.
-            return copy(node.inputs[node.output])
-        if node not in copies:
-            copies[node] = dataclasses.replace(node, inputs=tuple(map(copy, node.inputs)))
-        return copies[node]
 
-    return [copy(node) for node in nodes]
+def without(operation: str, nodes: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The graph with each `operation` left out, and the `replacements` made. Nodes that neither of these
+    reaches stay the same objects."""
+    rewritten = dict(replacements)
+
+    def rewrite(node: Node) -> Node:
+        if node not in rewritten and node.operation == operation:
+            return rewrite(node.inputs[node.output])
+        if node not in rewritten:
+            inputs = tuple(map(rewrite, node.inputs))
+            rewritten[node] = node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
+        return rewritten[node]
+
+    return list(map(rewrite, nodes))
 
 
 def first_floats(result: Node) -> list[Node]:

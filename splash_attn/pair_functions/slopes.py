@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -26,31 +25,31 @@ def value_and_slopes(
 
     `traced` is the graph that `function` runs.
     """
-    if _has_custom_vjp(traced):
+    has_custom_vjp = _depends_on(lambda node: node.operation == "custom_vjp_call")
+    if has_custom_vjp(traced):
         _check_pullback_is_linear(function, arguments, by)
     value, slopes = graph.trace(jax.value_and_grad(function, by), arguments, keep_custom_rules=False)
     return value, _on_one_device(slopes)
 
 
-def _has_custom_vjp(result: Node) -> bool:
-    @functools.cache
-    def has_one(node: Node) -> bool:
-        return node.operation == "custom_vjp_call" or any(map(has_one, node.inputs))
+def _depends_on(is_sought: Callable[[Node], bool]) -> Callable[[Node], bool]:
+    """Tests whether a node is such a one, or has one behind it."""
 
-    return has_one(result)
+    @functools.cache
+    def depends(node: Node) -> bool:
+        return is_sought(node) or any(map(depends, node.inputs))
+
+    return depends
 
 
 def _check_pullback_is_linear(function: Function, arguments: list[Node], by: Sequence[int]) -> None:
     """No slope can stand for a rule that clips its cotangent, say."""
     cotangent = Node(graph.trace(function, arguments).aval, Source.SCORE)
+    depends = _depends_on(lambda node: node is cotangent)
 
     def pull_back(given: jax.Array, *values: jax.Array) -> list[jax.Array]:
         gradients = jax.vjp(function, *values)[1](given)
         return [gradients[number] for number in by]
-
-    @functools.cache
-    def depends(node: Node) -> bool:
-        return node is cotangent or any(map(depends, node.inputs))
 
     @functools.cache
     def is_linear(node: Node) -> bool:
@@ -72,12 +71,4 @@ def _check_pullback_is_linear(function: Function, arguments: list[Node], by: Seq
 
 def _on_one_device(gradients: Sequence[Node]) -> list[Node]:
     """Inside `shard_map`, JAX sums the gradient of a shared value over the devices. That comes later here."""
-
-    @functools.cache
-    def unsummed(node: Node) -> Node:
-        if node.operation == "psum_invariant":
-            return unsummed(node.inputs[node.output])
-        inputs = tuple(map(unsummed, node.inputs))
-        return node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
-
-    return list(map(unsummed, gradients))
+    return graph.without("psum_invariant", gradients, {})
