@@ -96,16 +96,16 @@ class MaskReader:
 
     def with_masks(self, call: Call, sites: Sequence[tuple[Site, Pattern]]) -> Call:
         """If any site's mask is not wholly known, the call has only what is known of that one."""
-        passes: dict[tuple[Any, tuple[_OnShard, ...]], float] = collections.defaultdict(float)
+        weights: dict[tuple[Any, tuple[_OnShard, ...]], float] = collections.defaultdict(float)
         for site, own in sites:
             count = min(site.runs, _MOST_TURNS, max(_MOST_VISITS // len(sites), 1))
             for turn in np.random.default_rng(0).choice(site.runs, count, replace=False):
                 shards = tuple(dict.fromkeys(self._on_shards(site, own, turn)))
                 if partly_known := next((shard for shard in shards if None in shard), None):
                     return self._partly_known(call, own, partly_known)
-                passes[jax.tree.structure(own), shards] += site.runs / count
+                weights[jax.tree.structure(own), shards] += site.runs / count
         tally, limit = Tally(), self._formulas.computed_elements + _MOST_COMPUTED
-        for (tree, shards), weight in heapq.nlargest(_MOST_TURNS, passes.items(), key=lambda item: item[1]):
+        for (tree, shards), weight in heapq.nlargest(_MOST_TURNS, weights.items(), key=lambda item: item[1]):
             try:
                 tally.add(self._busiest(tree, shards, weight))
             except (Unknown, RecursionError):

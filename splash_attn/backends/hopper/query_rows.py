@@ -31,7 +31,7 @@ class Scratch(NamedTuple):
 
     @property
     def streamed(self) -> list[Ring]:
-        """The rings that move on by one slot at each step."""
+        """The rings that move on by one slot at each step. The first always has room for the output."""
         return list(filter(None, (self.values, self.keys, self.terms)))
 
     def open(self) -> None:

@@ -41,7 +41,10 @@ def _leads(costs: Array, remaining: Array, blocks: int) -> Array:
 
 def _by_comparing(costs: jax.Array, blocks: int) -> jax.Array:
     """Sums over every pair of items, which fill the card. XLA's scan and sort use one SM, and take 4 times
-    as long. The barriers keep what is found once for an item from being found again for each pair."""
+    as long, and under JAX 0.12.1 `jnp.cumsum` does not compile for a GPU at every size.
+
+    The barriers keep what is found once for an item from being found again for each pair.
+    """
     numbers, costs = jnp.arange(len(costs), dtype=jnp.int32), lax.optimization_barrier(costs)
     is_earlier = numbers < numbers[:, None]
     leads = lax.optimization_barrier(_leads(costs, jnp.where(is_earlier, 0, costs).sum(1), blocks))
