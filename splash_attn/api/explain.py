@@ -29,8 +29,8 @@ class Row(CallShape):
     Attributes:
       backend: `"tpu"`, `"gpu"` or `"xla"`.
       source: Of `block_sizes`: `"argument"`, `"tuned"` or `"default"`.
-      count: How often the function makes the call. A `scan` counts its turns, while a `while_loop`'s body and
-        each branch of a `cond` count once.
+      count: How often the function makes the call. A loop counts its turns, and a branch of a `cond` those in
+        which it is taken. Where that depends on an argument with no values, each counts once.
       mask: Its form, such as `"window 1024, segments"`.
       scoring: What else happens to the logits, such as `"dropout"`.
       sharding: The manual mesh axes around the call, and how an automatic mesh splits it.

@@ -65,12 +65,13 @@ def find_calls(
     has_mesh = any(_spans_devices(x) for x in arrays.values()) or _states_sharding(traced.jaxpr)
     shards = _shards_when_lowered(traced, platform) if sites and has_mesh else {}
 
+    masks = MaskReader(known_values.Program(traced.jaxpr, given))
     found: dict[object, Found] = {}
     mask_sites: dict[object, list[tuple[Site, Pattern]]] = {}
     for site in sites:
         options, whole = site.eqn.params["options"], site.types.inputs
         for own in shards.get(_key(site.types, options), [whole]):
-            call = Call.of_pass(own, options, site.types.is_backward, site.runs)
+            call = Call.of_pass(own, options, site.types.is_backward, masks.runs(site))
             mask_mod = own.pattern.function and own.pattern.function.program
             how = call.block_sizes, call.implementation, options.tuned, bool(options.interpret)
             key, uses = (call.signature, mask_mod, how), 0 if site.is_repeat else call.forward_passes
@@ -80,7 +81,6 @@ def find_calls(
             old = found.setdefault(key, new)
             if old is not new:
                 found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses)
-    masks = MaskReader(known_values.Program(traced.jaxpr, given))
     for each, own_sites in mask_sites.items():
         found[each] = found[each]._replace(call=masks.with_masks(found[each].call, own_sites))
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]

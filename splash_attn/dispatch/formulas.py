@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,10 @@ import numpy as np
 
 _SMALL = 1 << 12
 """Elements. An array this small is computed at once, and compared by its contents."""
+_MOST_TURNS = 1 << 20
+_MOST_CARRIED = 1 << 22
+_MOST_IN_A_LOOP = 1 << 33
+"""Elements computed, over all its turns."""
 
 
 class Unknown(Exception):
@@ -43,14 +47,32 @@ class Index(NamedTuple):
         return array[self.at]
 
 
+class Slice(NamedTuple):
+    """What a `scan` takes from a stack, at a turn that is traced."""
+
+    reverse: bool
+
+    def __call__(self, stack: Any, turn: Any) -> Any:
+        return jax.lax.dynamic_index_in_dim(stack, ~turn if self.reverse else turn, keepdims=False)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Formula:
     """Has either an `array`, or an `operation` on `inputs`."""
 
     shape: tuple[int, ...]
     array: Any = None
-    operation: Bind | Index | None = None
+    operation: Callable[..., Any] | None = None
     inputs: tuple[Formula, ...] = ()
+
+
+def variable(shape: tuple[int, ...]) -> Formula:
+    """One that has a value only while a `Recurrence` runs."""
+
+    def refuse() -> None:
+        raise Unknown
+
+    return Formula(shape, None, refuse)
 
 
 class Formulas:
@@ -68,7 +90,9 @@ class Formulas:
             key = array.dtype, array.shape, contents
         return self._made.setdefault(key, Formula(array.shape, array))
 
-    def of(self, operation: Bind | Index, inputs: tuple[Formula, ...], shape: tuple[int, ...]) -> Formula:
+    def of(
+        self, operation: Callable[..., Any], inputs: tuple[Formula, ...], shape: tuple[int, ...]
+    ) -> Formula:
         if (key := (operation, inputs)) not in self._made:
             is_cheap = isinstance(operation, Index) or math.prod(shape) <= _SMALL
             if is_cheap and all(each.operation is None for each in inputs):
@@ -77,9 +101,11 @@ class Formulas:
                 self._made[key] = Formula(shape, None, operation, inputs)
         return self._made[key]
 
-    def evaluate(self, formulas: Sequence[Formula]) -> list[Any]:
+    def evaluate(
+        self, formulas: Sequence[Formula], variables: Mapping[Formula, Any] | None = None
+    ) -> list[Any]:
         """Nothing is kept from one call to the next."""
-        found: dict[Formula, Any] = {}
+        found = dict(variables or {})
 
         def value_of(formula: Formula) -> Any:
             if formula.operation is not None and formula not in found:
@@ -93,7 +119,49 @@ class Formulas:
             found.clear()  # `value_of` refers to itself, so these would wait for the garbage collector.
 
 
+class Recurrence:
+    """The few values of a loop that a mask or the loop's condition needs, compiled as a loop of their own."""
+
+    def __init__(
+        self,
+        formulas: Formulas,
+        turn: Formula,
+        carries: Mapping[Formula, tuple[Formula, Formula]],
+        condition: Formula | None,
+    ) -> None:
+        """`carries` gives each variable its first value, and its next one."""
+        if sum(math.prod(each.shape) for each in carries) > _MOST_CARRIED:
+            raise Unknown
+
+        def evaluated(wanted: Sequence[Formula], state: Any) -> list[Any]:
+            return formulas.evaluate(wanted, dict(zip((turn, *carries), state, strict=True)))
+
+        def step(state: Any) -> Any:
+            return [state[0] + 1, *evaluated([following for _, following in carries.values()], state)]
+
+        def run(state: Any, stop: Any) -> Any:
+            def goes_on(state: Any) -> Any:
+                return (state[0] < stop) & (True if condition is None else evaluated([condition], state)[0])
+
+            return jax.lax.while_loop(goes_on, step, state)
+
+        self._first = self._latest = [np.int32(0), *formulas.evaluate([x for x, _ in carries.values()])]
+        before = formulas.computed_elements
+        self._run = jax.jit(run).lower(self._first, np.int32(0)).compile()
+        self._most_turns = min(_MOST_TURNS, _MOST_IN_A_LOOP // (formulas.computed_elements - before + 1))
+
+    def after(self, turns: float) -> list[Any]:
+        """How many turns were made, which is fewer if the condition fails, and then the values."""
+        start = self._latest if self._latest[0] <= turns else self._first
+        self._latest = self._run(start, np.int32(min(turns, self._most_turns)))
+        if self._latest[0] == self._most_turns < turns:
+            raise Unknown
+        return self._latest
+
+
 def _on_host(value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):  # A `Recurrence` is being compiled.
+        return value
     if not isinstance(value, jax.Array):
         return np.asarray(value)
     if not value.is_fully_addressable:

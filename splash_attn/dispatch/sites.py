@@ -8,6 +8,7 @@ import dataclasses
 import heapq
 import itertools
 import math
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from splash_attn.calls.call import Call
 from splash_attn.calls.mask_samples import MaskSample, Tally
 from splash_attn.dispatch import passes
 from splash_attn.dispatch.formulas import Formula, Index, Unknown
-from splash_attn.dispatch.known_values import Place, Program, Shard, equations, inner_jaxprs
+from splash_attn.dispatch.known_values import Place, Program, Scope, Shard, equations, inner_jaxprs
 from splash_attn.dispatch.options import Operands
 from splash_attn.masks.pattern import Pattern
 
@@ -38,11 +39,6 @@ class _Level(NamedTuple):
     eqn: Any
     jaxpr: Any
 
-    @property
-    def turns(self) -> int:
-        """A `while_loop`'s body counts once, and so does each branch of a `cond`."""
-        return self.eqn.params["length"] if self.eqn.primitive.name == "scan" else 1
-
 
 class Site(NamedTuple):
     """One pass in the program's text."""
@@ -53,10 +49,6 @@ class Site(NamedTuple):
     @property
     def types(self) -> Operands:
         return self.eqn.params["tree"].unflatten(var.aval for var in self.eqn.invars)
-
-    @property
-    def runs(self) -> int:
-        return math.prod(level.turns for level in self.path)
 
     @property
     def is_repeat(self) -> bool:
@@ -80,12 +72,14 @@ def sites_in(jaxpr: Any, path: tuple[_Level, ...] = ()) -> Iterator[Site]:
         if eqn.primitive is passes.pass_p:
             yield Site(eqn, path)
             continue
-        for level in (_Level(eqn, inner) for inner in inner_jaxprs(eqn)):
-            yield from sites_in(level.jaxpr, (*path, level)) if level.turns else ()
+        for inner in inner_jaxprs(eqn) if eqn.primitive.name != "scan" or eqn.params["length"] else ():
+            yield from sites_in(inner, (*path, _Level(eqn, inner)))
 
 
 type _OnShard = tuple[Formula | None, ...]
 """A mask's arrays on one chip, with None for those that are unknown."""
+type _Turns = tuple[int | None, ...]
+"""One for each level of a site's path."""
 
 
 class MaskReader:
@@ -94,18 +88,25 @@ class MaskReader:
     def __init__(self, program: Program) -> None:
         self._program, self._formulas = program, program.formulas
 
+    def runs(self, site: Site) -> int:
+        """A loop whose length is unknown counts once, and so does a branch whose condition is."""
+        return sum(weight for _, weight in self._visits(site, _MOST_TURNS))
+
     def with_masks(self, call: Call, sites: Sequence[tuple[Site, Pattern]]) -> Call:
         """If any site's mask is not wholly known, the call has only what is known of that one."""
         weights: dict[tuple[Any, tuple[_OnShard, ...]], float] = collections.defaultdict(float)
         for site, own in sites:
-            count = min(site.runs, _MOST_TURNS, max(_MOST_VISITS // len(sites), 1))
-            for turn in np.random.default_rng(0).choice(site.runs, count, replace=False):
-                shards = tuple(dict.fromkeys(self._on_shards(site, own, turn)))
-                if partly_known := next((shard for shard in shards if None in shard), None):
-                    return self._partly_known(call, own, partly_known)
-                weights[jax.tree.structure(own), shards] += site.runs / count
+            partly_known = None
+            for turns, weight in self._visits(site, min(_MOST_TURNS, max(_MOST_VISITS // len(sites), 1))):
+                shards = tuple(dict.fromkeys(self._on_shards(site, own, turns)))
+                partly_known = next((shard for shard in shards if None in shard), partly_known)
+                weights[jax.tree.structure(own), shards] += weight
+            if partly_known:
+                return self._partly_known(call, own, partly_known)
+        # Shuffled, so that the masks that are kept are not those of a loop's first turns or of its last.
+        shuffled = random.Random(0).sample(list(weights.items()), len(weights))
         tally, limit = Tally(), self._formulas.computed_elements + _MOST_COMPUTED
-        for (tree, shards), weight in heapq.nlargest(_MOST_TURNS, weights.items(), key=lambda item: item[1]):
+        for (tree, shards), weight in heapq.nlargest(_MOST_TURNS, shuffled, key=lambda item: item[1]):
             try:
                 tally.add(self._busiest(tree, shards, weight))
             except (Unknown, RecursionError):
@@ -113,6 +114,16 @@ class MaskReader:
             if self._formulas.computed_elements > limit:
                 break
         return dataclasses.replace(call, masks=tally.samples())
+
+    def _visits(self, site: Site, most: int) -> list[tuple[_Turns, int]]:
+        """A sample of the times that the busiest chip reaches the site, and how many each stands for."""
+        can_differ = any(level.eqn.primitive.name in ("cond", "while") for level in site.path)
+        by_shard = (
+            list(_sample_turns(self._program.scope, site.path, shard, most, np.random.default_rng(0)))
+            for shard in itertools.islice(_some_shards(site.manual_axes), None if can_differ else 1)
+        )
+        # What these arguments never reach, others may.
+        return max(by_shard, key=lambda visits: sum(x for _, x in visits)) or [((None,) * len(site.path), 1)]
 
     def _busiest(self, tree: Any, shards: Sequence[Any], passes: float) -> MaskSample:
         """The other chips wait for that one."""
@@ -130,7 +141,7 @@ class MaskReader:
                 leaves[number] = self._formulas.evaluate([formula])[0] if formula else leaves[number]
         return dataclasses.replace(call, types=call.types._replace(pattern=jax.tree.unflatten(tree, leaves)))
 
-    def _on_shards(self, site: Site, own: Pattern, turn: int) -> Iterator[_OnShard]:
+    def _on_shards(self, site: Site, own: Pattern, turns: _Turns) -> Iterator[_OnShard]:
         variables = jax.tree.leaves(site.eqn.params["tree"].unflatten(site.eqn.invars).inputs.pattern)
         kinds = jax.tree.leaves(own)
         if len(variables) != len(kinds):  # Splitting made arrays of its own.
@@ -138,11 +149,10 @@ class MaskReader:
             return
         whole = np.max([var.aval.shape[:2] for var in variables], axis=0)
         part = np.max([kind.shape[:2] for kind in kinds], axis=0)
-        turns = np.unravel_index(turn, [level.turns for level in site.path]) if site.path else ()
         for shard in _some_shards(site.manual_axes | dict(enumerate((whole // part).tolist()))):
             scope = self._program.scope
             for level, own_turn in zip(site.path, turns, strict=True):
-                scope = scope.inner(*level, int(own_turn), shard)
+                scope = scope.inner(*level, own_turn, shard)
             formulas = map(scope.known, variables)
             yield tuple(x and self._own_part(x, kind, shard) for x, kind in zip(formulas, kinds, strict=True))
 
@@ -151,6 +161,23 @@ class MaskReader:
         is_split = [whole.shape[axis] > kind.shape[axis] for axis in (0, 1)]
         cuts = (shard[axis].cut(whole.shape[axis]) if is_split[axis] else slice(None) for axis in (0, 1))
         return self._formulas.of(Index(tuple(cuts)), (whole,), kind.shape) if any(is_split) else whole
+
+
+def _sample_turns(
+    scope: Scope, path: Sequence[_Level], shard: Shard, most: int, rng: np.random.Generator
+) -> Iterator[tuple[_Turns, int]]:
+    """One turn from each equal stretch of a loop. Even steps could fall in with the layers' own period."""
+    if not path:
+        yield (), 1
+        return
+    turns = scope.turns(*path[0])
+    count = 1 if turns is None else min(turns, most)
+    for stretch in range(count):
+        start, stop = ((turns or 1) * edge // count for edge in (stretch, stretch + 1))
+        turn = None if turns is None else int(rng.integers(start, stop))
+        inner = scope.inner(*path[0], turn, shard)
+        for deeper, weight in _sample_turns(inner, path[1:], shard, most // count, rng):
+            yield (turn, *deeper), weight * (stop - start)
 
 
 def _some_shards(sizes: Mapping[Any, int]) -> Iterator[Shard]:

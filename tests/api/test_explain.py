@@ -167,6 +167,67 @@ def test_a_mask_that_every_layer_builds_is_worked_out_once_for_each_batch(monkey
     assert (row.count, len(seen)) == (18, 2)
 
 
+def by_scan(step, x, start, reverse=False):
+    def body(carry, stride):
+        x, position, lagging = carry
+        return (step(x, lagging), position + stride, position + stride), None
+
+    strides = jnp.array([0, 0, 0, 0, 64, 0, 256, 0])
+    return jax.lax.scan(body, (x, start, start), strides, reverse=reverse)[0][:2]
+
+
+def by_while(step, x, start):
+    return jax.lax.while_loop(lambda c: c[1] < start + 256, lambda c: (step(*c), c[1] + 1), (x, start))
+
+
+def after_a_loop(step, x, start):
+    return step(*by_while(lambda x, _: x @ jnp.eye(64, dtype=x.dtype), x, start))
+
+
+def nested(step, x, start):
+    return by_scan(lambda x, at: jax.lax.fori_loop(0, 2, lambda _, x: step(x, at), x), x, start)
+
+
+def in_a_branch(step, x, start):
+    return by_scan(lambda x, at: jax.lax.cond(at > 0, step, lambda x, _: x, x, at), x, start)
+
+
+STRIDED = [0, 0, 0, 0, 0, 64, 64, 320]
+
+
+@pytest.mark.parametrize(
+    ("loop", "positions"),
+    [
+        (by_scan, STRIDED),
+        (functools.partial(by_scan, reverse=True), [0, 0, 256, 256, 320, 320, 320, 320]),
+        (by_while, range(256)),
+        (after_a_loop, [256]),
+        (nested, 2 * STRIDED),
+        (in_a_branch, [64, 64, 320]),
+    ],
+)
+def test_a_mask_follows_what_a_loop_carries(loop, positions):
+    def decode(x, cache, start):
+        return loop(
+            lambda x, at: dot_product_attention(x, cache, cache, is_causal=True, query_offset=at), x, start
+        )
+
+    (row,) = explain(decode, X.update(shape=(4, 1, 4, 64)), X, np.int32(0), chip="v6e")
+    assert row.count == len(positions)
+    assert row.live_share == pytest.approx((np.mean(positions) + 1) / 512, rel=0.1)
+
+
+@pytest.mark.parametrize("goes_on", [lambda x, at: x.sum() > 0, lambda x, at: at == at])
+def test_a_loop_of_unknown_length_leaves_what_it_carries_unknown(goes_on):
+    def decode(x):
+        return jax.lax.while_loop(
+            lambda c: goes_on(*c), lambda c: (attend(c[0], query_offset=c[1]), c[1] + 1), (x, 0)
+        )
+
+    (row,) = rows = explain(decode, X, chip="v6e")
+    assert row.count == 1 and "<=100%" in str(rows)
+
+
 def test_one_layer_with_no_values_makes_the_share_a_bound():
     def layers(x, known, unknown):
         return attend(attend(x, segment_ids=known), segment_ids=unknown)
