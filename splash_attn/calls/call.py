@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +20,10 @@ from splash_attn.pair_functions.program import GeneralProgram
 from splash_attn.support import json_files
 
 FORMAT_VERSION = 1
+
+_REMEDY = "give a file that SPLASH_ATTN_RECORD wrote"
+_MOST_PASSES = 1 << 62
+_LONGEST_AXIS = 1 << 25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,11 +92,15 @@ class Call:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Call:
         sizes = values["block_sizes"] and BlockSizes.from_dict(values["block_sizes"])
-        forward, backward = passes = [int(values[name]) for name in ("forward_passes", "backward_passes")]
-        if min(passes) < 0 or not sum(passes):
+        forward, backward = passes = [values[name] for name in ("forward_passes", "backward_passes")]
+        if not all(isinstance(x, int | float) and 0 <= x < _MOST_PASSES for x in passes) or sum(passes) < 1:
             raise ValueError(f"a call cannot have {passes} forward and backward passes")
-        types, masks = codec.decode(values["inputs"]), grouped(codec.decode(values["masks"]))
-        call = cls(types, sizes, values["implementation"], forward, backward, masks)
+        if values["implementation"] not in (None, "tpu", "gpu", "cudnn", "xla"):
+            raise ValueError(f"implementation cannot be {values['implementation']!r}")
+        json_files.check_name(values.get("call"))
+        types, masks = codec.decode(values["inputs"]), codec.decode(values["masks"])
+        _check_parts(types, masks)
+        call = cls(types, sizes, values["implementation"], int(forward), int(backward), grouped(masks))
         str(call.signature)  # Fails here, where the file can be named, if the parts do not make a call.
         return call
 
@@ -106,6 +112,17 @@ class Call:
         missing: Any = None
         function = dataclasses.replace(scoring.function, program=GeneralProgram(missing, program.obstacle))
         return self.types._replace(scoring=dataclasses.replace(scoring, function=function))
+
+
+def _check_parts(types: Inputs, masks: Iterable[MaskSample]) -> None:
+    for array in types[:3]:
+        if not all(isinstance(size, int) and 0 < size <= _LONGEST_AXIS for size in array.shape):
+            raise ValueError(f"the tuner takes axes of 1 to {_LONGEST_AXIS:,}, not {array.shape}")
+    for mask in (MaskSample(types.pattern, 1, 1), *masks):
+        if (mask.pattern.q_len, mask.pattern.kv_len) != (types.q.shape[2], types.k.shape[2]):
+            raise ValueError("a mask does not have the lengths of its call")
+        if not (0 < mask.passes < _MOST_PASSES and 0 <= mask.rough_share <= 2):
+            raise ValueError(f"a mask cannot have {mask.passes} passes and a share of {mask.rough_share}")
 
 
 def _scoring_size(types: Inputs) -> int:
@@ -121,19 +138,34 @@ def merge(calls: Iterable[Call]) -> list[Call]:
     return list(merged.values())
 
 
-def save(path: str | os.PathLike[str], calls: Iterable[Call]) -> None:
-    recorded = [call.to_dict() for call in calls]
-    json_files.write(
-        path, {"format_version": FORMAT_VERSION, "splash_attn": __version__, "recorded": recorded}
-    )
+def save(path: json_files.FileName, calls: Iterable[Call], run: str = "", only_new: bool = False) -> None:
+    """Replaces what the file holds of this `run`, and keeps the calls of every other.
+
+    Args:
+      only_new: Leaves out the calls that another run has listed.
+    """
+    own = [{"run": run} | call.to_dict() for call in calls]
+
+    def with_own(old: bytes) -> str:
+        others = [call for call in _listed(old, path) if call.get("run") != run] if old.strip() else []
+        listed = [call.get("call") for call in others] if only_new else []
+        recorded = others + [call for call in own if call["call"] not in listed]
+        with json_files.naming_damage(path, _REMEDY):
+            return json_files.dumps(
+                {"format_version": FORMAT_VERSION, "splash_attn": __version__, "recorded": recorded}
+            )
+
+    json_files.update(path, with_own)
 
 
-def load(path: str | os.PathLike[str]) -> list[Call]:
-    remedy = "give a file that SPLASH_ATTN_RECORD wrote"
-    document = json_files.read(path, FORMAT_VERSION, remedy)
-    if not isinstance(document.get("recorded"), list):
-        raise ValueError(f'{path} has no "recorded" list; {remedy}.')
-    try:
-        return merge(map(Call.from_dict, document["recorded"]))
-    except (ValueError, TypeError, LookupError, AttributeError, zlib.error) as error:
-        raise ValueError(f"{path} holds a call that cannot be read ({error!r}); record it again.") from None
+def load(path: json_files.FileName) -> list[Call]:
+    listed = _listed(json_files.expanded(path).read_bytes(), path)
+    with json_files.naming_damage(path, "record to a new file"):
+        return merge(map(Call.from_dict, listed))
+
+
+def _listed(content: bytes, path: json_files.FileName) -> list[dict[str, Any]]:
+    listed = json_files.parse(content, path, FORMAT_VERSION, _REMEDY).get("recorded")
+    if not isinstance(listed, list) or not all(isinstance(call, dict) for call in listed):
+        raise ValueError(f'{path} has no "recorded" list of calls; {_REMEDY}.')
+    return listed

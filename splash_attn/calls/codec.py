@@ -18,6 +18,8 @@ from splash_attn.core import inputs
 from splash_attn.masks import frozen, pattern
 from splash_attn.pair_functions import program, terms
 from splash_attn.scoring import dropout, scoring
+from splash_attn.support import json_files
+from splash_attn.support.text import one_line
 
 _CLASSES: dict[str, Any] = {
     name: cls
@@ -36,7 +38,9 @@ def encode(value: Any) -> Any:
         return encode(value.item())
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, str):
+        return one_line(value, 1000)
+    if value is None or isinstance(value, bool | int | float):
         return value
     if type(value) is tuple:
         return [encode(item) for item in value]
@@ -57,11 +61,15 @@ def decode(value: Any) -> Any:
         case {"float": text}:
             return float(text)
         case {"dtype": dtype, "shape": shape, "zlib": text}:
-            return np.frombuffer(zlib.decompress(base64.b64decode(text)), jnp.dtype(dtype)).reshape(shape)
+            size = math.prod(map(int, shape)) * jnp.dtype(dtype).itemsize
+            content = zlib.decompressobj().decompress(base64.b64decode(text), max(size, 0) + 1)
+            return np.frombuffer(content, jnp.dtype(dtype)).reshape(shape)
         case {"dtype": dtype, "shape": shape}:
             return jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
         case {"class": kind, "arguments": dict(arguments)}:
             return _CLASSES[kind](**{name: decode(x) for name, x in arguments.items()})
+        case str():
+            json_files.check_name(value)
         case dict():
             raise ValueError(f"an object with the keys {sorted(value)} is not understood")
     return value

@@ -1,7 +1,8 @@
 """`SPLASH_ATTN_RECORD=calls.json`: lists the calls that a program runs, for `splash-tune --calls`.
 
 Each pass reports to the host as it runs. That gives each chip's own shapes, true counts under loops and
-conditions, and the values of traced masks, at the price of a slower step.
+conditions, and the values of traced masks, at the price of a slower step. A file gathers the calls of every
+process and every run that names it.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import functools
 import os
 import threading
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from splash_attn.calls.call import Call
 from splash_attn.calls.mask_samples import MaskSample, Tally
 from splash_attn.dispatch.options import Operands, Options
 from splash_attn.masks.pattern import Pattern
+from splash_attn.support import json_files
 from splash_attn.support.warn import warn_once
 
 VARIABLE = "SPLASH_ATTN_RECORD"
@@ -45,7 +48,9 @@ class _Pass:
 
 class Recorder:
     def __init__(self, path: Path) -> None:
-        self._path, self._saves = path, jax.process_index() == 0
+        self._path, self._run = path, uuid.uuid4().hex
+        # The hosts of one program mostly make the same calls, and there may be hundreds of them.
+        self._only_new = jax.process_index() != 0
         self._passes: dict[object, _Pass] = {}
         self._lock = threading.RLock()
         self._saved_at = 0.0
@@ -75,8 +80,8 @@ class Recorder:
 
     def save(self) -> None:
         with self._lock:
-            if self._saves:
-                calls.save(self._path, calls.merge(each.as_call() for each in self._passes.values()))
+            own = calls.merge(each.as_call() for each in self._passes.values())
+            calls.save(self._path, own, self._run, self._only_new)
             self._saved_at = time.monotonic()
 
     def _ran(self, watched: _Pass, pattern: Pattern | None = None, rough_share: Any = None) -> None:
@@ -100,13 +105,12 @@ def current() -> Recorder | None:
 
 @functools.cache
 def _recorder(name: str) -> Recorder:
-    path = Path(name).expanduser().absolute()
+    path = json_files.expanded(name).absolute()
     if path.is_dir() or not os.path.basename(name):
         raise ValueError(f"{VARIABLE}={name} is a folder; name a file, such as calls.json.")
     if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if b'"recorded"' not in file.read(256):
-                raise ValueError(
-                    f"{VARIABLE}={name} would overwrite a file that is no recording; name another."
-                )
+        try:
+            calls.load(path)
+        except ValueError as error:
+            raise ValueError(f"{VARIABLE} adds only to a recording, so name another file. {error}") from None
     return Recorder(path)

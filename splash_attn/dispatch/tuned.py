@@ -7,13 +7,13 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 
 from splash_attn.calls import tuned_file
 from splash_attn.calls.signature import Signature
 from splash_attn.core.chips import CHIPS
+from splash_attn.support import json_files, text
 from splash_attn.support.warn import warn, warn_once
 
 VARIABLE = "SPLASH_ATTN_TUNED"
@@ -37,23 +37,23 @@ class Tuned:
     """Equal when the contents are. With no `path`, it stands for the defaults."""
 
     path: str | None = None
-    chip: str | None = None
     entries: tuple[tuned_file.Entry, ...] = dataclasses.field(default=(), repr=False)
     usage: _Usage = dataclasses.field(default_factory=_Usage, compare=False, repr=False)
 
     def entry_for(self, call: Signature, chip: str) -> tuned_file.Entry | None:
         """Depends on nothing but the file and the call, so every host of a mesh chooses alike."""
-        covering = (entry for entry in self.entries if chip == self.chip and entry.signature.covers(call))
-        return min(covering, key=lambda entry: [*vars(entry.signature).values()].count(None), default=None)
+        return tuned_file.best_entry(self.entries, call, chip)
 
     def note_call(self, call: Signature, chip: str, is_backward: bool) -> None:
         """Warns of a file that has no effect, once that is clear."""
         usage, tokens = self.usage, (call.batch, call.q_len)
         if self.path is None:
             return
-        if chip != self.chip:
+        if chip not in (tuned_for := sorted({entry.chip for entry in self.entries})):
             remedy = f" Tune for {chip}." if chip in CHIPS else ""
-            warn_once(f"{self.path} was tuned for {self.chip}, so it is not used on {chip}.{remedy}")
+            warn_once(
+                f"{self.path} was tuned for {' and '.join(tuned_for)}, so it is not used on {chip}.{remedy}"
+            )
         elif self.entry_for(call, chip):
             usage.matches += 1
             usage.matched_tokens.add(tokens)
@@ -67,10 +67,10 @@ class Tuned:
                 self.warn_of_no_match()
 
     def warn_of_no_match(self) -> None:
-        tuned_for = f" It is for {self.entries[0].signature}" if self.entries else ""
+        tuned_for = f"It is for {text.one_line(self.entries[0].signature)}"
         met = f", and this program calls {self.usage.last_miss}" if self.usage.last_miss else ""
         advice = "Tune these calls, unless they only initialise the model"
-        warn(f"{self.path} matches no call so far.{tuned_for}{met}. {advice}.")
+        warn(f"{self.path} matches no call so far. {tuned_for}{met}. {advice}.")
 
 
 def use_tuned(path: str | os.PathLike[str] | None = None) -> contextlib.AbstractContextManager[None]:
@@ -121,9 +121,9 @@ def _using(tuned: Tuned) -> Iterator[None]:
 
 
 def _read(path: str) -> Tuned:
-    return _parsed(path, Path(path).expanduser().read_bytes())
+    return _parsed(path, json_files.expanded(path).read_bytes())
 
 
 @functools.lru_cache(maxsize=16)
 def _parsed(path: str, content: bytes) -> Tuned:
-    return Tuned(path, *tuned_file.parse(content, path))
+    return Tuned(path, tuned_file.parse(content, path))

@@ -1,5 +1,8 @@
 """`SPLASH_ATTN_RECORD` writes down what each chip really runs."""
 
+import json
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +14,7 @@ from splash_attn.dispatch import census, recording
 
 X = jnp.ones((2, 32, 2, 8))
 IDS = np.tile(np.arange(32, dtype=np.int32) // 10, (2, 1))
+OLD_RECORDING = Path(__file__).parents[1] / "tuner" / "search" / "stored" / "calls-1.json"
 
 
 def attend(x, **options):
@@ -68,10 +72,39 @@ def test_shapes_are_one_devices(recorded):
     assert [found.signature.batch for found in recorded()] == [1]
 
 
-def test_it_overwrites_nothing_else(tmp_path, monkeypatch):
-    (tmp_path / "tuned.json").write_text('{"calls": []}')
+def test_every_run_adds_to_the_file(recorded, tmp_path):
+    def run(**options):
+        recording._recorder.cache_clear()
+        jax.jit(lambda x: attend(x, **options))(X).block_until_ready()
+        jax.effects_barrier()
+        return recording.current()
+
+    (tmp_path / "calls.json").write_bytes(OLD_RECORDING.read_bytes())
+    recorders = [run(), run(is_causal=True), run()]
+    for recorder in reversed(recorders):  # As when the first to start is the last to exit.
+        recorder.save()
+    found = {str(each.signature): each.forward_passes for each in recorded()}
+    old = {each["call"]: 1 for each in json.loads(OLD_RECORDING.read_text())["recorded"]}
+    shapes = "float32 q[2,32,2,8] kv[2,32,2,8]"
+    assert found == old | {f"{shapes}; full": 2, f"{shapes}; causal": 1}
+
+
+def test_another_host_adds_only_the_calls_that_are_its_own(recorded, monkeypatch):
+    for host in (0, 1):
+        recording._recorder.cache_clear()
+        monkeypatch.setattr(jax, "process_index", lambda host=host: host)
+        jax.block_until_ready(
+            jax.jit(lambda x, host=host: [attend(x), attend(x, is_causal=True)][: host + 1])(X)
+        )
+        found = [(each.signature.mask, each.forward_passes) for each in recorded()]
+    assert found == [("full", 1), ("causal", 1)]
+
+
+@pytest.mark.parametrize("content", ['{"calls": []}', 'print("recorded")'])
+def test_it_overwrites_nothing_else(content, tmp_path, monkeypatch):
+    (tmp_path / "tuned.json").write_text(content)
     monkeypatch.setenv("SPLASH_ATTN_RECORD", str(tmp_path / "tuned.json"))
-    with pytest.raises(ValueError, match="would overwrite"):
+    with pytest.raises(ValueError, match="adds only to a recording"):
         jax.jit(lambda x: attend(x)).lower(X)
 
 

@@ -22,11 +22,14 @@ from tuner.programs.copies import Copy
 from tuner.programs.jobs import Job, Outcome
 from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench
 from tuner.run.pool import dumps
+from tuner.support import files
 from tuner.support.errors import TunerError
 from tuner.support.units import choice
 from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 from tuner.workload.producers import PRODUCERS
+
+FILE = files.json_kind("a result of relayout", lambda costs: {"q_layout", "copy_bytes"} <= costs[0].keys())
 
 _PLAIN_SIZES = BlockSizes(512, 512, 512, 512, 512, 512, 512, 512, use_fused_bwd_kernel=True)
 

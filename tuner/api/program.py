@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import os
 import warnings
@@ -16,13 +17,14 @@ from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch import census, choice
 from splash_attn.dispatch.options import Options
 from splash_attn.dispatch.target import Target
+from splash_attn.support.text import one_line
 from tuner.api.result import ProgramResult
 from tuner.api.tasks import Task, limits_of, run_tasks
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
-from tuner.workload.recorded import attention_of
+from tuner.workload.recorded import attention_of, with_full_cache
 
 
 def tune_program(
@@ -38,7 +40,7 @@ def tune_program(
       function: Anything that `jax.jit` can trace. It is not run. A call's backward pass is tuned if the
         function has one.
       *args: Arrays or `jax.ShapeDtypeStruct`s, in pytrees. Give values for those that make a mask, such as
-        segment ids; otherwise the result says what was assumed.
+        segment ids; otherwise the result says what was assumed, and states no gain.
       chip: As for `tune`.
       **options: Those of `tune_calls`.
     """
@@ -83,7 +85,7 @@ def tune_calls(
         left_out = []
         for call in listed:
             if reason := _why_untunable(call, bench.chip):
-                left_out.append(f"{call.signature}: {reason}")
+                left_out.append(f"{one_line(call.signature)}: {one_line(reason, 300)}")
             else:
                 alike.setdefault(call.signature, []).append(call)
         if not alike:
@@ -121,6 +123,7 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
     programs = AttentionPrograms(
         attention, chip, forward_only=not call.backward_passes, interpret=interpret, mixture=mixture
     )
+    full_cache = with_full_cache(call)
     asks_for_split = all(x.block_sizes and not x.block_sizes.use_fused_bwd_kernel for x in alike)
     return Task(
         programs,
@@ -129,6 +132,7 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
         given=_as_run(programs, call.block_sizes),
         split_only=asks_for_split and chip not in TPU_CHIPS,
         assumptions=tuple(assumptions),
+        full_cache=full_cache and dataclasses.replace(programs, attention=full_cache, mixture=()),
     )
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from splash_attn.calls.signature import Signature
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from splash_attn.support.text import table
+from tuner.api import result_file
 from tuner.search.studies import Trial
-from tuner.support import files
 from tuner.support.units import format_bytes
 from tuner.workload.description import Workload
 
@@ -103,13 +103,17 @@ class Result:
             "trials": len(self.trials),
             "failures": [{"stage": trial.stage, **_summary(trial)} for trial in self.failures],
             "signature": dataclasses.asdict(self.signature),
+            "queries_are_last": self.workload is not None and self.workload.queries_are_last,
             "given": self.given and _summary(self.given),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes, atomically, the JSON that `BlockSizes.load` and `splash_attn.use_tuned` read."""
+        """Writes, atomically, the JSON that `BlockSizes.load` and `splash_attn.use_tuned` read.
+
+        Earlier results in the file are kept. A file that holds anything else is refused.
+        """
         every_layer = {} if self.model is None else self.model.to_dict()
-        files.write_json(path, every_layer | self.to_dict())
+        result_file.save(path, every_layer | self.to_dict())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,9 +165,12 @@ class ProgramResult:
         return self.calls[0].result.method
 
     def gain_over(self, baseline: Callable[[Result], Trial]) -> float | None:
-        """The speed of all the calls together over that of some other step of each. None if one failed."""
+        """The speed of all the calls together over that of some other step of each.
+
+        None if one failed, or if a mask was assumed: a gain on that would not be the program's.
+        """
         steps = [baseline(call.result).outcome for call in self.calls]
-        if any(step.failure for step in steps):
+        if any(step.failure for step in steps) or any(call.assumptions for call in self.calls):
             return None
         return sum(
             call.share * step.ms / call.result.ms for call, step in zip(self.calls, steps, strict=True)
@@ -179,8 +186,8 @@ class ProgramResult:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes, atomically, the JSON that `splash_attn.use_tuned` reads."""
-        files.write_json(path, self.to_dict())
+        """Writes the JSON that `splash_attn.use_tuned` reads, as `Result.save` does."""
+        result_file.save(path, self.to_dict())
 
     def __str__(self) -> str:
         rows: list[tuple[str, ...]] = [
@@ -190,7 +197,9 @@ class ProgramResult:
         for number, call in enumerate(self.calls):
             result = call.result
             gains = (
-                f"{step.outcome.ms / result.ms:.2f}" if step and not step.outcome.failure else "-"
+                f"{step.outcome.ms / result.ms:.2f}"
+                if step and not (step.outcome.failure or call.assumptions)
+                else "-"
                 for step in (result.default, result.given)
             )
             passes, memory = f"{call.forward_passes}+{call.backward_passes}", format_bytes(result.hbm_bytes)
@@ -204,11 +213,17 @@ class ProgramResult:
         return "\n".join([*table(rows), "", *notes, "", self._headline()])
 
     def _headline(self) -> str:
+        if any(call.assumptions for call in self.calls):
+            return (
+                f"{self.chip}, {self.method}: the gain is unknown, since a mask was assumed. Give values "
+                "for the arrays that make it, or record the program as it runs."
+            )
         gains = {"the defaults'": self.gain_over(lambda result: result.default)}
         if any(call.result.given for call in self.calls):
             gains["its own sizes'"] = self.gain_over(lambda result: result.given or result.default)
         speeds = " and ".join(f"{gain:.2f} times {whose} speed" for whose, gain in gains.items() if gain)
-        return f"{self.chip}, {self.method}: the program's attention runs at {speeds or 'these times'}."
+        what = "the attention that was tuned" if self.left_out else "the program's attention"
+        return f"{self.chip}, {self.method}: {what} runs at {speeds or 'these times'}."
 
 
 def _summary(trial: Trial) -> dict[str, Any]:

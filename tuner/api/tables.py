@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 import functools
-import json
 import math
 import threading
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ import tqdm
 
 from splash_attn.core.backend import TPU_CHIPS, Kernel
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.support import json_files
 from tuner.api.tasks import conclude
 from tuner.libraries.ours import Kernels
 from tuner.programs.builders import AttentionPrograms
@@ -30,7 +30,9 @@ from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 
 SHIPPED = Path(str(resources.files("splash_attn.dispatch.defaults")))
+FILE = files.json_kind("a table of defaults", lambda table: {"chip", "entries"} <= table.keys())
 
+_REMEDY = "move it away, or give another --out"
 _DOCUMENTS = (412, 1873, 96, 3310, 745, 228, 1502, 611, 4097, 333, 1290, 57, 880, 950)
 
 WORKLOADS = {
@@ -101,7 +103,7 @@ def make_table(
     Layouts stay as the back end chooses them: to suit the code around attention, and not the kernels alone.
     So does the form of a TPU's backward pass, where fusing always saves two matmuls.
     """
-    entries = _entries(path)
+    entries = entries_in(path)
     limits = limits._replace(layouts=False, both_forms=bench.chip not in TPU_CHIPS, front=False)
     saving = threading.Lock()
 
@@ -119,12 +121,19 @@ def make_table(
         search = _EntrySearch(bench, programs, storage, limits)
         search.on_progress = functools.partial(show_progress, name)
         # Never from another workload's entry: a table half made may have nothing near.
-        own = BlockSizes.from_dict(entries[name]["block_sizes"]) if name in entries else None
-        sizes, ms = search.best(workload, own)
+        sizes, ms = search.best(workload, entries[name][0] if name in entries else None)
+        entry = _entry(search, sizes, ms)
+
+        def with_entry(old: bytes) -> str:
+            """Another command may have added entries meanwhile."""
+            table = json_files.parse(old, path, FORMAT_VERSION, _REMEDY)["entries"] if old.strip() else {}
+            ordered = dict(sorted((table | {name: entry}).items()))
+            return json_files.dumps(
+                {"format_version": FORMAT_VERSION, "chip": bench.chip, "entries": ordered}
+            )
+
         with saving:
-            entries[name] = _entry(search, sizes, ms)
-            ordered = {name: entries[name] for name in sorted(entries)}
-            files.write_json(path, {"format_version": FORMAT_VERSION, "chip": bench.chip, "entries": ordered})
+            FILE.update(path, with_entry)
             print(f"{bench.chip} {name}: {ms:.3f} ms ({bench.method})", flush=True)
 
     threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
@@ -140,12 +149,21 @@ def make_table(
 
 def unfinished(path: Path, names: Sequence[str], trials: int) -> list[str]:
     """The workloads whose entries are missing, or were made from fewer trials."""
-    entries = _entries(path)
-    return [name for name in names if entries.get(name, {}).get("trials", -1) < trials]
+    entries = entries_in(path)
+    return [name for name in names if name not in entries or entries[name][1] < trials]
 
 
-def _entries(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())["entries"] if path.exists() else {}
+def entries_in(path: Path) -> dict[str, tuple[BlockSizes, int]]:
+    """Each workload's sizes, and the trials that they were found in."""
+    if not path.exists() or not path.stat().st_size:
+        return {}
+    try:
+        table = json_files.read(path, FORMAT_VERSION, _REMEDY)
+        with json_files.naming_damage(path, _REMEDY):
+            entries = table["entries"].items()
+            return {name: (BlockSizes.from_dict(x["block_sizes"]), int(x["trials"])) for name, x in entries}
+    except ValueError as error:
+        raise TunerError(str(error)) from None
 
 
 def _entry(search: _EntrySearch, sizes: BlockSizes, ms: float) -> dict[str, Any]:

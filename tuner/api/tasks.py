@@ -43,6 +43,8 @@ class Task(NamedTuple):
     """The complete sizes that the program passes."""
     split_only: bool = False
     assumptions: tuple[str, ...] = ()
+    full_cache: AttentionPrograms | None = None
+    """The same call later in decoding, on which the winner may not be slower."""
 
     @property
     def steps(self) -> float:
@@ -103,7 +105,7 @@ def run_tasks(
         _raise_worst(tasks, [finished(explored[number]).exception() for number in range(len(tasks))])
         # Last, and one at a time: compiles beside the finalists' timings would disturb the host's clock.
         decided = [
-            finished(threads.submit(decide, search, task.workload, task.given))
+            finished(threads.submit(decide, search, task.workload, task.given, task.full_cache))
             for task, search in zip(tasks, searches, strict=True)
         ]
     finally:
@@ -135,11 +137,15 @@ def explore(search: Search, given: BlockSizes | None) -> None:
     search.steps([] if given is None else [given])
 
 
-def decide(search: Search, workload: Workload | None, given: BlockSizes | None) -> Result:
+def decide(
+    search: Search,
+    workload: Workload | None,
+    given: BlockSizes | None,
+    full_cache: AttentionPrograms | None = None,
+) -> Result:
     """Picks the winner of an explored search."""
-    given_step = None if given is None else search.steps([given])[0]
     signature = Signature.of(search.programs.attention.inputs)
-    best, budget = selection.winner(search, given), search.limits.hbm_budget
+    best, budget = selection.winner(search, given, full_cache), search.limits.hbm_budget
     estimator = "cost model" if search.uses_cost_model else "replay"
     return Result(
         block_sizes=best.sizes,
@@ -161,7 +167,7 @@ def decide(search: Search, workload: Workload | None, given: BlockSizes | None) 
         ),
         # A description says nothing of sinks, dropout and the like, so its sizes serve with any.
         signature=signature if workload is None else dataclasses.replace(signature, scoring=None),
-        given=given_step,
+        given=None if given is None else search.steps([given])[0],
         vmem_bytes=best.outcome.vmem_bytes or None,
     )
 

@@ -8,10 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tuner.check.contenders import OURS
 from tuner.check.results import Findings, Result, Status, Timing
+from tuner.support import files
+
+_TITLE = "## splash-tune check:"
+FILE = files.Kind("a check's report", lambda content: content.startswith(_TITLE.encode()))
 
 
 def markdown(findings: Findings) -> str:
-    sections = [f"## splash-tune check: {findings.verdict}", _summary(findings)]
+    sections = [f"{_TITLE} {findings.verdict}", _summary(findings)]
     sections += _exceptions(findings.results)
     sections += _timings(findings.timings)
     return "\n\n".join(sections) + "\n"

@@ -8,7 +8,10 @@ import re
 import socket
 from typing import Any
 
+from tuner.support import files
+
 CHECK_FORMAT_VERSION = 1
+FILE = files.json_kind("a check's result", lambda found: found["check_format_version"] > 0)
 
 _FOLDERS = re.compile(r"(?<![\w./])/(?:[^\s/'\"]+(?: [^\s/'\"]+)?/)+(?=[^\s/])")
 

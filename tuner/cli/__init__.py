@@ -14,7 +14,7 @@ from tuner.support.errors import NothingFits, TunerError
 
 _KEYWORDS = re.compile(
     r"(?<![\w/.'-])(hbm_budget|trial_timeout|model_config|(?:q|kv)_heads|head_dim(?:_v)?|kv_seq|soft_cap"
-    r"|(?:batch|head|seq)_shards|seq_strategy)\b(?! in )"
+    r"|(?:batch|head|seq)_shards|seq_strategy)\b(?! in |[./-]\w)"
 )
 
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             getattr(commands, options.command)(options)
     except (TunerError, OSError) as error:
         message = _KEYWORDS.sub(lambda name: "--" + name[0].replace("_", "-"), str(error))
-        print(f"splash-tune: {message}", file=sys.stderr)
+        _say(message)
         return 1 if isinstance(error, NothingFits) else 2
     except KeyboardInterrupt:
         print("splash-tune: interrupted. A search resumes when it is run again.", file=sys.stderr)
@@ -45,4 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"splash-tune: warning: {message}", file=sys.stderr)
+    _say(f"warning: {message}")
+
+
+def _say(message: str) -> None:
+    from splash_attn.support.text import one_line  # Imports JAX.
+
+    print(f"splash-tune: {one_line(message, 600)}", file=sys.stderr)

@@ -126,12 +126,13 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workload", "Counts may be written as 8k, where k is 1,024.").add_argument
     add(
         "--model-config",
-        metavar="FILE",
-        help="a Hugging Face config.json: tunes each kind of layer. Other flags override it",
+        metavar="MODEL",
+        help="a Hugging Face config.json, its folder, or a hub name such as Qwen/Qwen3-8B: tunes each kind "
+        "of layer. Other flags override it",
     )
     add("--batch", metavar="N", help="default: 1")
     add("--seq", metavar="N", help="the length")
-    add("--kv-seq", metavar="N", help="the keys' length, if it differs")
+    add("--kv-seq", metavar="N", help="the keys' length. Fewer queries stand last, as in decoding")
     add("--q-heads", metavar="N")
     add("--kv-heads", metavar="N", help="default: as many as --q-heads")
     add("--head-dim", metavar="N")

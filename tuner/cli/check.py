@@ -6,7 +6,8 @@ import argparse
 import itertools
 import sys
 
-from tuner.check import cases, report, runner
+from splash_attn.support import json_files
+from tuner.check import cases, report, results, runner
 from tuner.check.contenders import WORKLOADS
 from tuner.support import files
 from tuner.support.chips import chip_name
@@ -28,16 +29,15 @@ def run(options: argparse.Namespace) -> int:
         return 0
     settings = _settings(options)
     json_path, report_path = flag("out", "splash-check.json"), flag("report", "splash-check.md")
-    files.check_writable("--out", json_path)
-    files.check_writable("--report", report_path)
-    if files.are_same(json_path, report_path):
-        raise TunerError("--out and --report must name different files.")
+    results.FILE.check("--out", json_path)
+    report.FILE.check("--report", report_path)
+    files.refuse_same({"out": json_path, "report": report_path})
 
     findings = runner.check(settings)
     text = report.markdown(findings)
     try:
-        files.write_json(json_path, findings.to_dict())
-        files.write_text(report_path, text)
+        results.FILE.write(json_path, json_files.dumps(findings.to_dict()))
+        report.FILE.write(report_path, text)
     finally:
         print(text, end="")
     if settings.progress:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import itertools
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from splash_attn.core.backend import TPU_CHIPS
 from splash_attn.core.block_sizes import BlockSizes
-from tuner.api import layouts, program, tables, tasks, tuning
+from splash_attn.support import json_files
+from tuner.api import layouts, program, result_file, tables, tasks, tuning
 from tuner.api.result import ProgramResult
 from tuner.report import page, summary
 from tuner.run.bench import TRIAL_TIMEOUT_S, open_compiling_bench
@@ -24,7 +23,6 @@ from tuner.support import files
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count, parse_seconds, split_words
-from tuner.workload import model_config
 from tuner.workload.description import MASK_PARAMETERS, MASKS, Workload
 
 
@@ -37,7 +35,7 @@ def tune(options: argparse.Namespace) -> None:
         if "out" in outputs:
             result.save(outputs["out"])
         if "report" in outputs:
-            files.write_text(outputs["report"], page.render(result))
+            page.FILE.write(outputs["report"], page.render(result))
     finally:
         print(summary.of_search(result))
 
@@ -53,7 +51,7 @@ def relayout(options: argparse.Namespace) -> None:
     costs = layouts.relayout(workload, **flags)
     try:
         if "out" in outputs:
-            files.write_json(outputs["out"], [cost.to_dict() for cost in costs])
+            layouts.FILE.write(outputs["out"], json_files.dumps([cost.to_dict() for cost in costs]))
     finally:
         print(summary.describe(workload), summary.of_layouts(costs), sep="\n\n")
 
@@ -71,10 +69,13 @@ def defaults(options: argparse.Namespace) -> None:
         timeout_s=timeout_s,
         seed=flag("seed", 0),
     )
+    paths = {chip: json_files.expanded(flag("out", tables.SHIPPED)) / f"{chip}.json" for chip in chips}
+    for path in paths.values():
+        files.refuse_same({"out": path, "storage": file_of(flag("storage"))})
+        tables.FILE.check("--out", path)
+        tables.entries_in(path)
     storage = open_storage(flag("storage"))
-    for chip in chips:
-        path = Path(flag("out", tables.SHIPPED)) / f"{chip}.json"
-        files.check_writable("--out", path)
+    for chip, path in paths.items():
         workers = flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)
         with open_compiling_bench("making a table of defaults", chip, *workers) as bench:
             names = asked or list(tables.workloads_for(chip))
@@ -85,12 +86,15 @@ def defaults(options: argparse.Namespace) -> None:
 def _split(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
     """The keywords of the Python function, those of the workload, and the files to write."""
     flags = dict(vars(options))
-    del flags["command"]
+    kinds = {
+        "out": layouts.FILE if flags.pop("command") == "relayout" else result_file.FILE,
+        "report": page.FILE,
+    }
     flags["progress"] = not flags.pop("quiet", False)
-    outputs: dict[str, str] = {name: flags.pop(name) for name in ("out", "report") if name in flags}
+    outputs: dict[str, str] = {name: flags.pop(name) for name in kinds if name in flags}
     for name, path in outputs.items():
-        files.check_writable(f"--{name}", path)
-    _refuse_overwriting(outputs, flags)
+        kinds[name].check(f"--{name}", path)
+    files.refuse_same(outputs | {"storage": file_of(flags.get("storage"))})
     described = ("model_config", *(field.name for field in dataclasses.fields(Workload)))
     return flags, {name: flags.pop(name) for name in described if name in flags}, outputs
 
@@ -101,17 +105,6 @@ def _tune_calls(flags: dict[str, Any], given: dict[str, Any]) -> ProgramResult:
     # Some masks' tiles are counted here. The device is the workers'.
     jax.config.update("jax_platforms", "cpu")
     return program.tune_calls(**flags)
-
-
-def _refuse_overwriting(outputs: dict[str, str], flags: dict[str, Any]) -> None:
-    named: dict[str, Any] = {name: flags[name] for name in ("block_sizes", "calls") if name in flags}
-    if "model_config" in flags:
-        named["model_config"] = model_config.file_of(flags["model_config"])
-    if (storage := file_of(flags.get("storage"))) is not None:
-        named["storage"] = storage
-    for (a, first), (b, second) in itertools.combinations((outputs | named).items(), 2):
-        if files.are_same(first, second):
-            raise TunerError(f"--{a} and --{b} must name different files.".replace("_", "-"))
 
 
 def _workload(given: dict[str, Any]) -> Workload:

@@ -12,8 +12,11 @@ from typing import NamedTuple, cast
 from tuner.api.result import ProgramResult, Result
 from tuner.report import summary
 from tuner.search.studies import Trial
+from tuner.support import files
 from tuner.support.chips import MIB
 from tuner.support.units import format_bytes
+
+FILE = files.Kind("a report of splash-tune's", lambda content: b"<title>splash-tune: " in content[:256])
 
 _COLOURS = ("#0072b2", "#d55e00")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 445, 28, 250
@@ -26,12 +29,12 @@ class _Point(NamedTuple):
 
 def render(found: Result | ProgramResult) -> str:
     program = found if isinstance(found, ProgramResult) else found.model
-    results = [call.result for call in program.calls] if program else [cast(Result, found)]
+    calls = [(x.result, x.assumptions) for x in program.calls] if program else [(cast(Result, found), ())]
     return _template("page.html").substitute(
         chip=escape(found.chip),
         ranking=f'<pre class="wide">{escape(str(program))}</pre>' if program else "",
-        calls="\n".join(map(_section, results)),
-        versions=escape(", ".join(f"{name} {version}" for name, version in results[0].versions.items())),
+        calls="\n".join(_section(*call) for call in calls),
+        versions=escape(", ".join(f"{name} {version}" for name, version in calls[0][0].versions.items())),
     )
 
 
@@ -39,10 +42,10 @@ def _template(name: str) -> string.Template:
     return string.Template((resources.files("tuner.report") / name).read_text(encoding="utf-8"))
 
 
-def _section(result: Result) -> str:
+def _section(result: Result, assumptions: Sequence[str]) -> str:
     texts = {
         "workload": summary.subject(result),
-        "headline": " ".join([summary.headline(result), *summary.caveats(result)]),
+        "headline": " ".join([summary.headline(result, assumptions), *summary.caveats(result)]),
         "settings": "\n".join(summary.settings(result)),
     }
     return _template("call.html").substitute(

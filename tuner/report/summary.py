@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes
-from splash_attn.support.text import table
+from splash_attn.support.text import one_line, table
 from tuner.api.layouts import LayoutCost
 from tuner.api.result import ProgramResult, Result
 from tuner.offline.model import timing
@@ -33,12 +33,14 @@ def describe(workload: Workload) -> str:
     return ", ".join(f"{name} {value}" for name, value in shown.items())
 
 
-def headline(result: Result) -> str:
+def headline(result: Result, assumptions: Sequence[str] = ()) -> str:
     passes = "forward" if result.forward_only else "forward and backward"
     how = f"estimated by the {result.estimator}" if result.estimator else result.method
     around = "" if result.producer == "none" else f" with {result.producer}"
     memory = format_bytes(result.hbm_bytes)
     line = f"{result.chip}, {passes}{around}: {result.ms:.4g} ms ({how}) and {memory} of HBM"
+    if assumptions:
+        return f"{line}, if {' and '.join(assumptions)}."
     if result.default.outcome.failure:
         return f"{line}; the defaults failed."
     return f"{line}; {result.default.outcome.ms / result.ms:.2f} times the defaults' speed."
@@ -113,7 +115,7 @@ def _results(program: ProgramResult) -> list[Result]:
 
 
 def _of_one_call(result: Result) -> str:
-    reasons = collections.Counter(str(trial.outcome.failure)[:100] for trial in result.failures)
+    reasons = collections.Counter(one_line(trial.outcome.failure, 100) for trial in result.failures)
     failures = [f"  {count} x {reason}" for reason, count in reasons.most_common(5)]
     tally = f"{len(result.trials)} trials, of which {len(result.failures)} failed{':' if failures else '.'}"
     front = table([STEP_COLUMNS, *step_rows(result)])

@@ -79,7 +79,9 @@ class Worker:
 
     def _start(self) -> _Process:
         ours, theirs = multiprocessing.Pipe()
-        scratch = Path(tempfile.mkdtemp(prefix="splash-tune-"))
+        # libtpu splits its flags at spaces, and one of them names a folder in here.
+        parent = "/tmp" if " " in tempfile.gettempdir() else None
+        scratch = Path(tempfile.mkdtemp(prefix="splash-tune-", dir=parent))
         paths = dict.fromkeys(("TMPDIR", "SPLASH_TUNE_SCRATCH"), str(scratch))
         paths["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         environment = {**os.environ, **_UNSET, **self._environment, **paths}

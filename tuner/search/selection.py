@@ -7,6 +7,7 @@ import math
 import statistics
 
 from splash_attn.core.block_sizes import BlockSizes
+from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run.bench import DeviceBench
 from tuner.search.stages import Search
@@ -18,14 +19,18 @@ _FINALISTS = 3
 _CONTENDS_WITHIN = 1.1
 _ROUNDS = 3
 _NOISE = 1.015
-"""How much faster than the defaults a measurement must be, to be believed."""
+"""How much faster than the defaults, or the program's own sizes, a measurement must be, to be believed."""
 
 
-def winner(search: Search, given: BlockSizes | None = None) -> Trial:
+def winner(
+    search: Search, given: BlockSizes | None = None, full_cache: AttentionPrograms | None = None
+) -> Trial:
     """The model's must beat the defaults, and the sizes that the program was `given`, by more than its error.
     On a device, the finalists are timed again in turn, and the winner must match the reference."""
-    ranked = _ranked(search)
-    holder = next((trial for trial in ranked if trial.sizes in (search.defaults, given)), None)
+    ranked, holders = _ranked(search), (search.defaults, given)
+    holder = next((trial for trial in ranked if trial.sizes in holders), None)
+    if holder and full_cache:
+        ranked = _no_slower(search, ranked, holder, full_cache)
     if search.model and holder and not search.model.is_surely_faster(ranked[0].outcome, holder.outcome):
         return holder
     if not isinstance(search.bench, DeviceBench):
@@ -33,17 +38,30 @@ def winner(search: Search, given: BlockSizes | None = None) -> Trial:
     close = [
         trial for trial in ranked[:_FINALISTS] if trial.outcome.ms <= _CONTENDS_WITHIN * ranked[0].outcome.ms
     ]
-    finalists = [trial for trial in ranked if trial in close or trial.sizes == search.defaults]
+    finalists = [trial for trial in ranked if trial in close or trial.sizes in holders]
     if len(finalists) > 1:
         finalists = _timed_in_turn(search, finalists)
-    for trial in sorted(
-        finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes == search.defaults else 1)
-    ):
+    for trial in sorted(finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes in holders else 1)):
         bare = dataclasses.replace(search.programs, producer="none")
         if (wrong := search.bench.check(Job(bare, trial.sizes))) is None:
             return trial
         search.step_study.add(trial.sizes, Outcome(failure=wrong))
-    return winner(search, given)
+    return winner(search, given, full_cache)
+
+
+def _no_slower(
+    search: Search, ranked: list[Trial], holder: Trial, programs: AttentionPrograms
+) -> list[Trial]:
+    """Without those that beat the holder, but lose to it on `programs`."""
+
+    def ms(trial: Trial) -> float:
+        outcome = search.bench.run(dataclasses.replace(search.job(trial.sizes), programs=programs))
+        return math.inf if outcome.failure else outcome.ms
+
+    place = ranked.index(holder)
+    limit = ms(holder) if place else 0
+    rest = [trial for trial in ranked[place + 1 :] if trial.sizes == search.defaults]
+    return [*(trial for trial in ranked[:place] if ms(trial) <= limit), holder, *rest]
 
 
 def _timed_in_turn(search: Search, finalists: list[Trial]) -> list[Trial]:

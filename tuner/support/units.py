@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
+from splash_attn.support.text import one_line
 from tuner.support.errors import TunerError
 
 _QUANTITY = re.compile(r"([1-9]\d{0,2}(?:,\d{3})+|\d+(?:\.\d*)?|\.\d+)(?:e(\d{1,2}))? *([a-z]*)")
+_MOST_DIGITS = 40
 _COUNT_UNITS = {"": 1, "k": 1 << 10, "ki": 1 << 10, "m": 1 << 20, "mi": 1 << 20}
 _SECOND_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _BYTE_UNITS = {"": 1, "b": 1} | {
@@ -35,7 +37,7 @@ def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     """Forgives case, hyphens and common other names."""
     text = str(value).strip().lower().replace("-", "_").replace("+", "_")
     if (found := _SYNONYMS.get(text, text) if text not in allowed else text) not in allowed:
-        raise TunerError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
+        raise TunerError(f"{name} must be one of {', '.join(allowed)}, not {_quoted(value)}.")
     return found
 
 
@@ -43,7 +45,7 @@ def parse_count(name: str, value: object, least: int = 1, most: float = math.inf
     """`8192`, `8k` or `1M`, where k is 1,024 as it is in lengths."""
     number = _parse(value, _COUNT_UNITS)
     if number is None or number < least or number.denominator != 1:
-        raise TunerError(f"{name} must be a positive whole number such as 8 or 8k, not {value!r}.")
+        raise TunerError(f"{name} must be a positive whole number such as 8 or 8k, not {_quoted(value)}.")
     if number > most:
         raise TunerError(f"{name} of {value} is past the tuner's limit; give at most {most:,}.")
     return int(number)
@@ -89,8 +91,12 @@ def format_bytes(count: float) -> str:
     return f"{math.ceil(value * 10**decimals) / 10**decimals:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
+def _quoted(value: object) -> str:
+    return one_line(repr(value), 60)
+
+
 def _parse(value: object, units: dict[str, int]) -> Fraction | None:
     found = _QUANTITY.fullmatch(str(value).strip().lower().replace("_", ""))
-    if found is None or found[3] not in units:
+    if found is None or found[3] not in units or len(found[1]) > _MOST_DIGITS:
         return None
     return Fraction(found[1].replace(",", "")) * 10 ** int(found[2] or 0) * units[found[3]]

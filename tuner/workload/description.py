@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.core.backend import Inputs
-from splash_attn.masks import ChunkedCausalMask, Mask, frozen, to_pattern
+from splash_attn.masks import Mask, frozen, to_pattern
 from splash_attn.masks.base import is_mask
+from splash_attn.masks.lowering import pattern_of_heads
 from splash_attn.masks.pattern import Band, Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring
 from tuner.support.errors import TunerError
@@ -47,6 +48,7 @@ class Workload:
     Attributes:
       mask: One of `MASKS`, or any `Mask`. Every named mask but `"full"` and `"centred"` is causal, and
         `window`, `chunk` and `documents` each narrow it further.
+      kv_seq: The keys' length. Fewer queries than that stand at the end of the keys, as in decoding.
       window: The keys that a query sees, its own included. Centred, it sees `window // 2` on each side.
       chunk: The length of the runs that attention stays within.
       documents: The lengths packed into each row, repeated until it is full. They become traced segment ids.
@@ -99,7 +101,7 @@ class Workload:
         """The commonest attention layer in a Hugging Face `config.json`, with every kind in `layers`.
 
         Args:
-          path: The file, or its folder.
+          path: The file, its folder, or the model's name on the Hugging Face hub.
           **overrides: Any of `Workload`'s arguments. `window` and `chunk` resize the layers that have one.
             `mask` picks the layers that have it, or else replaces the mask of all. `kv_seq` is the length
             of an encoder.
@@ -159,22 +161,32 @@ class Workload:
         return values | {"mask": mask, "documents": self.documents and list(self.documents)}
 
     @property
+    def queries_are_last(self) -> bool:
+        """Whether this is a step of decoding, or of a prompt read in parts. A `Mask` places its own."""
+        return isinstance(self.mask, str) and self.seq < self._kv_len
+
+    @property
     def _kv_len(self) -> int:
         return self.kv_seq or self.seq
 
     def _pattern(self, rows: slice, kv_len: int, heads: int) -> Pattern:
-        q_len, shift = rows.stop - rows.start, rows.start
-        if not isinstance(self.mask, str):
-            whole = to_pattern(self.mask)
-        elif self.chunk:
-            whole = to_pattern(ChunkedCausalMask((rows.stop, kv_len), self.chunk))
-        else:
-            whole = Pattern(rows.stop, kv_len, Band(high=None if self.mask in ("full", "centred") else 0))
+        """`rows` are among the queries that share these `kv_len` keys, and reach the last of them."""
+        q_len, offset = rows.stop - rows.start, max(kv_len - rows.stop, 0)
+        if isinstance(self.mask, str):
+            band = Band(high=None if self.mask in ("full", "centred") else 0).shifted(offset)
+            whole = Pattern(rows.stop, kv_len, band)
+            if self.chunk:
+                positions = np.arange(offset, offset + rows.stop, dtype=np.int32)
+                chunks = frozen.Runs(positions - positions % self.chunk, positions + 1, kv_len)
+                whole = pattern_of_heads([chunks])
+        elif (whole := to_pattern(self.mask)).band.high is not None:
+            offset = min(offset, max(whole.band.high, 0))  # The window ends where the mask does.
         band = whole.band
         if window := self.window:
             is_centred = isinstance(self.mask, str) and self.mask == "centred"
-            band = band.intersect(Band(-(window // 2), window // 2) if is_centred else Band(1 - window, 0))
-        band = Band(*(None if bound is None else bound + shift for bound in (band.low, band.high)))
+            sides = Band(-(window // 2), window // 2) if is_centred else Band(1 - window, 0)
+            band = band.intersect(sides.shifted(offset))
+        band = band.shifted(rows.start)
         fixed = tuple(_block(mask, rows, kv_len) for mask in whole.fixed[:heads])
         return Pattern(q_len, kv_len, band.within(q_len, kv_len), fixed)
 

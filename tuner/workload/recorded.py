@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.calls import codec
+from splash_attn.calls import codec, known_mask
 from splash_attn.calls.call import Call
 from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, SegmentIds
 from splash_attn.pair_functions.terms import Term
@@ -34,6 +34,22 @@ def attention_of(call: Call) -> tuple[Attention, list[str]]:
     return Attention(inputs, fingerprint), assumed
 
 
+def with_full_cache(call: Call) -> Attention | None:
+    """For a step of decoding whose masks never reach the second half of the keys: the same with every key.
+
+    The program was shown as its cache began to fill, and the same sizes will have to serve when it is full.
+    """
+    q_len, kv_len = call.signature.q_len, call.signature.kv_len
+    if call.backward_passes or 2 * q_len > kv_len or not jax.tree.leaves(call.types.pattern):
+        return None
+    for part, _ in call.split_by_mask():
+        pattern = known_mask.folded(attention_of(part)[0].pattern)
+        if known_mask.tile_kinds(pattern, q_len, (kv_len + 1) // 2)[..., 1:].any():
+            return None
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call.types)
+    return attention_of(Call(types))[0]
+
+
 def _like(kind: Any, values: Any) -> Any:
     return np.broadcast_to(np.asarray(values, kind.dtype), kind.shape)
 
@@ -44,6 +60,8 @@ def _positions(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _segments(pattern: Any) -> tuple[SegmentIds, str]:
+    if pattern.q_len < pattern.kv_len:  # There they most often stand for a mask of the cache's empty slots.
+        return SegmentIds(*(_like(ids, 0) for ids in pattern.segments)), "segment ids hide no key"
     ids = map(_like, pattern.segments, (x // _DOCUMENT_TOKENS for x in _positions(pattern)))
     return SegmentIds(*ids), f"segment ids hold documents of {_DOCUMENT_TOKENS:,} tokens"
 

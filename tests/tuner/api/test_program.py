@@ -14,6 +14,7 @@ import pytest
 import splash_attn
 import tuner
 from splash_attn import BlockSizes, dot_product_attention, explain, use_tuned
+from splash_attn.calls import tuned_file
 from splash_attn.core.backend import Kernel
 from splash_attn.dispatch import census
 from tuner.api import tasks
@@ -21,9 +22,11 @@ from tuner.cli import main
 from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
+from tuner.report import page
 from tuner.search import selection
 from tuner.search.stages import Limits
 from tuner.search.storage import IN_MEMORY
+from tuner.workload.model_config import Layer
 from tuner.workload.recorded import attention_of
 
 X = jax.ShapeDtypeStruct((2, 1024, 1, 128), jnp.bfloat16)
@@ -73,6 +76,47 @@ def test_a_mask_without_values_is_assumed_and_the_budget_holds_for_each_call():
     result = tuner.tune_program(train_step, X, abstract, trials=2, hbm_budget=budget, **MODELLED)
     assert all(call.result.hbm_bytes <= budget for call in result.calls)
     assert "Assumed: segment ids hold documents of 1,000 tokens." in str(result)
+    assert result.gain_over(lambda each: each.default) is None and "times" not in str(result)
+    assert page.render(result).count("times the defaults") == 1
+
+
+def decode_step(q, cache, position, sizes=None):
+    return dot_product_attention(q, cache, cache, is_causal=True, query_offset=position, block_sizes=sizes)
+
+
+def test_sizes_for_a_cache_that_has_just_begun_to_fill_are_no_slower_on_a_full_one():
+    def tuned(position, sizes=None, trials=12):
+        q, cache = (X.update(shape=(8, length, 8, 128)) for length in (1, 8192))
+        arguments = q, cache, np.int32(position), sizes
+        return tuner.tune_program(decode_step, *arguments, trials=trials, **MODELLED).calls[0].result
+
+    full = tuned(8191, tuned(0).block_sizes, trials=1)
+    assert full.given.outcome.ms <= full.default.outcome.ms
+
+
+@pytest.mark.parametrize("q_len", [1, 4])
+def test_a_model_tuned_for_decoding_serves_each_way_to_write_the_step(q_len, tmp_path):
+    def steps(q, cache, position):
+        attend = functools.partial(dot_product_attention, q, cache, cache)
+        filled = jnp.arange(1024) <= position
+        return [
+            *(attend(is_causal=True, query_offset=x) for x in (1024 - q_len, 500, position)),
+            attend(key_value_seq_lengths=jnp.full(2, position)),
+            attend(is_causal=True, query_offset=position, key_value_seq_lengths=jnp.full(2, position)),
+            attend(mask=filled),
+            attend(is_causal=True, query_offset=500, local_window_size=(127, 0)),
+            attend(is_causal=True, query_offset=500, local_window_size=(300, 0)),
+        ]
+
+    layers = [Layer({}, 1), Layer({"window": 128}, 1)]
+    workload = tuner.Workload(batch=2, seq=q_len, kv_seq=1024, q_heads=1, head_dim=128, layers=layers)
+    tuner.tune(workload, forward_only=True, trials=1, **MODELLED).save(tmp_path / "tuned.json")
+    entries = tuned_file.parse((tmp_path / "tuned.json").read_bytes(), "tuned.json")
+    calls = census.find_calls(
+        steps, [X.update(shape=(2, q_len, 1, 128)), X, COUNTS.update(shape=())], {}, "tpu"
+    )
+    served = [tuned_file.best_entry(entries, each.call.signature, "v6e") for each in calls]
+    assert [entry and entry.signature.keys_per_query > 128 for entry in served] == [True] * 6 + [False, None]
 
 
 def test_sizes_that_serve_a_local_and_a_global_mask_are_timed_on_both():
@@ -153,11 +197,11 @@ def test_a_script_is_recorded_and_tuned_from_the_command_line(tmp_path, capsys):
         "x = jnp.ones((1, 256, 1, 8))\n"
         "splash_attn.dot_product_attention(x, x, x, segment_ids=jnp.arange(256)[None] // 100)"
     )
-    calls, out, page = (str(tmp_path / name) for name in ("calls.json", "tuned.json", "page.html"))
+    calls, out, report = (str(tmp_path / name) for name in ("calls.json", "tuned.json", "page.html"))
     environment = os.environ | {"SPLASH_ATTN_RECORD": calls, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     flags = ["--calls", calls, "--chip", "v5e", "--method", "modelled", "--trials", "3"]
-    assert main([*flags, "--out", out, "--report", page]) == 0
+    assert main([*flags, "--out", out, "--report", report]) == 0
     printed = capsys.readouterr().out
     assert repr(BlockSizes.load(out)) in printed and "Assumed" not in printed and "1+0" in printed
     assert "<svg" in (tmp_path / "page.html").read_text()
@@ -176,16 +220,31 @@ def test_a_model_config_tunes_every_kind_of_layer(tmp_path, capsys):
     flags = f"--model-config {tmp_path} --seq 512 --chip v6e --method modelled --trials 6".split()
     assert main([*flags, "--out", str(tmp_path / "tuned.json")]) == 0 and "13+13" in capsys.readouterr().out
 
-    def model(x):
-        options = {"is_causal": True, "logits_soft_cap": 50.0}
+    x = jax.ShapeDtypeStruct((1, 512, 1, 256), jnp.bfloat16)
+
+    def model(x, **padding):
+        options = {"is_causal": True, "logits_soft_cap": 50.0} | padding
         return [
             dot_product_attention(x, x, x, local_window_size=each, **options) for each in ((127, 0), None)
         ]
 
     with use_tuned(tmp_path / "tuned.json"):
-        rows = explain(model, jax.ShapeDtypeStruct((1, 512, 1, 256), jnp.bfloat16), chip="v6e")
+        rows = explain(model, x, chip="v6e")
     assert [row.source for row in rows] == ["tuned"] * 2
     assert rows[0].block_sizes == BlockSizes.load(tmp_path / "tuned.json")
+
+    def padded(x, real):
+        options = {"key_value_seq_lengths": real.sum(-1), "query_seq_lengths": real.sum(-1)}
+        pairs = real[:, None, :, None] & real[:, None, None]
+        return [
+            *(model(x, **each) for each in (options, {"mask": real[:, None, None]}, {"mask": pairs})),
+            dot_product_attention(x, x, x, mask=pairs & jnp.tri(512, dtype=bool)),
+            dot_product_attention(x, x, x, local_window_size=(15, 0), **options),
+        ]
+
+    with use_tuned(tmp_path / "tuned.json"):
+        rows = explain(padded, x, jax.ShapeDtypeStruct((1, 512), bool), chip="v6e")
+    assert [row.source for row in rows] == ["tuned"] * 7 + ["default"]
 
 
 @pytest.mark.parametrize("size", [128, 1024])

@@ -43,6 +43,34 @@ def test_masks_whole_and_sharded(arguments, expected):
     np.testing.assert_array_equal(dense(gathered), expected[384:])
 
 
+@pytest.mark.parametrize("seq", [4, 256])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"window": 100},
+        {"mask": "centred", "window": 100},
+        {"chunk": 192},
+        {"chunk": 192, "window": 100},
+    ],
+)
+def test_fewer_queries_are_the_last_ones(arguments, seq):
+    expected = dense(workload(**arguments).per_chip())
+    arguments = arguments | {"seq": seq, "kv_seq": 512}
+    np.testing.assert_array_equal(dense(workload(**arguments).per_chip()), expected[-seq:])
+    gathered = workload(**arguments, seq_shards=2, seq_strategy="all-gather").per_chip()
+    np.testing.assert_array_equal(dense(gathered), expected[-seq // 2 :])
+    ring = workload(**arguments, seq_shards=2).per_chip()
+    np.testing.assert_array_equal(dense(ring), expected[256 - seq // 2 : 256, :256])
+
+
+@pytest.mark.parametrize("offset", [0, 508])
+def test_a_mask_object_places_its_own_queries(offset):
+    mask = splash_attn.CausalMask((4, 512), offset)
+    found = dense(workload(seq=4, kv_seq=512, mask=mask, window=100).per_chip())
+    np.testing.assert_array_equal(found, (CAUSAL & (QUERY - KEY < 100))[offset : offset + 4])
+
+
 @pytest.mark.parametrize(("shards", "heads"), [(1, (8, 2)), (2, (4, 1)), (8, (1, 1))])
 def test_batch_and_head_shards(shards, heads):
     attention = workload(batch_shards=2, head_shards=shards, dtype=jnp.float16).per_chip()
