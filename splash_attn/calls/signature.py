@@ -21,17 +21,24 @@ class Signature(CallShape):
     mask: str | None = None
     keys_per_query: int | None = None
     scoring: str | None = None
+    is_packed: bool | None = dataclasses.field(default=None, compare=False)
+    """Whether the segment ids are the user's, and not a padding mask's. Files leave it out."""
 
     @classmethod
     def of(cls, inputs: Inputs) -> Signature:
         """Reads no values, so it is the same when recording, on every host, and in both passes."""
-        problem = Problem.of(inputs)
+        problem, segments = Problem.of(inputs), inputs.pattern.segments
         return cls(
             **problem.shape_fields(),
             mask=mask_form(inputs.pattern),
             keys_per_query=problem.keys_per_query,
             scoring=_scoring_form(inputs.scoring),
+            # A padding mask gives one side ids that all batch rows share. With one row, it cannot be told.
+            is_packed=segments is not None and min(ids.shape[0] for ids in segments) > 1,
         )
+
+    def to_dict(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "is_packed"}
 
     def covers(self, call: Signature) -> bool:
         return all(value is None or value == getattr(call, name) for name, value in vars(self).items())

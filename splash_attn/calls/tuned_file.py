@@ -44,6 +44,8 @@ class Entry(NamedTuple):
         ):
             return None
         tuned, met = ({*str(each.mask).split(", ")} - {"full"} for each in (own, call))
+        if call.is_packed and "segments" not in tuned and not self.queries_are_last:
+            return None  # Documents want smaller tiles than whole rows do.
         if tuned <= met and met - tuned <= _PADDING and own.keys_per_query in (None, call.keys_per_query):
             return 1, len(met - tuned)
         if not tuned & _PADDING <= met or not (self.queries_are_last or call.q_len == call.kv_len):

@@ -103,7 +103,7 @@ def test_a_file_with_no_effect_warns(tuned, changes, message):
     ("old", "new"),
     [
         *[("}]}", ""), ('"calls"', '"cells"'), ('"format_version": 1', '"format_version": 7'), ("v6e", "v9")],
-        *[('"block_q": 128', '"block_q": 100'), ('"batch": 1', '"batch": "one"'), ('"q_len"', '"length"')],
+        *[('"block_kv": 128', '"block_kv": 100'), ('"batch": 1', '"batch": "one"'), ('"q_len"', '"length"')],
     ],
 )
 def test_a_damaged_file_is_named(tuned, old, new):

@@ -111,6 +111,9 @@ def relayout(
         if (kernel, producer) != (LIBRARIES[0], PRODUCERS[0]):
             raise TunerError("kernel and producer apply to a Workload; a function brings its own.")
         function = FunctionPrograms(_sendable(program), jax.tree.map(_described, args), forward_only)
+        blank = [x for x in jax.tree.leaves(function.args) if isinstance(x, jax.ShapeDtypeStruct)]
+        if bench.method == "measured" and not all(jnp.issubdtype(x.dtype, jnp.floating) for x in blank):
+            raise TunerError("args need values for their integers and booleans, which may shape a mask.")
         return compare(bench, function, block_sizes or _PLAIN_SIZES, progress)
 
 

@@ -32,7 +32,7 @@ class Result:
       signature: The calls that `splash_attn.use_tuned` gives these sizes to.
       default: The step with the default sizes.
       given: The step with the sizes that the program passes, if it does.
-      model: Every kind of layer, if the workload has several. The rest of this result is for the first.
+      model: Every kind of layer, or of a ring's step, if there are several. The rest is for the first.
       trials: All of them, with the reason for each failure.
     """
 
@@ -102,7 +102,7 @@ class Result:
             "front": [_summary(trial) for trial in self.front],
             "trials": len(self.trials),
             "failures": [{"stage": trial.stage, **_summary(trial)} for trial in self.failures],
-            "signature": dataclasses.asdict(self.signature),
+            "signature": self.signature.to_dict(),
             "queries_are_last": self.workload is not None and self.workload.queries_are_last,
             "given": self.given and _summary(self.given),
         }

@@ -68,8 +68,9 @@ def tune(
     with open_bench(chip, jobs, trial_timeout, method) as bench:
         tasks: dict[str, Task] = {}
         left_out = []
-        for layer, count in workload.each_layer():
-            programs = AttentionPrograms(layer.per_chip(kernel), bench.chip, kernel, producer, forward_only)
+        calls_made = ((x, count, step) for x, count in workload.each_layer() for step in x.each_step(kernel))
+        for layer, count, attention in calls_made:
+            programs = AttentionPrograms(attention, bench.chip, kernel, producer, forward_only)
             if tasks and (reason := _why_untunable(programs)):
                 left_out.append(f"{Signature.of(programs.attention.inputs)}: {reason}")
                 warnings.warn(f"a kind of layer is left out. {left_out[-1]}", stacklevel=2)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -32,8 +33,8 @@ DTYPES = ("bfloat16", "float16", "float32")
 MOST_TOKENS = 1 << 25
 _LIMITS = {
     **dict.fromkeys(("seq", "kv_seq"), MOST_TOKENS),
-    **dict.fromkeys(("batch", "batch_shards", "head_shards", "seq_shards"), 1 << 24),
-    **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "head_dim_v"), 1 << 14),
+    **dict.fromkeys(("batch", "batch_shards", "head_shards"), 1 << 24),
+    **dict.fromkeys(("q_heads", "kv_heads", "head_dim", "head_dim_v", "seq_shards"), 1 << 14),
     **dict.fromkeys(("window", "chunk"), (1 << 31) - 1),
 }
 _OPTIONAL = ("kv_seq", "kv_heads", "head_dim_v", "window", "chunk")
@@ -126,13 +127,21 @@ class Workload:
         layers = self.layers or [Layer({}, 1)]
         return [(dataclasses.replace(self, **layer.arguments, layers=()), layer.repeats) for layer in layers]
 
-    def per_chip(self, library: str = "splash_attn") -> Attention:
-        """The block that the slowest chip runs: the last queries when keys are gathered, and one step on
-        the diagonal in a ring."""
+    def each_step(self, library: str) -> Iterator[Attention]:
+        """`per_chip`, and then the steps of a ring that meet other chips' keys, if the mask is a band."""
+        yield self.per_chip(library)
+        is_band = isinstance(self.mask, str) and not (self.chunk or self.documents)
+        if self.seq_strategy == "ring" and is_band and self.seq == self.kv_seq:
+            steps = (self.per_chip(library, hop) for hop in range(1, self.seq_shards))
+            yield from itertools.takewhile(Attention.live_pairs, steps)
+
+    def per_chip(self, library: str = "splash_attn", hop: int = 0) -> Attention:
+        """The block that the slowest chip runs: the last queries when keys are gathered, and in a ring the
+        step whose keys have come from `hop` chips back."""
         q_heads, q_len = self.q_heads // self.head_shards, self.seq // self.seq_shards
         is_ring = self.seq_strategy == "ring"
         kv_len = self._kv_len // self.seq_shards if is_ring else self._kv_len
-        first_query = 0 if is_ring else self.seq - q_len
+        first_query = hop * q_len if is_ring else self.seq - q_len
         ids = None
         if self.documents:
             row = np.repeat(np.arange(len(self.documents), dtype=np.int32), self.documents)

@@ -135,6 +135,14 @@ def test_sizes_that_serve_a_local_and_a_global_mask_are_timed_on_both():
     assert local < whole and both.ms == pytest.approx((2 * local + whole) / 3)
 
 
+def test_relayout_measures_no_mask_of_made_up_values(pretend, monkeypatch):
+    bench = pretend()
+    bench.method = "measured"
+    monkeypatch.setattr("tuner.api.layouts.open_compiling_bench", lambda *_: bench)
+    with pytest.raises(tuner.TunerError, match="args need values"):
+        tuner.relayout(dot_product_attention, X, COUNTS)
+
+
 def test_biases_of_different_types_are_tuned_apart():
     def layers(x, *biases):
         return [dot_product_attention(x, x, x, bias) for bias in biases]
@@ -245,6 +253,34 @@ def test_a_model_config_tunes_every_kind_of_layer(tmp_path, capsys):
     with use_tuned(tmp_path / "tuned.json"):
         rows = explain(padded, x, jax.ShapeDtypeStruct((1, 512), bool), chip="v6e")
     assert [row.source for row in rows] == ["tuned"] * 7 + ["default"]
+
+
+@pytest.mark.parametrize("window", [None, 400])
+def test_a_ring_is_tuned_for_each_of_its_steps(window, tmp_path):
+    def ring(x):
+        options = {"is_causal": True, "local_window_size": window and (window - 1, 0)}
+        return splash_attn.context_parallel_attention(x, x, x, axis_name="seq", **options)
+
+    workload = tuner.Workload(batch=2, seq=1024, q_heads=1, head_dim=128, window=window, seq_shards=4)
+    result = tuner.tune(workload, trials=1, **MODELLED)
+    result.save(tmp_path / "tuned.json")
+    mesh = jax.make_mesh((4,), ("seq",), (jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh), use_tuned(tmp_path / "tuned.json"):
+        rows = explain(ring, X, chip="v6e")
+    tuned = {call.result.signature.mask: call.forward_passes for call in result.model.calls}
+    assert {row.mask: row.count for row in rows if row.source == "tuned"} == tuned and len(rows) == len(tuned)
+
+
+def test_sizes_for_whole_rows_serve_a_padding_mask_but_not_packed_documents(tmp_path):
+    workload = tuner.Workload(batch=2, seq=1024, q_heads=1, head_dim=128, mask="full")
+    tuner.tune(workload, trials=1, **MODELLED).save(tmp_path / "tuned.json")
+
+    def calls(x):
+        masks = ({"mask": IDS[:, None, None] < 4}, {"segment_ids": IDS})
+        return [dot_product_attention(x, x, x, **each) for each in masks]
+
+    with use_tuned(tmp_path / "tuned.json"):
+        assert [row.source for row in explain(calls, X, chip="v6e")] == ["tuned", "default"]
 
 
 @pytest.mark.parametrize("size", [128, 1024])
