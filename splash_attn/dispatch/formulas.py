@@ -62,7 +62,7 @@ class Formula:
 
     shape: tuple[int, ...]
     array: Any = None
-    operation: Callable[..., Any] | None = None
+    operation: Bind | Index | Slice | Callable[[], Any] | None = None
     inputs: tuple[Formula, ...] = ()
 
 
@@ -91,7 +91,7 @@ class Formulas:
         return self._made.setdefault(key, Formula(array.shape, array))
 
     def of(
-        self, operation: Callable[..., Any], inputs: tuple[Formula, ...], shape: tuple[int, ...]
+        self, operation: Bind | Index | Slice, inputs: tuple[Formula, ...], shape: tuple[int, ...]
     ) -> Formula:
         if (key := (operation, inputs)) not in self._made:
             is_cheap = isinstance(operation, Index) or math.prod(shape) <= _SMALL

@@ -191,7 +191,8 @@ class _Loop:
         def variable_for(carry: int) -> Formula:
             return variables.setdefault(carry, variable(self._first[carry].aval.shape))
 
-        body, condition, carries = self._scope(self._body, turn, variable_for), None, {}
+        body, condition = self._scope(self._body, turn, variable_for), None
+        carries: dict[Formula, tuple[Formula, Formula]] = {}
         try:
             if wanted is None:
                 scope = self._scope(self._eqn.params["cond_jaxpr"], turn, variable_for)

@@ -94,7 +94,7 @@ class MaskReader:
 
     def with_masks(self, call: Call, sites: Sequence[tuple[Site, Pattern]]) -> Call:
         """If any site's mask is not wholly known, the call has only what is known of that one."""
-        weights: dict[tuple[Any, tuple[_OnShard, ...]], float] = collections.defaultdict(float)
+        weights: dict[tuple[Any, tuple[_OnShard, ...]], int] = collections.defaultdict(int)
         for site, own in sites:
             partly_known = None
             for turns, weight in self._visits(site, min(_MOST_TURNS, max(_MOST_VISITS // len(sites), 1))):

@@ -123,7 +123,7 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
     programs = AttentionPrograms(
         attention, chip, forward_only=not call.backward_passes, interpret=interpret, mixture=mixture
     )
-    full_cache = with_full_cache(call)
+    full = with_full_cache(call)
     asks_for_split = all(x.block_sizes and not x.block_sizes.use_fused_bwd_kernel for x in alike)
     return Task(
         programs,
@@ -132,7 +132,7 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
         given=_as_run(programs, call.block_sizes),
         split_only=asks_for_split and chip not in TPU_CHIPS,
         assumptions=tuple(assumptions),
-        full_cache=full_cache and dataclasses.replace(programs, attention=full_cache, mixture=()),
+        full_cache=dataclasses.replace(programs, attention=full, mixture=()) if full else None,
     )
 
 
