@@ -17,8 +17,17 @@ from splash_attn.masks.pattern import Pattern
 from tuner.programs.builders import AttentionPrograms
 
 _ROWS = 64
-_TOLERANCE = 0.02
-"""Of the root mean square. Rounding to bfloat16 gives a tenth of this, and a wrong tile far more."""
+_TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "HIGHEST": 5e-5, "HIGH": 2e-4, "DEFAULT": 1.5e-2}
+"""Of the root mean square, by dtype or, for float32, by precision: a few times what rounding gives."""
+_LONG_ROW = 8192
+"""Past this many keys, it grows with them: float32 sums get longer, and float16 weights underflow."""
+
+
+def tolerance(programs: AttentionPrograms) -> float:
+    inputs = programs.attention.inputs
+    precision = "DEFAULT" if programs.library_name == "jax" else inputs.scoring.precision.name
+    usual = _TOLERANCES[precision if inputs.q.dtype == jnp.float32 else inputs.q.dtype.name]
+    return min(usual * max(1, programs.attention.problem.keys_per_query / _LONG_ROW), 0.02)
 
 
 def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequence[Any]) -> str | None:
@@ -64,26 +73,26 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
         pairs = {"the output": (jnp.where(allowed.any(-1, keepdims=True) | (not is_jax), actual, 0), out)}
         for name, wanted in (pullback(sampled("out", cotangent[0]))[0] if cotangent else {}).items():
             pairs[f"d{name}"] = sampled(name, results[1][name]), wanted
-        return {name: _rms(x - wanted) / (_rms(wanted) + 1e-6) for name, (x, wanted) in pairs.items()}
+        return {name: _relative_error(*pair) for name, pair in pairs.items()}
 
     inputs = prepared(arrays, cotangent)
     for name, error in jax.device_get(errors(step(constants, *inputs), *inputs)).items():
-        if not error <= _TOLERANCE:
-            return f"{name} differs from the reference by {error:.1%}"
+        if not error <= tolerance(programs):
+            return f"{name} differs from the reference by {100 * error:.2g}%"
     return None
 
 
-def disagreement(step: Callable[..., Any], trusted: Callable[..., Any], args: Sequence[Any]) -> str | None:
+def disagreement(
+    step: Callable[..., Any], trusted: Callable[..., Any], args: Sequence[Any], allowed: float = 0.02
+) -> str | None:
     """For a call that the sampled reference cannot describe: compares every result with another step's."""
-
-    @jax.jit
-    def error(actual: jax.Array, wanted: jax.Array) -> jax.Array:
-        actual, wanted = actual.astype(jnp.float32), wanted.astype(jnp.float32)
-        return _rms(actual - wanted) / (_rms(wanted) + 1e-6)
-
-    worst = np.max(jax.device_get(jax.tree.leaves(jax.tree.map(error, step(*args), trusted(*args)))))
-    return None if worst <= _TOLERANCE else f"a result differs from the default sizes' by {worst:.1%}"
+    errors = jax.tree.map(_relative_error, step(*args), trusted(*args))
+    worst = np.max(jax.device_get(jax.tree.leaves(errors)))
+    return None if worst <= allowed else f"a result differs from the default sizes' by {100 * worst:.2g}%"
 
 
-def _rms(array: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.mean(array**2))
+@jax.jit
+def _relative_error(actual: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Absolute where `wanted` is all zero, as dq and dk are if each query sees one key."""
+    actual, wanted = actual.astype(jnp.float32), wanted.astype(jnp.float32)
+    return jnp.sqrt(jnp.mean((actual - wanted) ** 2) / jnp.where(wanted.any(), jnp.mean(wanted**2), 1))
