@@ -21,7 +21,6 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import optuna
 
 from benchmarks import model_accuracy, model_data
 from benchmarks.reporting import markdown
@@ -145,39 +144,19 @@ class Replayed(Search):
         return dataclasses.replace(space, configurations=list(map(space.sizes, space.candidates)))
 
 
+def with_no_model(candidates: surrogate.Candidates, *rest: Any, propose: Any = surrogate.propose) -> int:
+    return propose(candidates._replace(forecast=np.zeros_like(candidates.forecast)), *rest)
+
+
 def at_random(candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: Any) -> int:
-    untried = np.setdiff1d(np.arange(len(candidates.points)), [*costs, *pending])
-    return 0 if untried[0] == 0 else int(rng.choice(untried))
-
-
-def by_tpe(
-    candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: Any, **options: Any
-) -> int:
-    """Each size is an ordered integer. A suggestion that is invalid or was tried costs nothing: the nearest
-    new candidate stands in."""
-    untried = np.setdiff1d(np.arange(len(candidates.points)), [*costs, *pending])
-    if untried[0] == 0:
-        return 0
-    steps = np.stack([np.unique(column, return_inverse=True)[1] for column in candidates.points.T], axis=1)
-    axes: dict[str, Any] = {
-        str(i): optuna.distributions.IntDistribution(0, int(x)) for i, x in enumerate(steps.max(0))
-    }
-    study = optuna.create_study(
-        sampler=optuna.samplers.TPESampler(seed=int(rng.integers(1 << 31)), **options)
-    )
-    for row, cost in costs.items():
-        params = dict(zip(axes, steps[row].tolist(), strict=True))
-        study.add_trial(optuna.trial.create_trial(params=params, distributions=axes, value=cost))
-    asked = study.ask(axes).params
-    distances = np.abs(steps[untried] - [asked[name] for name in axes]).sum(1)
-    return int(rng.choice(untried[distances == distances.min()]))
+    shuffled = candidates._replace(forecast=rng.random(len(candidates.forecast)))
+    return surrogate.in_forecast_order(shuffled, costs, pending, rng)
 
 
 SEARCHES = {
     "ours": surrogate.propose,
     "the model's order alone": surrogate.in_forecast_order,
-    "TPE": by_tpe,
-    "TPE, 3 start-up trials": functools.partial(by_tpe, n_startup_trials=3),
+    "TPE alone": with_no_model,
     "random": at_random,
 }
 

@@ -18,17 +18,21 @@ def cost(ms: float, hbm_bytes: float, budget: float) -> float:
     return math.log(ms) + (0.5 + 4 * math.log(excess) if excess > 1 else 0)
 
 
-def forecast(programs: AttentionPrograms, space: Space, budget: float) -> np.ndarray:
-    """Each candidate's `cost`, up to a constant."""
-    return np.logaddexp.reduce([_for_one_mask(x, space, budget) + math.log(n) for x, n in programs.by_mask()])
+def forecast(programs: AttentionPrograms, space: Space, budget: float, step_hbm_bytes: int = 0) -> np.ndarray:
+    """Each candidate's `cost`, up to a constant. `step_hbm_bytes` is of the whole step with the first."""
+    costs = [_for_one_mask(x, space, budget, step_hbm_bytes) + math.log(n) for x, n in programs.by_mask()]
+    return np.logaddexp.reduce(costs)
 
 
-def _for_one_mask(programs: AttentionPrograms, space: Space, budget: float) -> np.ndarray:
+def _for_one_mask(
+    programs: AttentionPrograms, space: Space, budget: float, step_hbm_bytes: int
+) -> np.ndarray:
     candidates = space.configurations
     if programs.chip not in TPU_CHIPS:
         from tuner.offline.model import hopper  # Mosaic GPU takes a second to import.
 
         return np.log([hopper.relative_cost(programs.attention, space.kernel, sizes) for sizes in candidates])
     model = StepModel(programs)
-    outcomes = (model.outcome(sizes, space.kernel) for sizes in candidates)
-    return np.array([cost(outcome.ms, outcome.hbm_bytes, budget) for outcome in outcomes])
+    outcomes = [model.outcome(sizes, space.kernel) for sizes in candidates]
+    rest = max(step_hbm_bytes - outcomes[0].hbm_bytes, 0)
+    return np.array([cost(outcome.ms, outcome.hbm_bytes + rest, budget) for outcome in outcomes])

@@ -148,7 +148,7 @@ class Search:
                     space = self._space(kernel, base)
                     name = self._study_name(kernel, space)
                     own = goal if kernel == Kernel.FORWARD else goal._replace(step_hbm_bytes=hbm_bytes)
-                    expected = forecast(self.programs, space, goal.budget)
+                    expected = forecast(self.programs, space, own.budget, own.step_hbm_bytes)
                     self.studies[kernel] = KernelStudy(self._storage, name, space, own, expected)
 
     def _space(self, kernel: Kernel, base: BlockSizes) -> Space:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import optuna
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
@@ -20,6 +21,7 @@ from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Outcome
 from tuner.report import page, summary
+from tuner.search import stages
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
 
@@ -94,11 +96,27 @@ def test_an_unreadable_listing_is_announced_and_the_cost_model_ranks(pretend):
     assert "estimated by the cost model" in summary.of_search(result)
 
 
-def test_the_same_seed_gives_the_same_search(pretend):
+def test_with_no_model_the_sampler_searches_and_its_seed_repeats(pretend, monkeypatch):
+    monkeypatch.setattr(stages, "forecast", lambda programs, space, *_: np.zeros(len(space.candidates)))
     benches = [pretend() for _ in range(3)]
     for bench, seed in zip(benches, (5, 5, 7), strict=True):
-        run(bench, trials=16, seed=seed)
+        result = run(bench, trials=12, seed=seed, forward_only=True, layouts=False)
+        assert result.ms < result.default.outcome.ms
     assert kernel_jobs(benches[0]) == kernel_jobs(benches[1]) != kernel_jobs(benches[2])
+
+
+def test_the_model_leads_until_its_order_stops_gaining(pretend, monkeypatch):
+    def backwards(programs, space, *_):
+        times = np.array([pretend.ms(space.kernel, sizes) for sizes in space.configurations])
+        forecast = -times.argsort().argsort()
+        slowest.extend(space.configurations[row] for row in forecast.argsort()[:6])
+        return forecast
+
+    slowest, bench = [], pretend()
+    monkeypatch.setattr(stages, "forecast", backwards)
+    result = run(bench, trials=20, forward_only=True, layouts=False)
+    assert [sizes for _, sizes in kernel_jobs(bench)[1:7]] == slowest
+    assert result.ms < result.default.outcome.ms
 
 
 def test_a_timeout_still_gives_a_result(pretend):
