@@ -2,7 +2,8 @@
 BIN := .venv/bin
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 API_TESTS := tests/api tests/cases tests/compat tests/core tests/masks
-JAX_TARGETS := test-oldest-jax test-newest-jax
+TUNER_TESTS := tests/tuner/search tests/tuner/cli tests/tuner/workload
+JAX_TARGETS := test-floors test-newest-jax
 MAXTEXT_TARGETS := test-maxtext-0.2.5 test-maxtext-0.2.7
 
 # Setup compiles no bytecode. Where Python may write none, each of the tests' worker processes would spend
@@ -26,7 +27,7 @@ test-jax-versions: $(JAX_TARGETS)
 
 $(JAX_TARGETS): test-%:
 	@bash scripts/setup.sh $*
-	.venv-$*/bin/pytest $(PARALLEL) $(API_TESTS)
+	.venv-$*/bin/pytest $(PARALLEL) $(API_TESTS) $(TUNER_TESTS)
 
 test-maxtext: $(MAXTEXT_TARGETS)
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the environment of a make target.
-# Usage: scripts/setup.sh [demo|dev|oldest-jax|newest-jax|maxtext-0.2.5|maxtext-0.2.7]      PYTHON chooses the interpreter.
+# Usage: scripts/setup.sh [demo|dev|floors|newest-jax|maxtext-0.2.5|maxtext-0.2.7]      PYTHON chooses the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -57,9 +57,10 @@ dev)
   try_install libtpu "the tests that compile for a TPU are skipped" "jax[tpu]"
   try_install ptxas "the tests that compile for a Hopper GPU are skipped" --editable ".[ptxas]"
   ;;
-oldest-jax)
-  use_venv .venv-oldest-jax
-  install --editable ".[test]" "jax==$(sed -n 's/^dependencies = \["jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)"
+floors)
+  use_venv .venv-floors
+  read -ra floors < <(sed -n '/^dependencies = /{s/.*\[//; s/[]",]//g; s/>=/==/g; p;}' pyproject.toml)
+  install --editable ".[test]" "${floors[@]}"
   ;;
 newest-jax)
   use_venv .venv-newest-jax

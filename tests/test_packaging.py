@@ -20,7 +20,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 CALL = """
 import sys, jax, numpy, splash_attn
 from jax._src import xla_bridge
-assert not xla_bridge.backends_are_initialized() and not {"optuna", "flax", "tuner"} & set(sys.modules)
+assert not xla_bridge.backends_are_initialized()
+assert not {"optuna", "flax", "tuner", "huggingface_hub"} & set(sys.modules)
 x = numpy.ones((1, 8, 1, 8), "float32")
 traces = []
 step = jax.jit(lambda x: traces.append(x) or splash_attn.dot_product_attention(x, x, x).sum())
