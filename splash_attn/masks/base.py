@@ -49,23 +49,37 @@ class Mask:
         """The mask by arithmetic on rows, where its class knows how."""
         return None
 
-    def _trusted_runs(self) -> Runs | None:
-        """`_runs` describes its own class's `__getitem__`, so it is void once a subclass replaces that."""
-        author = next(cls for cls in type(self).__mro__ if "_runs" in vars(cls))
-        return self._runs() if type(self).__getitem__ is getattr(author, "__getitem__", None) else None
+    def _is_described_by(self, method: str) -> bool:
+        """A shortcut describes its own class's `__getitem__`, so it is void once a subclass replaces that."""
+        author = next(cls for cls in type(self).__mro__ if method in vars(cls))
+        return type(self).__getitem__ is getattr(author, "__getitem__", None)
 
     def _freeze(self) -> FrozenMask:
         if len(self.shape) != 2:
             raise ValueError(f"Expected one head's mask, [q_len, kv_len], but its shape is {self.shape}.")
-        return self._trusted_runs() or self._scan()
+        return (self._runs() if self._is_described_by("_runs") else None) or self._scan()
 
     def _scan(self) -> FrozenMask:
         q_len, kv_len = self.shape
         return scan((q_len, kv_len), lambda rows: self[rows, 0:kv_len])
 
 
-@dataclasses.dataclass(frozen=True)
-class FullMask(Mask):
+class ComparedByParts(Mask):
+    """Equal masks share a trace of `jit`, so a subclass that replaces `__getitem__` equals only itself."""
+
+    def _parts(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def __eq__(self, other: Any) -> bool:
+        is_comparable = type(other) is type(self) and self._is_described_by("_parts")
+        return self is other or (is_comparable and self._parts() == other._parts())
+
+    def __hash__(self) -> int:
+        return hash(self._parts())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FullMask(ComparedByParts):
     """Every query sees every key."""
 
     _shape: tuple[int, int]
@@ -83,9 +97,12 @@ class FullMask(Mask):
     def _runs(self) -> Runs:
         return Runs.of_band(Band(), np.arange(self.shape[0]), self.shape[1])
 
+    def _parts(self) -> tuple[Any, ...]:
+        return self.shape
+
 
 @dataclasses.dataclass(eq=False)
-class NumpyMask(Mask):
+class NumpyMask(ComparedByParts):
     """A boolean `[q_len, kv_len]` array."""
 
     array: np.ndarray
@@ -105,15 +122,12 @@ class NumpyMask(Mask):
     def __getitem__(self, idx: Any) -> np.ndarray:
         return self.array[idx]
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and np.array_equal(self.array, other.array)
-
-    def __hash__(self) -> int:
-        return hash((self.shape, np.packbits(self.array).tobytes()))
+    def _parts(self) -> tuple[Any, ...]:
+        return self.shape, np.packbits(self.array).tobytes()
 
 
-@dataclasses.dataclass(unsafe_hash=True)
-class _Combination(Mask):
+@dataclasses.dataclass(eq=False)
+class _Combination(ComparedByParts):
     left: Mask
     right: Mask
     _combine: ClassVar[Callable[[Any, Any], Any]]
@@ -134,6 +148,9 @@ class _Combination(Mask):
 
     def __getitem__(self, idx: Any) -> np.ndarray:
         return type(self)._combine(self.left[idx], self.right[idx])
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.left, self.right
 
     def _freeze(self) -> FrozenMask:
         if len(self.shape) != 2 or type(self).__getitem__ is not _Combination.__getitem__:
@@ -164,7 +181,7 @@ class LogicalAnd(_Combination):
 
 
 @dataclasses.dataclass(eq=False)
-class MultiHeadMask(Mask):
+class MultiHeadMask(ComparedByParts):
     """One mask for each query head."""
 
     masks: Sequence[Mask]
@@ -193,11 +210,8 @@ class MultiHeadMask(Mask):
             return np.stack([mask[idx[1:]] for mask in self.masks[idx[0]]])
         return self.masks[idx[0]][idx[1:]]
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and tuple(self.masks) == tuple(other.masks)
-
-    def __hash__(self) -> int:
-        return hash(tuple(self.masks))
+    def _parts(self) -> tuple[Any, ...]:
+        return tuple(self.masks)
 
 
 def is_mask(value: object) -> bool:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from splash_attn.masks.base import Mask, checked_shape, positions
-from splash_attn.masks.frozen import FrozenMask, Runs
-from splash_attn.masks.pattern import FARTHEST, Band
+from splash_attn.masks.frozen import Runs
+from splash_attn.masks.pattern import Band
 from splash_attn.support.checks import integer
+
+_OPEN_SIDE = 2**62
 
 
 class ComputableMask(Mask):
@@ -53,17 +54,6 @@ class ComputableMask(Mask):
     def _query_positions(self) -> np.ndarray:
         return _checked_positions("q_sequence", self.q_sequence, self.shape[0])
 
-    def _scan(self) -> FrozenMask:
-        """Remembered while no attribute changes: a scan visits every pair, and each layer would repeat it."""
-        attributes = {name: value for name, value in vars(self).items() if name != "_last_scan"}
-        sequences: Any = self.q_sequence, self.kv_sequence  # Arrays can also change in place.
-        old_attributes, old_sequences, frozen = vars(self).get("_last_scan", ({}, (None, None), None))
-        is_unchanged = all(old_attributes.get(name) is value for name, value in attributes.items())
-        if not (is_unchanged and all(map(np.array_equal, old_sequences, sequences))):
-            frozen = super()._scan()
-            vars(self)["_last_scan"] = (attributes, copy.deepcopy(sequences), frozen)
-        return frozen
-
 
 class IntervalMask(ComputableMask):
     """A mask in which each query sees one run of keys, so that scheduling it never visits the pairs.
@@ -96,8 +86,18 @@ class IntervalMask(ComputableMask):
 
     def _row_intervals(self) -> tuple[np.ndarray, np.ndarray]:
         queries = self._query_positions().astype(np.int64)
-        start, stop = (np.broadcast_to(bound, queries.shape) for bound in self._interval(queries))
+        bounds = (np.asarray(bound) for bound in self._interval(queries))
+        whole = (np.ceil(bound) if bound.dtype.kind == "f" else bound for bound in bounds)
+        start, stop = (np.broadcast_to(bound, queries.shape) for bound in whole)
         return start, stop
+
+    def _window(self, queries: Any, sides: tuple[int | None, int | None], offset: int) -> tuple[Any, Any]:
+        band = window_band(sides, offset)
+        if self.kv_sequence is None:
+            return band.key_intervals(queries, self.shape[1])
+        first, last = int(np.min(self.kv_sequence)), int(np.max(self.kv_sequence))
+        start, stop = band.key_intervals(queries - first, last + 1 - first)
+        return start + first, stop + first
 
     def _is_as_built(self) -> bool:
         has_own_function = getattr(self.mask_function, "__func__", None) is IntervalMask.mask_function
@@ -140,7 +140,7 @@ class CausalMask(IntervalMask):
         super().__init__(shape, shard_count)
 
     def interval(self, queries: Any) -> tuple[Any, Any]:
-        return Band(high=self.offset).key_intervals(queries, self.shape[1])
+        return self._window(queries, (None, 0), self.offset)
 
 
 class LocalMask(IntervalMask):
@@ -163,7 +163,7 @@ class LocalMask(IntervalMask):
         super().__init__(shape, shard_count)
 
     def interval(self, queries: Any) -> tuple[Any, Any]:
-        return window_band(self.window_size, self.offset).key_intervals(queries, self.shape[1])
+        return self._window(queries, self.window_size, self.offset)
 
 
 class ChunkedCausalMask(IntervalMask):
@@ -199,7 +199,7 @@ def checked_window(name: str, window: Any) -> tuple[int | None, int | None]:
 
 
 def window_band(window: tuple[int | None, int | None], offset: int = 0) -> Band:
-    """Bounds are capped far past any length, so that `sys.maxsize` can stand for an open side."""
+    """Bounds are capped well within int64, so that `sys.maxsize` can stand for an open side."""
     left, right = window
     bounds = (None if left is None else offset - left, None if right is None else offset + right)
-    return Band(*(None if bound is None else max(-FARTHEST, min(bound, FARTHEST)) for bound in bounds))
+    return Band(*(None if bound is None else max(-_OPEN_SIDE, min(bound, _OPEN_SIDE)) for bound in bounds))

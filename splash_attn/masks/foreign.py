@@ -10,13 +10,6 @@ from splash_attn.masks import base, computable
 from splash_attn.masks.base import LogicalAnd, LogicalOr, Mask, MultiHeadMask
 
 
-def are_equal(first: Any, second: Any) -> bool:
-    try:
-        return first is second or (type(first) is type(second) and bool(first == second))
-    except (NotImplementedError, ValueError):  # A subclass's own __eq__ may be missing, or compare arrays.
-        return False
-
-
 class View(Mask):
     """Reads any object that slices like a mask, or one head of it."""
 
@@ -31,9 +24,7 @@ class View(Mask):
         return self._source[(*self._head, *idx)]
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, View) and self._head == other._head and are_equal(self._source, other._source)
-        )
+        return isinstance(other, View) and self._head == other._head and self._source is other._source
 
 
 def adopt(mask: Any) -> Mask:
@@ -41,7 +32,7 @@ def adopt(mask: Any) -> Mask:
     kind = type(mask)
     if base.is_from_known_package(kind):
         kind = getattr(computable, kind.__name__, None) or getattr(base, kind.__name__, kind)
-    if kind is MultiHeadMask:
+    if issubclass(kind, MultiHeadMask) and kind.__getitem__ is MultiHeadMask.__getitem__:
         adopted = {id(head): adopt(head) for head in mask.masks}
         return MultiHeadMask([adopted[id(head)] for head in mask.masks])
     if kind in (LogicalAnd, LogicalOr):

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.masks.base import LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
-from splash_attn.masks.foreign import View, adopt, are_equal
+from splash_attn.masks.base import ComparedByParts, LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
+from splash_attn.masks.computable import IntervalMask
+from splash_attn.masks.foreign import View, adopt
 from splash_attn.masks.frozen import FrozenMask, Runs
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
+from splash_attn.masks.segments import hidden_by
 from splash_attn.support.axes import Array
-
-# Segment ids that match nothing. Each lies outside the other side's range, so their tiles are skipped.
-HIDDEN_KEY, HIDDEN_QUERY = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
 
 def to_pattern(mask: Mask | np.ndarray) -> Pattern:
@@ -53,7 +52,7 @@ def with_intervals(pattern: Pattern, intervals: KeyIntervals, expected_keys: int
 def array_pattern(mask: Array, q_len: int, kv_len: int, segments: SegmentIds | None = None) -> Pattern:
     """For a boolean `[batch or 1, heads or 1, q_len or 1, kv_len or 1]` array, and any segment ids."""
     if mask.shape[2] == 1 or mask.shape[3] == 1:
-        return Pattern(q_len, kv_len, segments=_hide(mask, q_len, kv_len, segments))
+        return Pattern(q_len, kv_len, segments=hidden_by(mask, q_len, kv_len, segments))
     if isinstance(mask, np.ndarray):
         mask = _without_repeats(mask, axes=2)
         if len(mask) == 1:
@@ -66,18 +65,10 @@ def _without_repeats(mask: np.ndarray, axes: int) -> np.ndarray:
     return mask[tuple(slice(None if stride else 1) for stride in mask.strides[:axes])]
 
 
-def _hide(mask: Array, q_len: int, kv_len: int, segments: SegmentIds | None) -> SegmentIds:
-    """Says in segment ids what a mask of keys alone, or of queries alone, says."""
-    q, kv = segments or (jnp.zeros((1, 1, length), jnp.int32) for length in (q_len, kv_len))
-    if mask.shape[2] == 1:
-        return SegmentIds(q, jnp.where(mask[:, :, 0, :], kv, HIDDEN_KEY))
-    return SegmentIds(jnp.where(mask[:, :, :, 0], q, HIDDEN_QUERY), kv)
-
-
 def _heads(mask: Mask) -> Sequence[Mask]:
     if len(mask.shape) == 2:
         return [mask]
-    if isinstance(mask, MultiHeadMask) and type(mask).__getitem__ is MultiHeadMask.__getitem__:
+    if type(mask) is MultiHeadMask:
         return mask.masks
     if type(mask) is LogicalAnd or type(mask) is LogicalOr:
         return [type(mask)(*sides) for sides in zip(_heads(mask.left), _heads(mask.right), strict=True)]
@@ -90,9 +81,21 @@ def _freeze_each(heads: Sequence[Mask]) -> list[FrozenMask]:
 
     def freeze(head: Mask) -> FrozenMask:
         for other, frozen in distinct:
-            if are_equal(head, other):
+            if _have_same_pairs(head, other):
                 return frozen
         distinct.append((head, head._freeze()))
         return distinct[-1][1]
 
     return [freeze(head) for head in heads]
+
+
+def _have_same_pairs(first: Mask, second: Mask) -> bool:
+    """As far as is known without reading them. A user's `__eq__` may ignore part of what it computes."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, LogicalAnd | LogicalOr):
+        sides = map(_have_same_pairs, first._parts(), second._parts())  # type: ignore[attr-defined]
+        return first._is_described_by("_parts") and all(sides)
+    return (
+        type(first).__eq__ in (ComparedByParts.__eq__, IntervalMask.__eq__, View.__eq__) and first == second
+    )

@@ -140,21 +140,74 @@ def test_inherited_equality_cannot_confuse_two_masks():
     assert len(set(to_pattern(ours.MultiHeadMask([Strided(SHAPE, 2), Strided(SHAPE, 3)])).fixed)) == 2
 
 
-def test_a_predicate_is_scanned_once_and_again_after_a_change():
-    calls = []
-    mask = ours.ComputableMask((64, 64), lambda q, kv: calls.append(1) or q >= kv)
-    assert to_pattern(mask) == to_pattern(mask) and len(calls) == 1
-    mask.q_sequence += 3
-    assert to_pattern(mask).band == Band(high=3)
+def test_a_mask_follows_what_its_function_reads():
+    documents = np.arange(64) // 16
+    mask, causal = (
+        ours.ComputableMask((64, 64), lambda q, kv: documents[q] == documents[kv]),
+        ours.CausalMask((64, 64)),
+    )
+    for length in (16, 10, 7):
+        documents[:], causal.offset = np.arange(64) // length, length % 3
+        for built in (mask, mask & causal):
+            np.testing.assert_array_equal(pairs_of(to_pattern(built)), built[:, :])
 
 
-def test_a_combination_is_scanned_once_and_again_after_a_change():
+def test_heads_that_share_a_function_read_it_once():
     calls = []
     strided = ours.ComputableMask((64, 64), lambda q, kv: calls.append(1) or (q - kv) % 3 == 0)
-    causal = ours.CausalMask((64, 64))
-    assert to_pattern(strided & causal) == to_pattern(strided & causal) and len(calls) == 1
-    causal.offset = 5
-    assert np.array_equal(to_pattern(strided & causal).fixed[0][:, :], strided[:, :] & causal[:, :])
+    to_pattern(ours.MultiHeadMask([strided & ours.CausalMask((64, 64)) for _ in range(4)]))
+    assert len(calls) == 1
+
+
+class EqualByShape(ours.Mask):
+    shape = SHAPE
+
+    def __eq__(self, other):
+        return self.shape == other.shape
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [
+        (ours.FullMask, [SHAPE]),
+        (ours.CausalMask, [SHAPE]),
+        (ours.NumpyMask, [np.ones(SHAPE, bool)]),
+        (ours.LogicalOr, [ours.FullMask(SHAPE)] * 2),
+        (theirs.FullMask, [SHAPE]),
+        (theirs.CausalMask, [SHAPE]),
+        (EqualByShape, []),
+    ],
+)
+def test_each_head_keeps_its_own_mask_whatever_equality_it_inherits(base, arguments):
+    class Window(base):
+        def __init__(self, side):
+            super().__init__(*arguments)
+            self.side = side
+
+        def __getitem__(self, idx):
+            return ours.LocalMask(SHAPE, (self.side, 0), 0)[idx]
+
+    narrow, wide, full = Window(2), Window(20), ours.FullMask(SHAPE)
+    for heads in ([narrow, wide], [full & narrow, full & wide]):
+        lowered = [head[:, :] for head in to_pattern(ours.MultiHeadMask(heads)).fixed]
+        np.testing.assert_array_equal(lowered, [narrow[:, :], wide[:, :]])
+    if base.__module__.startswith("splash_attn"):  # As static arguments of `jit`, they need a trace each.
+        assert ours.MultiHeadMask([narrow]) != ours.MultiHeadMask([wide])
+
+
+def test_positions_may_be_timestamps():
+    day, mask = 86_400_000, ours.LocalMask((64, 64), (30 * 86_400_000, 0), 0)
+    mask.q_sequence = mask.kv_sequence = 1_700_000_000_000 + day * np.arange(64)
+    assert to_pattern(mask).band == Band(-30, 0)
+    assert to_pattern(ours.CausalMask(SHAPE, sys.maxsize)).band == Band()
+
+
+def test_an_interval_may_end_between_keys():
+    class Half(ours.IntervalMask):
+        def interval(self, queries):
+            return queries / 2, queries + 0.5
+
+    np.testing.assert_array_equal(pairs_of(to_pattern(Half(SHAPE))), Half(SHAPE)[:, :])
 
 
 class Prefix(ours.IntervalMask):
