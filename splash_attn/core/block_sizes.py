@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 """Of the tuner's result files and the default tables."""
 
 _TILE_MULTIPLE = 16
-"""The finest tile of any back end. Each has its own stricter rule."""
+"""The finest tile of keys in any forward kernel. The other sizes may be anything, as in JAX's splash."""
 
 _COMPUTE_SIZES = {
     "block_kv_compute": "block_kv",
@@ -197,7 +197,7 @@ def _checked(name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name}={value!r} must be a positive integer; try {name}={128 if is_tile else 2}.")
     size = int(value)
-    if is_tile and size % _TILE_MULTIPLE:
+    if name in ("block_kv", "block_kv_compute") and size % _TILE_MULTIPLE:
         raise ValueError(
             f"{name}={size} must be a multiple of 128 on a TPU, and of at least {_TILE_MULTIPLE} on a GPU; "
             f"try {name}={max(round(size / 128), 1) * 128}."

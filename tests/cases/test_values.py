@@ -9,6 +9,8 @@ import pytest
 
 import splash_attn
 from splash_attn import BlockSizes, CausalMask, LocalMask, SegmentIds
+from splash_attn.backends import hopper, tpu
+from splash_attn.core.backend import Kernel, Problem
 from splash_attn.masks import schedule
 from splash_attn.masks.pattern import Pattern
 from tests import helpers
@@ -31,6 +33,30 @@ def test_any_length(route, lengths):
 def test_blocks_longer_than_the_sequence(route):
     attend = functools.partial(route, mask=CausalMask((256, 256)), block_sizes=BlockSizes(*[512] * 8))
     assert_accurate(attend, qkv(256), band(256, high=0))
+
+
+@support.slowly_on_each_route
+@pytest.mark.parametrize(("q_len", "block"), [(200, 200), (200, 40), (1, 1)])
+def test_query_blocks_off_the_lanes(route, q_len, block):
+    sizes = BlockSizes(block, 512, 512, block, 512, 64, block, 512)
+    attend = functools.partial(route, mask=CausalMask((q_len, 512), 300), block_sizes=sizes)
+    assert_accurate(attend, qkv(q_len, 512), band(q_len, 512, high=300))
+
+
+@pytest.mark.parametrize("chip", ["v6e", "h100"])
+@pytest.mark.parametrize(("q_len", "block"), [(200, 200), (600, 200), (24, 8), (1, 1)])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_every_back_end_settles_the_sizes_that_jax_takes(chip, q_len, block, is_fused):
+    backend, problem = (
+        hopper if chip == "h100" else tpu,
+        Problem(1, q_len, 1024, 8, 2, 128, 128, "bfloat16", 512),
+    )
+    sizes = backend.resolve_block_sizes(
+        BlockSizes(block, 512, 256, block, 8, 8, block, 512, is_fused), None, problem, chip
+    )
+    kernels = [Kernel.FORWARD, *([Kernel.FUSED] if is_fused else [Kernel.DKV, Kernel.DQ])]
+    assert [backend.why_invalid(kernel, sizes, problem, chip) for kernel in kernels] == [None] * len(kernels)
+    assert sizes.block_q % 64 == sizes.block_kv_dkv % 64 == 0
 
 
 @support.computing_on_each_route

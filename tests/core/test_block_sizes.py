@@ -39,7 +39,7 @@ def test_the_fused_flag_flips_alone():
     [
         ({"block_q": 0}, "block_q=0 must be a positive integer; try block_q=128"),
         ({"block_kv_dq": -128}, "block_kv_dq=-128 must be a positive integer"),
-        ({"block_q": 100}, "block_q=100 must be a multiple of 128 .* try block_q=128"),
+        ({"block_kv": 100}, "block_kv=100 must be a multiple of 128 .* try block_kv=128"),
         ({"block_q": 512.0}, "block_q=512.0 must be a positive integer"),
         ({"block_q": None}, "block_q=None"),
         ({"heads_per_step": True}, "heads_per_step=True"),

@@ -139,14 +139,19 @@ def _with_requested(
         ):
             chosen[kernel] = default  # Sizes for the split form, of which only the flag was flipped.
             continue
-        given_blocks = [given[name] for name in blocks if name in given]
-        too_large = _why_invalid(kernel, {name: chosen[kernel][name] for name in blocks}, problem)
-        if too_large and not any(size % _TPU_MULTIPLE for size in given_blocks):
+        lengths = zip(blocks, (problem.q_len, problem.kv_len), strict=True)
+        suit_a_tpu = all(_suits_a_tpu(given[name], length) for name, length in lengths if name in given)
+        if suit_a_tpu and _why_invalid(kernel, {name: chosen[kernel][name] for name in blocks}, problem):
             _warn_replaced(reason, problem)
             return defaults
         fitting = ", ".join(f"{name}={default.get(name)}" for name in blocks | given)
         raise ValueError(f"On a Hopper GPU, {reason}; try {fitting}.")
     return chosen
+
+
+def _suits_a_tpu(block: int, length: int) -> bool:
+    """JAX's splash takes a block that divides the sequence, and ours one that covers it."""
+    return block % _TPU_MULTIPLE == 0 or length % block == 0 or block > length
 
 
 @functools.cache  # Both passes of a call ask for its sizes.

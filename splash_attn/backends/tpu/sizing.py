@@ -71,6 +71,8 @@ def _fitted(
 ) -> BlockSizes:
     names = {part: FIELDS[kernel][part] for part in settable_parts(kernel)}
     fixed = {part: size for part, name in names.items() if (size := getattr(requested, name, None))}
+    for part in fixed.keys() - ({"heads", "block_kv", "tile_kv"} if kernel == Kernel.FORWARD else {"heads"}):
+        fixed[part] = round_up(fixed[part], LANES)  # JAX's splash takes these off the lanes.
     tiling = Fitter(kernel, problem, chip, wanted, fixed).fit()
     sizes: dict[str, Any] = {name: getattr(tiling, part) for part, name in names.items()}
     return dataclasses.replace(wanted, **sizes)
