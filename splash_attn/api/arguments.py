@@ -14,6 +14,7 @@ from splash_attn.api import splash_config
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch.options import Options
 from splash_attn.masks.pattern import FARTHEST, SegmentIds
+from splash_attn.masks.segments import as_int32
 from splash_attn.support import checks
 from splash_attn.support.axes import Array, array_module
 from splash_attn.support.dtypes import sum_dtype
@@ -54,10 +55,8 @@ def describe(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def positions(integers: Any) -> jax.Array:
+def positions(integers: Array) -> jax.Array:
     """As int32. Those far past any length, such as `sys.maxsize` for an open side, are brought nearer."""
-    if isinstance(integers, int):
-        return jnp.int32(max(-FARTHEST, min(integers, FARTHEST)))
     limits = np.iinfo(integers.dtype)
     nearer = array_module(integers).clip(integers, max(limits.min, -FARTHEST), min(limits.max, FARTHEST))
     return jnp.asarray(nearer.astype(np.int32))
@@ -73,8 +72,6 @@ def operands(**named: Any) -> list[jax.Array]:
             raise ValueError(
                 f"{name} has shape {array.shape}, but only the batch may be symbolic. Export each length."
             )
-        if 0 in array.shape:
-            raise ValueError(f"{name} has shape {array.shape}, but every axis must be at least 1 long.")
     if len({array.dtype for array in arrays.values()}) > 1:
         dtypes = ", ".join(f"{name} is {array.dtype}" for name, array in arrays.items())
         raise TypeError(f"Cast the inputs to one dtype: {dtypes}.")
@@ -89,12 +86,14 @@ def check_shapes(named: dict[str, jax.Array], heads_axis: int | None, layout: st
         shapes = ", ".join(f"{name} {array.shape}" for name, array in named.items())
         return ValueError(f"{rule}. The shapes are {shapes}, read as {layout}.")
 
+    if 0 in (k.shape[-1], v.shape[-1], 1 if heads_axis is None else k.shape[heads_axis]):
+        raise refuse(f"{k_name} and {v_name} need at least one head, and a head dim of at least 1")
     if k.shape[:-1] != v.shape[:-1]:
         raise refuse(f"{k_name} and {v_name} may differ only in their last axis")
     if q.shape[-1] != k.shape[-1]:
         raise refuse(f"{q_name} and {k_name} must have the same head dim")
-    if math.prod(q.shape[:-3]) != math.prod(k.shape[:-3]):
-        raise refuse(f"{q_name} and {k_name} must have the same batch size")
+    if math.prod(k.shape[:-3]) not in (1, math.prod(q.shape[:-3])):
+        raise refuse(f"{q_name} and {k_name} must have the same batch size, unless {k_name}'s is 1")
     if heads_axis is not None and q.shape[heads_axis] % k.shape[heads_axis]:
         counts = (
             f"{q_name}'s {q.shape[heads_axis]} heads must be a multiple of {k_name}'s {k.shape[heads_axis]}"
@@ -108,32 +107,36 @@ def is_segment_ids(value: object) -> bool:
 
 
 def segments(
-    segment_ids: Any, batch: int, q_len: int, kv_len: int, name: str = "segment_ids"
+    segment_ids: Any, batch: int, q_len: int, kv_len: int, name: str = "segment_ids", split_over: Any = ()
 ) -> SegmentIds | None:
-    """From one array for queries and keys alike, or from a pair: any library's `SegmentIds`, or a tuple."""
+    """From one array for queries and keys alike, or from a pair: any library's `SegmentIds`, or a tuple.
+
+    `split_over` is as in `as_int32`.
+    """
     if segment_ids is None:
         return None
     if is_segment_ids(segment_ids):  # One of tokamax's is no tuple.
-        segment_ids = segment_ids.q, segment_ids.kv
-    if isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not np.isscalar(segment_ids[0]):
+        q, kv = segment_ids.q, segment_ids.kv
+    elif isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not np.isscalar(segment_ids[0]):
         q, kv = segment_ids
-        return SegmentIds(_ids(f"{name}.q", q, batch, q_len), _ids(f"{name}.kv", kv, batch, kv_len))
-    if q_len != kv_len:
+        if batch == 2 and np.shape(q) == np.shape(kv) == (q_len,) and q is not kv:
+            raise ValueError(f"{name} may be two batch rows or a pair. Pass one array, or SegmentIds(q, kv).")
+    elif q_len == kv_len:
+        ids = _ids(name, segment_ids, batch, q_len)
+        numbered, _ = as_int32(ids, ids[..., :0], split_over)
+        return SegmentIds(numbered, numbered)
+    else:
         raise ValueError(f"With {q_len} queries and {kv_len} keys, segment_ids must be SegmentIds(q, kv).")
-    ids = _ids("segment_ids", segment_ids, batch, q_len)
-    return SegmentIds(ids, ids)
+    return as_int32(_ids(f"{name}.q", q, batch, q_len), _ids(f"{name}.kv", kv, batch, kv_len), split_over)
 
 
-def _ids(name: str, value: Any, batch: int, length: int) -> jax.Array:
+def _ids(name: str, value: Any, batch: int, length: int) -> Array:
     ids = as_array(name, value)
     if ids.dtype != bool and not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, but it is {describe(ids)}.")
     if ids.shape not in ((length,), (1, length), (batch, length)):
         expected = f"({length},)" if batch == 1 else f"({batch}, {length}) or ({length},)"
         raise ValueError(f"{name} must have shape {expected}, but it has {ids.shape}.")
-    if isinstance(ids, np.ndarray) and ids.itemsize > 4 and (ids != ids.astype(np.int32)).any():
-        raise ValueError(f"{name} must fit in int32. Number the segments 0, 1, 2 and so on.")
-    ids = jnp.asarray(ids.astype(np.int32))
     return ids[None, None] if ids.ndim == 1 else ids[:, None]
 
 

@@ -10,7 +10,7 @@ import jax
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments, mask_arguments, shapes
-from splash_attn.api.dot_product import AnyMask, AxisName, MaskMod, ScoreMod, Window, results
+from splash_attn.api.dot_product import AnyMask, AxisName, MaskMod, ScoreMod, Window, results, without_pairs
 from splash_attn.api.scoring_arguments import scoring_of
 from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
@@ -78,17 +78,25 @@ def context_parallel_attention(
     mesh = mesh_of((q, k, v))
     axes = mesh_axes("axis_name", axis_name, mesh)
     split = SequenceSplit(math.prod(mesh.shape[axis] for axis in axes), checks.flag("balanced", balanced))
-    copies = split.shards if _is_manual(axes, mesh) else 1
+    copies, split_over = (split.shards, axes) if _is_manual(axes, mesh) else (1, ())
     scores = shapes.Scores(q.shape[0], q.shape[1], q.shape[2] * copies, k.shape[2] * copies)
     split.chunk_length(scores.q_len, "query's sequence")
     split.chunk_length(scores.kv_len, "key's sequence")
+    if 0 in scores:
+        return results(without_pairs(q, v, sinks, None, return_max_logits), added_axes, return_residual)
 
     where = shapes.coordinates(scores, query_offset)
     mask, segments = mask_arguments.split_off_segments(
-        mask, segment_ids, scores.batch, q.shape[2], k.shape[2]
+        mask, segment_ids, scores.batch, q.shape[2], k.shape[2], split_over
     )
     pattern = mask_arguments.pattern_of(
-        where, mask=mask, segments=None, is_causal=is_causal, window=local_window_size, mask_mod=None
+        where,
+        mask=mask,
+        segments=None,
+        is_causal=is_causal,
+        window=local_window_size,
+        query_offset=query_offset,
+        mask_mod=None,
     )
     if segments is not None and pattern.segments is not None:
         raise ValueError(
@@ -114,6 +122,8 @@ def context_parallel_attention(
     placement = Placement.of(q, k, mesh, *stated_axes(q, mesh, batch_axis_name, head_axis_name, taken=axes))
     plan = Plan(pattern.host_part, axes, split, placement, options)
     outputs = context_parallel.attend(plan, strategy, mesh, Inputs(q, k, v, pattern, scoring), segments)
+    if score_mod is not None or mask_mod is not None:
+        outputs = shapes.nan_where_positions_overflow(outputs, scores, query_offset)
     return results(outputs, added_axes, return_residual)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments, mask_arguments, shapes
@@ -17,6 +18,7 @@ from splash_attn.masks.block_mask import BlockMask
 from splash_attn.masks.pattern import KeyIntervals, SegmentIds
 from splash_attn.sharding import batch_and_heads
 from splash_attn.support import checks
+from splash_attn.support.dtypes import sum_dtype
 from splash_attn.support.modes import entry_point
 
 type AnyMask = ArrayLike | Mask | KeyIntervals | BlockMask | SegmentIds
@@ -74,7 +76,7 @@ def dot_product_attention(
 
     Args:
       query: `[batch, q_len, q_heads, dim]`. The batch axis is optional.
-      key: `[batch, kv_len, kv_heads, dim]`, where `kv_heads` divides `q_heads`.
+      key: `[batch, kv_len, kv_heads, dim]`, where `kv_heads` divides `q_heads`. All rows share a batch of 1.
       value: `[batch, kv_len, kv_heads, dim_v]`.
       bias: Floats that broadcast to `[batch, q_heads, q_len, kv_len]`.
       mask: A `Mask`; or, and these may be traced, `KeyIntervals`, a `BlockMask`, `SegmentIds`, or booleans
@@ -111,10 +113,19 @@ def dot_product_attention(
     """
     (q, k, v), added_axes = shapes.heads_first(query, key, value)
     scores = shapes.Scores._make((*q.shape[:3], k.shape[2]))
+    if 0 in scores:
+        outputs = without_pairs(q, v, sinks, query_seq_lengths, return_max_logits)
+        return results(outputs, added_axes, return_residual)
     where = shapes.coordinates(scores, query_offset)
     mask, segments = mask_arguments.split_off_segments(mask, segment_ids, scores.batch, *scores[2:])
     pattern = mask_arguments.pattern_of(
-        where, mask=mask, segments=segments, is_causal=is_causal, window=local_window_size, mask_mod=mask_mod
+        where,
+        mask=mask,
+        segments=segments,
+        is_causal=is_causal,
+        window=local_window_size,
+        query_offset=query_offset,
+        mask_mod=mask_mod,
     )
     pattern = mask_arguments.with_lengths(pattern, scores.batch, query_seq_lengths, key_value_seq_lengths)
     q, scoring = scoring_of(
@@ -134,7 +145,21 @@ def dot_product_attention(
     outputs = batch_and_heads.attend(
         Inputs(q, k, v, pattern, scoring), options, batch_axis_name, head_axis_name
     )
+    if score_mod is not None or mask_mod is not None:
+        outputs = shapes.nan_where_positions_overflow(outputs, scores, query_offset)
     return results(outputs, added_axes, return_residual)
+
+
+def without_pairs(q: jax.Array, v: jax.Array, sinks: Any, q_lengths: Any, return_max_logits: Any) -> Outputs:
+    """For an empty batch or sequence. Any query that there is sees no key."""
+    zeros = jnp.zeros_like(q[..., :1])  # Split over the mesh as q is.
+    lowest = zeros[..., 0].astype(sum_dtype(q.dtype)) - jnp.inf
+    logsumexp = lowest
+    if (sinks := arguments.sinks(sinks, q.shape[1], q.dtype)) is not None:
+        is_valid = q_lengths is None or jnp.arange(q.shape[2]) < jnp.asarray(q_lengths)[..., None, None]
+        logsumexp = jnp.where(is_valid, sinks[..., None], lowest)
+    max_logit = lowest if checks.flag("return_max_logits", return_max_logits) else None
+    return Outputs(zeros + jnp.zeros(v.shape[3], q.dtype), logsumexp, max_logit=max_logit)
 
 
 def results(outputs: Outputs, added_axes: int, return_residual: Any) -> Any:

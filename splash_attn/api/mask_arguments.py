@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from splash_attn.masks.base import is_mask
 from splash_attn.masks.block_mask import BlockMask
 from splash_attn.masks.computable import window_band
 from splash_attn.masks.mask_mod import with_mask_mod
-from splash_attn.masks.pattern import Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
+from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.support import checks
 from splash_attn.support.rounding import tile_count
@@ -25,25 +26,34 @@ from splash_attn.support.warn import warn_once
 
 
 def split_off_segments(
-    mask: Any, segment_ids: Any, batch: int, q_len: int, kv_len: int
+    mask: Any, segment_ids: Any, batch: int, q_len: int, kv_len: int, split_over: Any = ()
 ) -> tuple[Any, SegmentIds | None]:
     """Segment ids may come as either argument. Returns what is left of `mask`, and the ids."""
     if not arguments.is_segment_ids(mask):
-        return mask, arguments.segments(segment_ids, batch, q_len, kv_len)
+        return mask, arguments.segments(segment_ids, batch, q_len, kv_len, split_over=split_over)
     if segment_ids is not None:
         raise ValueError(
             "mask is a SegmentIds, and segment_ids is given too. Combine them into one set of ids."
         )
-    return None, arguments.segments(mask, batch, q_len, kv_len, name="mask")
+    return None, arguments.segments(mask, batch, q_len, kv_len, "mask", split_over)
 
 
 def pattern_of(
-    where: Coordinates, *, mask: Any, segments: SegmentIds | None, is_causal: Any, window: Any, mask_mod: Any
+    where: Coordinates,
+    *,
+    mask: Any,
+    segments: SegmentIds | None,
+    is_causal: Any,
+    window: Any,
+    query_offset: Any,
+    mask_mod: Any,
 ) -> Pattern:
+    """`query_offset` is the caller's own, which may be wider than `where`'s."""
     pattern = _of_mask(mask, Scores(*where[:4]), segments)
     left, right = _window_sides(window, where.batch)
+    offset = shapes.per_row("query_offset", query_offset, where.batch)
     for sides in [(left, None), (None, right), (None, 0 if checks.flag("is_causal", is_causal) else None)]:
-        pattern = _with_window(pattern, where, *sides)
+        pattern = _with_window(pattern, offset, *sides)
     return pattern if mask_mod is None else with_mask_mod(pattern, mask_mod, where)
 
 
@@ -113,7 +123,7 @@ def _with_blocks(pattern: Pattern, mask: BlockMask, scores: Scores) -> Pattern:
 
 
 def _window_sides(window: Any, batch: int) -> list[Any]:
-    """Each is None, an int or a traced array."""
+    """Each is None, an int or an array."""
     sides = tuple(window) if isinstance(window, Sequence) or np.ndim(window) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"local_window_size must be a pair (left, right), but it is {window!r}.")
@@ -123,22 +133,34 @@ def _window_sides(window: Any, batch: int) -> list[Any]:
     return [left, right]
 
 
-def _with_window(pattern: Pattern, where: Coordinates, left: Any, right: Any) -> Pattern:
+def _with_window(pattern: Pattern, offset: Any, left: Any, right: Any) -> Pattern:
     """For a window with at most one side: as a band if all is known now, and else as intervals."""
     if left is None and right is None:
         return pattern
-    if not any(isinstance(x, jax.Array) for x in (left, right, where.query_offset)):
-        return lowering.with_band(pattern, window_band((left, right), where.query_offset))
-    edge = where.queries() + arguments.positions(right if left is None else -left)
-    bounds: Any = (0, edge + 1) if left is None else (edge, where.kv_len)
+    side, move = (right, operator.add) if left is None else (left, operator.sub)
+    if isinstance(offset, int) and isinstance(side, int):
+        return lowering.with_band(pattern, window_band((left, right), offset))
+    # The sum may wrap in int32, and its terms may be wider. Floats tell when it is past every key anyway.
+    rough, exact = map(move, _as_float_and_int32(offset), _as_float_and_int32(side))
+    first = jnp.where(abs(rough) < FARTHEST, exact, jnp.sign(rough).astype(jnp.int32) * FARTHEST)
+    edge = first + jnp.arange(pattern.q_len, dtype=jnp.int32)
+    bounds: Any = (0, edge + 1) if left is None else (edge, pattern.kv_len)
     return lowering.with_intervals(pattern, KeyIntervals(*bounds))
+
+
+def _as_float_and_int32(integers: Any) -> tuple[Any, Any]:
+    if isinstance(integers, int):
+        return float(integers), np.uint32(integers % 2**32).astype(np.int32)
+    return integers.astype(float), integers.astype(np.int32)
 
 
 def _lengths(name: str, value: Any, batch: int) -> jax.Array | None:
     if value is None:
         return None
     lengths = arguments.as_array(name, value)
-    if (lengths.shape or (1,)) != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
+    if lengths.shape not in ((batch,), (1,) if batch != 1 else ()) or not jnp.issubdtype(
+        lengths.dtype, jnp.integer
+    ):
         raise ValueError(
             f"{name} must be int[{batch}], one for each batch row, not {arguments.describe(lengths)}."
         )

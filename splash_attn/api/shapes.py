@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments
@@ -56,8 +57,8 @@ def check_broadcasts(
         )
 
 
-def per_row(name: str, value: Any, batch: int) -> int | jax.Array:
-    """An int, which is compiled in, or else int32 `[batch or 1, 1, 1]`."""
+def per_row(name: str, value: Any, batch: int) -> int | Array:
+    """An int, which is compiled in, or else integers `[batch or 1, 1, 1]` of any width."""
     if not checks.is_dynamic(value) and not isinstance(value, Sequence) and not getattr(value, "ndim", 0):
         return checks.integer(name, value)
     array = arguments.as_array(name, value)
@@ -65,11 +66,26 @@ def per_row(name: str, value: Any, batch: int) -> int | jax.Array:
         raise ValueError(
             f"{name} must be an int, or int[{batch}] for the batch rows, not {arguments.describe(array)}."
         )
-    return arguments.positions(array).reshape(-1, 1, 1)
+    return array.reshape(-1, 1, 1)
 
 
 def coordinates(scores: Scores, query_offset: Any) -> Coordinates:
     offset = per_row("query_offset", query_offset, scores.batch)
-    if isinstance(offset, int) and abs(offset) > _LARGEST_OFFSET:
+    if not isinstance(offset, int):
+        return Coordinates(*scores, jnp.asarray(offset.astype(np.int32)))
+    if abs(offset) > _LARGEST_OFFSET:
         raise ValueError(f"query_offset must be within {_LARGEST_OFFSET:,} of 0, but it is {offset}.")
     return Coordinates(*scores, offset)
+
+
+def nan_where_positions_overflow[Tree](outputs: Tree, scores: Scores, query_offset: Any) -> Tree:
+    """A function's `q` is int32. An offset that takes it further is refused or, if traced, gives NaN."""
+    offset = per_row("query_offset", query_offset, scores.batch)
+    if isinstance(offset, int) or np.can_cast(offset.dtype, np.int32):
+        return outputs
+    fits = (offset <= 2**31 - scores.q_len - 1) & (offset == offset.astype(np.int32))
+    if isinstance(fits, jax.core.Tracer):
+        return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(fits, range(3, x.ndim)), x, jnp.nan), outputs)
+    if not np.all(np.asarray(fits)):
+        raise ValueError("query_offset takes the q of score_mod or mask_mod past int32. Add the rest there.")
+    return outputs

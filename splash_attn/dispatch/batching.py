@@ -1,4 +1,4 @@
-"""Folds `vmap`'s axis into the batch axis, as each operand's declared axes allow."""
+"""Folds `vmap`'s axis into the batch axis, as each operand's declared axes allow, or into a GQA group."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import batching
 
+from splash_attn.dispatch import shared_keys
 from splash_attn.dispatch.options import Options
 from splash_attn.support.axes import QUERY_ROWS, Axes, axes_of
 from splash_attn.support.modes import library_modes
@@ -21,13 +22,23 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
     """For a primitive over a flattened tuple that starts with `Inputs`, and then has only whole batches."""
 
     @library_modes()
-    def rule(leaves: Any, dims: Any, *, tree: Any, options: Options, **params: Any) -> tuple[Any, list[int]]:
+    def rule(axis: Any, leaves: Any, dims: Any, *, tree: Any, options: Options, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = primitive.bind(*leaves, tree=tree, options=options, **params)
+            return results, [None] * len(results)
         mapped, dim = next((leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
-        size, mesh_axis = mapped.shape[dim], jax.typeof(mapped).sharding.spec[dim]
+        size, mesh_axis = axis.size, jax.typeof(mapped).sharding.spec[dim]
         types: list[Any] = [
             core.mapped_aval(size, dim, jax.typeof(leaf)) for leaf, dim in zip(leaves, dims, strict=True)
         ]
-        declared = axes_of(tree.unflatten(types)[0])
+        likes, _ = primitive.abstract_eval(*types, tree=tree, options=options, **params)
+        if size == 0:
+            return [jnp.zeros((0, *like.shape), like.dtype) for like in likes], [0] * len(likes)
+        operands = tree.unflatten(types)
+        if shared_keys.saves_memory(operands, dims, size):
+            results = shared_keys.as_one_group(lambda x: bind(x, options), tree.unflatten(leaves), dims, size)
+            return results, [0] * len(results)
+        declared = axes_of(operands[0])
         declared += [QUERY_ROWS] * (len(leaves) - len(declared))
         batch = types[0].shape[0]
         stays = [
@@ -55,10 +66,9 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
             return result if like.shape[0] == batch else result.sum(1, keepdims=True)  # A gradient.
 
         folded = bind(tree.unflatten(map(fold, leaves, dims, stays)), options)
-        likes, _ = primitive.abstract_eval(*types, tree=tree, options=options, **params)
         return list(map(unfold, folded, likes)), [0] * len(folded)
 
-    batching.primitive_batchers[primitive] = rule
+    batching.fancy_primitive_batchers[primitive] = rule
 
 
 def _is_bias(kind: Any, axes: Axes) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from splash_attn.core.backend import Inputs, Outputs
-from splash_attn.dispatch import autodiff
+from splash_attn.dispatch import autodiff, shared_keys
 from splash_attn.dispatch.options import Options
 from splash_attn.dispatch.target import mesh_of
 from splash_attn.sharding.automatic import AutomaticSplit
@@ -32,7 +32,7 @@ def attend(
     is_stated = batch_axis_name is not None or head_axis_name is not None
     split = AutomaticSplit(among(mesh.auto_axes) if is_stated else None)
     options = dataclasses.replace(options, partitioner=split, hides_infinities=user_watches_infinities())
-    on_shard = functools.partial(autodiff.attend, options=options)
+    on_shard = functools.partial(shared_keys.over_rows, functools.partial(autodiff.attend, options=options))
     if not mesh.explicit_axes:
         return on_shard(vary_together(inputs))
     _check_sequence_is_whole(inputs, mesh)
@@ -43,6 +43,7 @@ def attend(
 
     specs = placement.specs(inputs)
     is_split_alike = all(spec[:2] == specs.q[:2] for spec in jax.tree.leaves(specs))
+    is_split_alike = is_split_alike and inputs.k.shape[0] == inputs.q.shape[0]
     is_plain = is_split_alike and not jax.tree.leaves(inputs.scoring) and not options.hides_infinities
     run = on_device if is_plain else without_own_residuals(on_device, mesh)
     return map_over_devices(run, mesh, (specs,), placement.rows_spec(), mesh.explicit_axes)(inputs)

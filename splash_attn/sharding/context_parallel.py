@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.dispatch import shared_keys
 from splash_attn.dispatch.primitives import CACHED_CALLS
 from splash_attn.masks.pattern import Blocks, Pattern, SegmentIds
 from splash_attn.sharding.all_gather import all_gather_attention
@@ -58,10 +59,13 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable
             else array
         )
 
+    def on_shard(plan: Plan, *operands: Any) -> Outputs:
+        return shared_keys.over_rows(functools.partial(STRATEGIES[strategy], plan), *vary_together(operands))
+
     def on_device(inputs: Inputs, segments: SegmentIds | None) -> Outputs:
         # An explicit axis that `vmap` has hidden is left for each pass to split its batch over.
         own = _split_when_lowered(plan, (), ())
-        return STRATEGIES[strategy](own, *vary_together((plan.placement.with_own_kv(inputs), segments)))
+        return on_shard(own, plan.placement.with_own_kv(inputs), segments)
 
     @library_modes()
     def context_parallel_attention(inputs: Inputs, segments: SegmentIds | None) -> Outputs:
@@ -72,10 +76,11 @@ def _compiled(plan: Plan, strategy: str, mesh: Any, check_vma: bool) -> Callable
             # Each pass is split over the other axes when it is lowered, so no second `shard_map` is needed.
             unsplit = dataclasses.replace(plan, placement=Placement((), (), ()))
             unsplit = _split_when_lowered(unsplit, placement.batch, placement.q_heads)
-            return STRATEGIES[strategy](unsplit, *vary_together((inputs, segments)))
+            return on_shard(unsplit, inputs, segments)
         ids_specs = jax.tree.map(lambda spec: jax.P(*spec[:2], sequence or None), placement.specs(segments))
         specs = (placement.specs(inputs, sequence), ids_specs)
         is_plain = strategy == "ring" and not placement.group and not jax.tree.leaves((inputs[3:], segments))
+        is_plain = is_plain and inputs.k.shape[0] == inputs.q.shape[0]
         run = on_device if is_plain else without_own_residuals(on_device, mesh)
         return map_over_devices(run, mesh, specs, placement.rows_spec(sequence), check_vma=check_vma)(
             inputs, segments

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from splash_attn import balance_sequence, context_parallel_attention, masks, restore_sequence
+from splash_attn import (
+    balance_sequence,
+    context_parallel_attention,
+    dot_product_attention,
+    masks,
+    restore_sequence,
+)
 from tests import helpers
 from tests.sharding.meshes import AUTO, EXPLICIT, INTERPRETED, make_mesh, operands, plain_attention, slow
 
@@ -139,3 +145,47 @@ def test_bad_arguments(length, how, message):
 def test_no_mesh():
     with pytest.raises(ValueError, match="needs a mesh"):
         context_parallel_attention(*operands(LENGTH), axis_name="seq")
+
+
+@pytest.mark.parametrize(("kind", "inside"), [(AUTO, True), slow(AUTO, False), slow(EXPLICIT, False)])
+def test_shards_agree_on_segment_ids_of_64_bits(kind, inside):
+    mesh, arrays, spec = make_mesh(kind, seq=4), operands(LENGTH), jax.P(None, "seq")
+
+    def attend(q, k, v, ids):
+        return context_parallel_attention(q, k, v, axis_name="seq", segment_ids=ids)
+
+    expected = helpers.quick_jit(functools.partial(plain_attention, segment_ids=DOCUMENTS), *arrays)[0]
+    with jax.enable_x64(True), jax.set_mesh(mesh):
+        sharded = jax.device_put((*arrays, DOCUMENTS << 32 | 7), spec)
+        found = helpers.quick_jit(
+            jax.shard_map(attend, in_specs=spec, out_specs=spec) if inside else attend, *sharded
+        )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ring", "all_gather", None])
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_rows_on_different_devices_share_keys_of_batch_one(kind, strategy):
+    mesh, (q, k, v) = make_mesh(kind, data=2, seq=2), operands(LENGTH, batch=4)
+    meaning = {"is_causal": True, "segment_ids": np.tile(DOCUMENTS, (2, 1))}
+    if strategy is None:
+        meaning["mask"] = np.arange(LENGTH) % 5 < 4
+
+    def sharded(q, k, v):
+        if strategy is None:
+            return dot_product_attention(q, k, v, batch_axis_name="data", **meaning)
+        return context_parallel_attention(
+            q, k, v, axis_name="seq", strategy=strategy, batch_axis_name="data", **meaning
+        )
+
+    def plain(q, k, v):
+        return plain_attention(q, *(jnp.repeat(x, 4, 0) for x in (k, v)), **meaning)[0]
+
+    def results(attend, *arrays):
+        return jax.value_and_grad(lambda *x: jnp.sin(attend(*x)).sum(), (0, 1, 2))(*arrays)
+
+    expected = helpers.quick_jit(functools.partial(results, plain), q, k[:1], v[:1])
+    with jax.set_mesh(mesh):
+        found = helpers.quick_jit(functools.partial(results, sharded), q, k[:1], v[:1])
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), found, expected)

@@ -27,9 +27,17 @@ type SplashCustomReturnType = jax.Array | tuple[jax.Array, tuple[jax.Array]]
 
 
 def splash_inputs(
-    q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any, scoring: Scoring, *, is_mqa: bool
+    q: Any,
+    k: Any,
+    v: Any,
+    segment_ids: Any,
+    sinks: Any,
+    scoring: Scoring,
+    *,
+    is_mqa: bool,
+    split_over: Any = (),
 ) -> Inputs:
-    """A batch of one, masked by the segment ids alone."""
+    """A batch of one, masked by the segment ids alone. A ring's are `split_over` its mesh axes."""
     q, k, v = arguments.operands(q=q, k=k, v=v)
     kv_rank, kv_layout = (2, "[seq, dim]") if is_mqa else (3, "[heads, seq, dim]")
     if (q.ndim, k.ndim, v.ndim) != (3, kv_rank, kv_rank):
@@ -39,10 +47,12 @@ def splash_inputs(
         )
     layout = "[heads, seq, dim] and [seq, dim]" if is_mqa else kv_layout
     arguments.check_shapes({"q": q, "k": k, "v": v}, heads_axis=None if is_mqa else 0, layout=layout)
+    if not q.shape[0]:
+        raise ValueError(f"q must have at least one head, but its shape is {q.shape}.")
     if is_mqa:
         k, v = k[None], v[None]
     lengths = q.shape[1], k.shape[1]
-    pattern = Pattern(*lengths, segments=arguments.segments(segment_ids, 1, *lengths))
+    pattern = Pattern(*lengths, segments=arguments.segments(segment_ids, 1, *lengths, split_over=split_over))
     scoring = dataclasses.replace(scoring, sinks=arguments.sinks(sinks, q.shape[0], q.dtype))
     return Inputs(q[None], k[None], v[None], pattern, scoring)
 

@@ -62,8 +62,10 @@ class KernelSettings:
             cost_estimates=(_cost(config, "fwd_cost_estimate"), _cost(config, "bwd_cost_estimate")),
         )
 
-    def inputs(self, q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any) -> Inputs:
-        return calls.splash_inputs(q, k, v, segment_ids, sinks, self.scoring(), is_mqa=self.is_mqa)
+    def inputs(self, q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any, split_over: Any = ()) -> Inputs:
+        return calls.splash_inputs(
+            q, k, v, segment_ids, sinks, self.scoring(), is_mqa=self.is_mqa, split_over=split_over
+        )
 
     def result(self, inputs: Inputs, outputs: Outputs) -> SplashCustomReturnType:
         """tokamax's statistics count the sink, have no gradient, and stay finite for an empty row."""

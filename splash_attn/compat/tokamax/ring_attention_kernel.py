@@ -62,9 +62,12 @@ class RingSplashAttentionKernel:
         settings = self._settings.overridden(overrides)
         if rate := settings.config.dropout_rate:
             raise ValueError(f"dropout_rate={rate}: this ring takes no key. Use context_parallel_attention.")
-        inputs = settings.inputs(q, k, v, segment_ids, sinks)
-        mesh, segments = mesh_of(inputs), inputs.pattern.segments
-        plan = self._plan(inputs, mesh, settings)
+        mesh = mesh_of(arguments.operands(q=q, k=k, v=v))
+        axes = mesh_axes("ring_axis", self.ring_axis, mesh)
+        if not set(axes) <= set(mesh.manual_axes):
+            raise ValueError(f"Call a ring kernel inside a shard_map over its ring_axis={self.ring_axis!r}.")
+        inputs = settings.inputs(q, k, v, segment_ids, sinks, axes)
+        plan, segments = self._plan(inputs, mesh, axes, settings), inputs.pattern.segments
         if indexer_mask is None:
             outputs = context_parallel.attend(
                 plan, "ring", mesh, inputs._replace(pattern=plan.pattern), segments
@@ -78,10 +81,7 @@ class RingSplashAttentionKernel:
         """This kernel's entry in `shard_map`'s `in_specs`."""
         return self
 
-    def _plan(self, inputs: Inputs, mesh: Any, settings: KernelSettings) -> Plan:
-        axes: MeshAxes = mesh_axes("ring_axis", self.ring_axis, mesh)
-        if not set(axes) <= set(mesh.manual_axes):
-            raise ValueError(f"Call a ring kernel inside a shard_map over its ring_axis={self.ring_axis!r}.")
+    def _plan(self, inputs: Inputs, mesh: Any, axes: MeshAxes, settings: KernelSettings) -> Plan:
         shards = jax.lax.axis_size(axes)
         if self._zigzag_shards not in (None, shards):
             raise ValueError(f"q_seq_shards is {self._zigzag_shards}, but ring_axis has {shards} devices.")
