@@ -70,8 +70,9 @@ def alibi(score, batch, head, q, kv):
         {"is_causal": True},
         {"is_causal": True, "local_window_size": (2, 0), "score_mod": alibi},
         {"mask_mod": lambda b, h, q, kv: (kv <= q) & ((q - kv) % 2 == 0), "query_offset": "cache"},
+        pytest.param({"score_mod": alibi, "mask_mod": lambda b, h, q, kv: kv <= q}, marks=pytest.mark.slow),
     ],
-    ids=["causal", "window and alibi", "mask_mod"],
+    ids=["causal", "window and alibi", "mask_mod", "both functions"],
 )
 def test_linen_decoding_gives_the_full_pass(bound):
     x, attention_fn = helpers.normal(0, (2, 6, 16)), functools.partial(splash_attn.flax_attention_fn, **bound)
@@ -91,6 +92,44 @@ def test_linen_decoding_gives_the_full_pass(bound):
         return steps.swapaxes(0, 1), whole.apply({"params": variables["params"]}, x)
 
     assert_close(*helpers.quick_jit(both, x))
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_a_window_stays_in_place_when_the_mask_hides_the_newest_slots(api, request):
+    x, slots = helpers.normal(0, (1, 6, 16)), np.arange(6)
+    nnx = request.getfixturevalue("nnx") if api == "nnx" else None
+
+    def decode(options, masks, x):
+        if api == "nnx":
+            layer = nnx_layer(nnx, **options)
+            layer.init_cache(x.shape)
+            layer.cached_key[...], layer.cached_value[...] = (helpers.normal(n, (1, 6, 2, 4)) for n in (1, 2))
+            layer.cache_index[...] = 4
+            return layer(x[:, :1], mask=masks, decode=True)
+        layer = linen.MultiHeadDotProductAttention(2, decode=True, **options)
+        cache = {name: helpers.normal(len(name), (1, 6, 2, 8)) for name in ("cached_key", "cached_value")}
+        variables = layer.init(jax.random.key(0), x) | {"cache": cache | {"cache_index": jnp.int32(4)}}
+        return layer.apply(variables, x[:, :1], mask=masks, mutable=["cache"])[0]
+
+    windowed = {"attention_fn": functools.partial(splash_attn.flax_attention_fn, local_window_size=(2, 0))}
+    mask = (slots != 4)[None, None, None]
+    assert_close(
+        helpers.quick_jit(functools.partial(decode, windowed), mask, x),
+        helpers.quick_jit(functools.partial(decode, {}), mask & (slots >= 2), x),
+    )
+
+
+def test_a_position_is_never_compiled_into_a_jitted_attention_fn():
+    attend = jax.jit(functools.partial(splash_attn.flax_attention_fn, local_window_size=(2, 0)))
+    layer = linen.MultiHeadDotProductAttention(
+        2, attention_fn=lambda q, k, v, mask: attend(q, k, v, mask=mask), decode=True
+    )
+
+    def step(x):
+        return layer.apply(layer.init(jax.random.key(0), x), x[:, :1], mutable=["cache"])
+
+    with pytest.raises(ValueError, match="local_window_size reads the position"):
+        jax.eval_shape(step, jnp.ones((1, 6, 16)))
 
 
 @pytest.mark.parametrize(
@@ -142,15 +181,21 @@ def test_sowing_the_weights_is_refused(nnx):
         jax.eval_shape(call, jax.ShapeDtypeStruct((2, 5, 16), jnp.float32))
 
 
-@pytest.mark.parametrize(
-    "bound", [{"is_causal": True}, {"mask": splash_attn.CausalMask((8, 8))}, {"dropout_rate": 0.1}]
-)
-def test_a_bound_option_that_the_module_replaces_warns(bound):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+def bound_layer(nnx, **bound):
+    return nnx_layer(
+        nnx, attention_fn=functools.partial(splash_attn.flax_attention_fn, **bound), decode=False
+    )
 
-    def run(x):
-        attend = functools.partial(splash_attn.flax_attention_fn, **bound)
-        return nnx.MultiHeadAttention(1, 8, attention_fn=attend, decode=False, rngs=nnx.Rngs(0))(x)
 
-    with pytest.warns(UserWarning, match=f"{next(iter(bound))} is bound to attention_fn, but has no effect"):
-        jax.eval_shape(run, jnp.ones((1, 8, 8)))
+@pytest.mark.parametrize("bound", [{"is_causal": True}, {"mask": splash_attn.CausalMask((8, 8))}])
+def test_a_bound_option_holds_where_the_module_sets_none(nnx, bound):
+    def both(x):
+        return bound_layer(nnx, **bound)(x), nnx_layer(nnx, decode=False)(x, is_causal=True)
+
+    assert_close(*helpers.quick_jit(both, helpers.normal(0, (1, 8, 16))))
+
+
+@pytest.mark.parametrize("bound", [{"mask": splash_attn.CausalMask((8, 8))}, {"dropout_rate": 0.1}])
+def test_a_bound_option_that_would_be_lost_is_refused(nnx, bound):
+    with pytest.raises(ValueError, match=f"{next(iter(bound))} is bound to attention_fn"):
+        jax.eval_shape(lambda x: bound_layer(nnx, **bound)(x, mask=x[..., :8] > 0), jnp.ones((1, 8, 16)))
