@@ -12,6 +12,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import splash_attn
+from splash_attn.compat import tokamax
 from splash_attn.compat.tokamax import ring_attention_kernel as ring
 from splash_attn.compat.tokamax import splash_attention_kernel as splash
 from splash_attn.compat.tokamax import splash_attention_mask as masks
@@ -240,3 +241,61 @@ def call(mask=CAUSAL, config=None, **options):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+def test_dot_product_attention_with_a_pair_bias_and_several_batch_axes():
+    arrays = [normal(seed, shape) for seed, shape in enumerate([*[(2, 3, 12, 2, 8)] * 3, (2, 1, 2, 12, 12)])]
+    mask, lengths = normal(4, (2, 3, 1, 1, 12)) > -1, np.array([12, 7, 9])
+
+    def expected(q, k, v, bias):
+        logits = 2 * jnp.tanh((jnp.einsum("...qhd,...khd->...hqk", q, k) * 8**-0.5 + bias) / 2)
+        weights = jax.nn.softmax(logits, where=mask & (np.arange(12) < lengths[:, None, None, None]))
+        return jnp.einsum("...hqk,...khd->...qhd", weights, v)
+
+    options = {
+        "mask": mask,
+        "key_value_seq_lengths": lengths,
+        "logits_soft_cap": 2.0,
+        "implementation": "triton",
+    }
+    assert_matches(functools.partial(tokamax.dot_product_attention, **options), expected, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("triton", "tpu"), (("mosaic", "xla"), "tpu"), ("xla_chunked", "xla")]
+)
+def test_its_kernels_names_stand_for_ours(name, backend):
+    attend, x = (
+        functools.partial(tokamax.dot_product_attention, implementation=name),
+        jnp.ones((2, 3, 8, 2, 8)),
+    )
+    assert [(row.backend, row.batch) for row in splash_attn.explain(attend, x, x, x, chip="v6e")] == [
+        (backend, 6)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"implementation": "flash"}, "implementation must be"),
+        ({"bias": np.ones((3, 1, 8, 8))}, "bias has batch axes"),
+    ],
+)
+def test_dot_product_mistakes_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        tokamax.dot_product_attention(*[np.ones((2, 8, 2, 8), np.float32)] * 3, **arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("batch", [(4,), (2, 3)])
+@pytest.mark.filterwarnings("error")
+def test_q_sharding_splits_the_call(kind, batch):
+    mesh, x = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), normal(0, (*batch, 12, 2, 8))
+    sharding = jax.NamedSharding(mesh, jax.P("data", *[None] * len(batch), "model"))
+    expected = quick_jit(tokamax.dot_product_attention, x, x, x)
+    with jax.set_mesh(mesh):
+        x = np.asarray(x)
+        found = quick_jit(functools.partial(tokamax.dot_product_attention, q_sharding=sharding), x, x, x)
+    assert found.sharding.is_equivalent_to(sharding, found.ndim)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

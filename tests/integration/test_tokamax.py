@@ -18,8 +18,9 @@ from tests.helpers import normal, quick_jit
 pytest.importorskip(
     "tokamax._src.ops.splash_attention.splash_attention_kernel", reason="needs tokamax 0.0.18"
 )
+MODULES = [name for name in ours.__all__ if name != "dot_product_attention"]
 theirs = types.SimpleNamespace(
-    **{name: importlib.import_module(f"tokamax._src.ops.splash_attention.{name}") for name in ours.__all__}
+    **{name: importlib.import_module(f"tokamax._src.ops.splash_attention.{name}") for name in MODULES}
 )
 
 pytestmark = pytest.mark.filterwarnings("error:splash_attn.*cannot run this call")
@@ -147,7 +148,7 @@ def test_tokamaxs_objects_serve_dot_product_attention():
     ("module", "name"),
     [
         (module, name)
-        for module in ours.__all__
+        for module in MODULES
         for name in public_names(getattr(theirs, module))
         if name not in {*KERNEL_INTERNALS, "to_i32"}
     ],
@@ -159,3 +160,27 @@ def test_signature(module, name):
         assert members <= {*dir(found), *getattr(found, "__dataclass_fields__", ())}
     if not name.endswith("AttentionKernel"):  # Only the makers construct one.
         assert_extends(expected, found)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "logits_soft_cap": 2.0, "scale": 0.5},
+        {"local_window_size": (3, 2), "key_value_seq_lengths": jnp.array([24, 23, 22])},
+    ],
+    ids=["plain", "capped", "window"],
+)
+def test_dot_product_attention(options):
+    tokamax = importlib.import_module("tokamax")
+    assert_extends(tokamax.dot_product_attention, ours.dot_product_attention)
+    arrays = [normal(seed, shape) for seed, shape in enumerate([*[(2, 3, 24, 2, 8)] * 3, (2, 1, 2, 24, 24)])]
+    mask = (normal(4, (2, 3, 1, 1, 24)) > -1) | (jnp.arange(24) % 3 == 0)
+
+    def results(lib, *arrays):
+        attend = functools.partial(lib.dot_product_attention, mask=mask, implementation="xla", **options)
+        out, pull_back = jax.vjp(attend, *arrays)
+        return out, pull_back(out)
+
+    found, expected = (quick_jit(functools.partial(results, lib), *arrays) for lib in (ours, tokamax))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=3e-5, strict=True), found, expected)
