@@ -1,218 +1,141 @@
-"""Holds `--model-config` against the config classes of `transformers`. Needs neither PyTorch nor a network.
+"""Writes `families.json` from `transformers`, and holds `--model-config` against real attention modules.
 
-    pip install transformers
-    python -m benchmarks.model_configs             # compares
-    python -m benchmarks.model_configs --update    # first makes the table of each class's defaults again
+    pip install torch transformers    # in a venv of its own: the examples need a later tokenizers
+    HF_HUB_OFFLINE=1 python -m benchmarks.model_configs
 
-Each class is read from three files: as it saves itself, with nothing but `model_type`, and with other sizes.
+Each model is read from three files: as its class saves it, with only `model_type`, and with other sizes.
+A family is marked as checked if they give its modules' heads, dims, and counts of local and global layers.
+The reader warns of any other.
 """
 
 from __future__ import annotations
 
-import argparse
 import collections
+import contextlib
 import json
-import re
-import tempfile
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from tuner.support import files
+from benchmarks import attention_modules, model_families
+from splash_attn.support import json_files
 from tuner.support.errors import TunerError
-from tuner.workload import model_config
-from tuner.workload.model_config import config as names
-from tuner.workload.model_config import stack
+from tuner.workload.model_config import stacks
+from tuner.workload.model_config.config import FAMILIES_FILE, Config, families
+from tuner.workload.model_config.layers import each_layer
 
 RESULTS = Path(__file__).parent / "results" / "model_configs.json"
-MODELS = Path(transformers.__file__).parent / "models"
-SETTINGS = (
-    *(
-        *names.Q_HEADS,
-        *names.KV_HEADS,
-        *names.WIDTH,
-        *names.HEAD_DIM,
-        *names.LENGTH,
-        *names.DEPTH,
-        *names.WINDOW,
-    ),
-    *("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "attn_logit_softcapping", "attention_chunk_size"),
-    *("use_sliding_window", "max_window_layers", "local_attention", "window_size", "attention_window"),
-    *("multi_query", "attention_k_eq_v", "block_types", "attn_layer_period", "attn_layer_offset", "causal"),
-    *("image_size", "patch_size", "num_patches", "num_register_tokens", "attention_type", "local_radius"),
-    *("encoder_attention_heads", "encoder_layers", "max_source_positions", "swa_head_dim"),
-    *("swa_num_attention_heads", "swa_num_key_value_heads"),
-)
-OTHER_ROLES = {"clip_text_model": "decoder", "siglip_text_model": "encoder", "siglip2_text_model": "encoder"}
 OTHER_SIZES = {
-    "hidden_size": 1536,
-    "num_attention_heads": 24,
-    "num_hidden_layers": 14,
-    "num_key_value_heads": 2,
+    **{"hidden_size": 1536, "num_attention_heads": 24, "num_key_value_heads": 2, "num_hidden_layers": 14},
+    **{"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 5},
 }
+PLACEHOLDERS = {
+    **{"head_dim": 64, "vocab_size": 64, "attn_layer_indices": [2], "layer_types": ["full_attention"] * 14},
+    **{"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 1},
+}
+"""Some classes leave these as None, and then cannot be built, or have no attention."""
 
 
-def tasks() -> dict[str, set[str]]:
-    """The model types that serve each task. Read as text, since importing the module needs PyTorch."""
-    text = (MODELS / "auto" / "modeling_auto.py").read_text()
-    mappings = re.findall(r"^MODEL_FOR_(\w+)_MAPPING_NAMES = OrderedDict\((.*?)^\)", text, re.S | re.M)
-    return {task: set(re.findall(r'\(\s*"([\w-]+)",\s*\(?\s*"\w+"', body)) for task, body in mappings}
+def files(config: Any) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
+    """The arguments of a model, and the files that describe it."""
+    bare, values = {"model_type": config.model_type}, config.to_dict()
+    yield {}, [json.loads(config.to_json_string()), bare]
+    own = values.get("text_config") or values
+    sizes: dict[str, Any] = {name: x for name, x in OTHER_SIZES.items() if name in (*own, "sliding_window")}
+    sizes |= {name: x for name, x in PLACEHOLDERS.items() if own.get(name, x) is None}
+    sizes = sizes if own is values else {"text_config": sizes | {"model_type": own["model_type"]}}
+    yield sizes, [bare | sizes]
 
 
-def instance(model_type: str, **values: Any) -> Any:
-    try:
-        return transformers.CONFIG_MAPPING[model_type](**values)
-    except Exception:  # Some need parts to be given, or other packages.
-        return None
-
-
-def setting(config: Any, *aliases: str) -> Any:
-    values = config.to_dict() if hasattr(config, "to_dict") else {}
-    return next((values[name] for name in aliases if values.get(name) is not None), None)
-
-
-def letters(config: Any) -> str:
-    listed = setting(config, "layer_types", "layers_block_type", "attention_layers") or []
-    return "".join(stack.LETTERS.get(kind, "?") for kind in listed)
-
-
-def role(model_type: str, config: Any, serves: dict[str, set[str]]) -> str | None:
-    if getattr(config, "is_encoder_decoder", False):
-        return "encoder-decoder"
-    if any(model_type in serves[task] for task in ("MASKED_LM", "CTC", "IMAGE_CLASSIFICATION")):
-        return "encoder"
-    is_language_model = model_type.endswith("_text") and setting(config, "num_key_value_heads")
-    if model_type in serves["CAUSAL_LM"] or (
-        is_language_model and not re.search("embed|diffusion|t5", model_type)
-    ):
-        return "decoder"
-    return (
-        "encoder"
-        if setting(config, "patch_size") and not setting(config, "vocab_size")
-        else OTHER_ROLES.get(model_type)
-    )
-
-
-def family(model_type: str, config: Any, serves: dict[str, set[str]]) -> dict[str, Any]:
-    parts: dict[str, Any] = {
-        x: getattr(config, x, None) for x in ("text_config", "vision_config", "thinker_config")
-    }
-    if parts["text_config"] or parts["thinker_config"]:
-        return {
-            "parts": {
-                name: part.model_type for name, part in parts.items() if getattr(part, "model_type", "")
-            }
-        }
-    if not isinstance(setting(config, *names.Q_HEADS), int) or not (
-        found := role(model_type, config, serves)
-    ):
-        return {}
-    # The class's own attributes, since an instance also holds what it has derived from them.
-    defaults = {name: getattr(type(config), name, None) for name in SETTINGS}
-    if isinstance(inner := setting(config, "attn_config"), dict):
-        defaults["kv_n_heads"] = inner.get("kv_n_heads")
-    entry: dict[str, Any] = {
-        "role": found,
-        "defaults": {k: x for k, x in defaults.items() if isinstance(x, int | float | str | tuple)},
-    }
-    if kinds := letters(config):
-        deeper = letters(instance(model_type, num_hidden_layers=61))[:-1] or kinds
-        periods = (
-            kinds[:n] for n in range(1, 9) if all((kinds[:n] * 99).startswith(x) for x in (kinds, deeper))
-        )
-        is_regular = "?" not in kinds and len(kinds) == next(filter(None, map(defaults.get, names.DEPTH)), 0)
-        entry["layers"] = next(periods, "?") if is_regular else "?"
-    return entry
-
-
-def update(configs: dict[str, Any]) -> None:
-    serves = tasks()
-    entries = {name: family(name, config, serves) for name, config in sorted(configs.items())}
-    lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items() if entry]
-    files.write_text(str(names.FAMILIES_FILE), "{\n" + ",\n".join(lines) + "\n}\n")
-    names.families.cache_clear()
-
-
-def differences(config: Any, layers: list[model_config.Layer]) -> list[str]:
-    """Where a reading disagrees with what the instance holds."""
+def built(config: Any) -> list[tuple[dict[str, Any], Any]]:
+    """Each file, with its model's attention modules."""
     found = []
-    if (
-        not setting(config, "per_layer_config", "swa_head_dim", "is_encoder_decoder")
-        and config.model_type != "mimo_v2_flash"
-    ):
-        heads = setting(config, *names.Q_HEADS)
-        nope, width = setting(config, "qk_nope_head_dim"), setting(config, *names.WIDTH)
-        latent = nope and nope + config.qk_rope_head_dim
-        wanted = {
-            "q_heads": heads,
-            "kv_heads": heads
-            if latent
-            else 1
-            if setting(config, "multi_query")
-            else setting(config, *names.KV_HEADS) or heads,
-            "head_dim": latent or setting(config, *names.HEAD_DIM) or (width and width // heads),
-        }
-        for read in ({"kv_heads": x.arguments.get("q_heads"), **x.arguments} for x in layers):
-            found += [
-                f"{name} {read.get(name)}, not {x}" for name, x in wanted.items() if read.get(name, x) != x
-            ]
-    if (kinds := letters(config)) and "?" not in kinds:
-        local = sum(layer.repeats for layer in layers if {"window", "chunk"} & set(layer.arguments))
-        counts = (local, sum(layer.repeats for layer in layers))
-        expected = (
-            kinds.count(stack.SLIDING) + kinds.count(stack.CHUNKED),
-            len(kinds.replace(stack.NONE, "")),
-        )
-        found += [f"local and all layers {counts}, not {expected}"] * (counts != expected)
+    for arguments, texts in files(config):
+        with contextlib.suppress(Exception):  # Some need other packages, or parts to be given.
+            shapes = attention_modules.shapes(type(config)(**json.loads(json.dumps(arguments))))
+            found += [(text, shapes) for text in texts]
     return found
 
 
-def outcome(values: dict[str, Any], config: Any, path: Path) -> tuple[str, str]:
-    path.write_text(json.dumps(values))
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+def verdicts(values: dict[str, Any], shapes: Any) -> dict[str, str]:
+    """For each family in the file: "right", "wrong", "refused", or "dropped" if the reader never met it."""
+    read: dict[str, Any] = collections.defaultdict(collections.Counter)
+    real: dict[str, Any] = collections.defaultdict(collections.Counter)
+    refused = set()
+    for config, role in stacks(Config(values, "")):
         try:
-            layers = model_config.read(path)
-        except TunerError as error:
-            return "refused", str(error).partition(", ")[2]
-    if wrong := differences(config, layers):
-        return "wrong", "; ".join(dict.fromkeys(wrong))
-    return ("warned", str(said[0].message).partition(", ")[2]) if said else ("right", "")
+            for x in (layer.arguments for layer in each_layer(config, role, mask_is_given=False)):
+                heads, dim, is_local = x.get("q_heads"), x.get("head_dim"), "window" in x or "chunk" in x
+                read[config.model_type][
+                    heads, x.get("kv_heads", heads), dim, x.get("head_dim_v", dim), is_local
+                ] += 1
+        except TunerError:
+            refused.add(config.model_type)
+    for shape, count in shapes.items():
+        real[shape.model_type][shape[1:-1]] += count
+
+    def verdict(name: str) -> str:
+        if name in refused or name not in read:
+            return "refused" if name in refused else "dropped"
+        is_shared = real[name].total() == 1  # One module serves every layer.
+        return (
+            "right"
+            if read[name] == real[name] or (is_shared and read[name].keys() == real[name].keys())
+            else "wrong"
+        )
+
+    return {name: verdict(name) for name in real}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--update", action="store_true")
     transformers.logging.set_verbosity_error()
-    configs = {
-        name: config for name in list(transformers.CONFIG_MAPPING.keys()) if (config := instance(name))
+    configs = {}
+    for name in list(transformers.CONFIG_MAPPING.keys()):
+        with contextlib.suppress(Exception):
+            configs[name] = transformers.CONFIG_MAPPING[name]()
+    cases = [case for config in configs.values() for case in built(config)]
+    queue = list(configs.values())
+    for config in queue:  # Not every part's class is registered.
+        queue += model_families.parts(config).values()
+        if config.model_type and config.model_type not in configs:
+            configs[config.model_type] = type(config)()
+
+    causal = {shape.model_type for _, shapes in cases for shape in shapes if shape.is_causal}
+    given_window = {
+        x["model_type"]
+        for values, _ in cases
+        if (x := values.get("text_config") or values).get("sliding_window")
     }
-    if parser.parse_args().update:
-        update(configs)
-    tally: collections.Counter[str] = collections.Counter()
-    wrong, classes = (
-        {},
-        [name for name, entry in names.families().items() if "role" in entry and name in configs],
+    ignoring = given_window - {shape.model_type for _, shapes in cases for shape in shapes if shape.is_local}
+    table = families()
+    table.clear()
+    for name in sorted(configs):
+        if entry := model_families.entry(configs[name], name in causal, name in ignoring):
+            table[name] = entry
+
+    models = {values["model_type"] for values, _ in cases}
+    seen = collections.defaultdict(set)
+    for values, shapes in cases:
+        for name, verdict in verdicts(values, shapes).items():
+            # A part that is right as a model of its own is not to blame for what another model makes of it.
+            is_misused = verdict == "dropped" or (verdict == "wrong" and name in models)
+            seen[values["model_type"] if is_misused else name].add(verdict)
+    by_verdict = collections.defaultdict(list)
+    for name in sorted(seen):
+        by_verdict[next(x for x in ("dropped", "wrong", "right", "refused") if x in seen[name])].append(name)
+    wholes = {name for name in models - seen.keys() if "parts" in table.get(name, ())}
+    for name in table.keys() & {*by_verdict["right"], *wholes}:
+        table[name]["checked"] = True
+
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in table.items())
+    Path(str(FAMILIES_FILE)).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    counts = {verdict: len(names) for verdict, names in by_verdict.items()}
+    summary = {"transformers": transformers.__version__, "files": len(cases), "families": counts}
+    RESULTS.write_text(
+        json_files.dumps(summary | {x: " ".join(by_verdict[x]) for x in counts if x != "right"})
     )
-    with tempfile.TemporaryDirectory() as folder:
-        for name in classes:
-            sizes = {key: x for key, x in OTHER_SIZES.items() if key in configs[name].to_dict()}
-            cases = {
-                "saved": (json.loads(configs[name].to_json_string()), configs[name]),
-                "bare": ({"model_type": name}, configs[name]),
-                "resized": ({"model_type": name, **sizes}, instance(name, **sizes)),
-            }
-            for case, (values, config) in ((case, x) for case, x in cases.items() if x[1]):
-                kind, detail = outcome(values, config, Path(folder) / "config.json")
-                tally[kind] += 1
-                if kind == "wrong":
-                    wrong[f"{name}, {case}"] = detail
-                if kind != "right":
-                    print(f"{kind:8}{name}, {case}: {detail}")
-    summary = {"transformers": transformers.__version__, "classes": len(classes), "files": dict(tally)}
-    files.write_json(RESULTS, summary | {"wrong": wrong})
     print(summary)
 
 

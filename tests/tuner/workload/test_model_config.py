@@ -1,4 +1,4 @@
-"""Configs written for these tests. `benchmarks.model_configs` reads every class of `transformers`."""
+"""Configs written for these tests. `benchmarks.model_configs` reads every model of `transformers`."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ BASE = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 6, "m
 DECODER = BASE | {"architectures": ["SomeForCausalLM"]}
 USUAL = Workload(seq=4096, q_heads=8, head_dim=64).to_dict()
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*model_type '' is not known")
 
 
 @pytest.fixture
@@ -52,6 +52,7 @@ def differences(values):
         *[({"sliding_window": window}, {}) for window in (0, -1, None)],
         ({"sliding_window": 128, "use_sliding_window": False}, {}),
         ({"sliding_window": 128, "layer_types": ["full_attention"] * 6}, {}),
+        ({"model_type": "llama", "sliding_window": 128}, {}),
         ({"model_type": "mistral"}, {"window": 4096}),
         ({"model_type": "mistral", "sliding_window": None}, {}),
         *[({"model_type": name}, {"mask": "full"}) for name in ("bert", "esm", "siglip_text_model")],
@@ -91,6 +92,24 @@ def test_one_kind_of_layer(read, settings, shape):
             {"model_type": "gpt_neo", "attention_layers": ["global", "local", "local"]},
             [(2, {"window": 256}), (1, {})],
         ),
+        (
+            {"model_type": "step3p5", "head_dim": 64, "num_attention_groups": 8, "sliding_window": 128}
+            | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"] * 3}
+            | {"attention_other_setting": {"num_attention_heads": 12, "num_attention_groups": 4}},
+            [(4, {"q_heads": 12, "kv_heads": 4, "window": 128}), (2, {})],
+        ),
+        *[
+            (
+                {"model_type": name, "head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128}
+                | {"num_hidden_layers": 14},
+                [(local, {"window": 128}), (14 - local, {})],
+            )
+            for name, local in (("beam", 11), ("flint", 9), ("olmo3", 11), ("exaone4", 11))
+        ],
+        (
+            {"model_type": "kimi_linear", "linear_attn_config": {"full_attn_layers": [3, 6], "num_heads": 2}},
+            [(2, {"head_dim": 192, "head_dim_v": 128})],
+        ),
     ],
 )
 def test_several_kinds(read, settings, kinds):
@@ -106,6 +125,24 @@ def test_an_encoder_and_a_decoder(read):
     ]
     shorter = read({"model_type": "whisper", "d_model": 512, **heads}, seq=100)
     assert [kind["seq"] for _, kind in shorter] == [100, 100, 1500]
+
+
+def test_an_encoder_and_a_decoder_with_settings_of_their_own(read):
+    side = BASE | {
+        "head_dim": 64,
+        "num_key_value_heads": 8,
+        "attn_logit_softcapping": None,
+        "sliding_window": 128,
+    }
+    config = {"model_type": "t5gemma", "decoder": side, "encoder": side | {"num_attention_heads": 16}}
+    encoder = {"seq": 512, "q_heads": 16, "kv_heads": 8}
+    assert read(config, kv_seq=512) == [
+        (6, {"kv_seq": 512, "mask": "full"}),
+        (3, {"window": 128}),
+        (3, {}),
+        (3, encoder | {"mask": "centred", "window": 256}),
+        (3, encoder | {"mask": "full"}),
+    ]
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart", "whisper"])
@@ -131,6 +168,21 @@ def test_a_multimodal_file_leaves_much_to_the_defaults_and_its_tower_keeps_its_l
     ]
 
 
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_a_tower_of_no_set_length_is_named_with_its_shape(read, is_flat):
+    text = BASE | {"num_key_value_heads": 2, "sliding_window": 128, "use_sliding_window": False}
+    tower = {"vision_config": {"embed_dim": 320, "num_heads": 4, "hidden_size": 512}}
+    with pytest.warns(UserWarning, match="vision_config is not tuned.*--q-heads 4 --head-dim 80 --mask full"):
+        kinds = read({"model_type": "qwen2_vl"} | tower | (text if is_flat else {"text_config": text}))
+    assert kinds == [(6, {"kv_heads": 2})]
+
+
+@pytest.mark.parametrize(("name", "tower"), [("visual", {"heads": 4}), ("resampler", {"num_heads": 4})])
+def test_an_unknown_tower_is_named(read, name, tower):
+    with pytest.warns(UserWarning, match=f"{name} is not tuned"):
+        assert read(BASE | {"model_type": "llama", name: tower}) == [(6, {})]
+
+
 def test_a_mask_picks_its_layers_or_replaces_theirs(read, tmp_path):
     config = DECODER | {"sliding_window": 128, "sliding_window_pattern": 3}
     assert read(config, mask="causal") == [(2, {})]
@@ -144,6 +196,11 @@ def test_a_mask_picks_its_layers_or_replaces_theirs(read, tmp_path):
     ("settings", "message"),
     [
         ({"layer_types": ["compressed_sparse_attention"]}, "'compressed_sparse_attention' are unknown"),
+        (
+            {"model_type": "ultrabert", "attention_windows": [64, 0]},
+            "that attention_windows sets are unknown",
+        ),
+        ({"model_type": "zamba2"}, "that zamba2 has by default are unknown"),
         ({"layer_types": ["mamba"]}, "nothing to tune"),
         ({"layer_types": "full_attention"}, "layer_types must be a list"),
         ({"qk_rope_head_dim": 64}, "neither qk_nope_head_dim"),
@@ -162,7 +219,7 @@ def test_what_is_unknown_is_named(read, settings, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (BASE | {"model_type": "new"}, "whether model_type 'new' is causal"),
+        (BASE, "whether the model is causal"),
         (DECODER | {"attention_window": 512}, "attention_window may shape the mask"),
         (DECODER | {"layer_types": ["indexed_attention"] * 6}, "tuned as dense"),
     ],
@@ -173,7 +230,46 @@ def test_a_guess_is_said_unless_the_mask_is_given(read, config, message):
     assert read(config, mask="causal") == [(6, {})]
 
 
-@pytest.mark.parametrize("settings", [{"num_kv_attention_heads": 2}, {"block_configs": [{"attention": {}}]}])
-def test_heads_under_an_unknown_name_are_mentioned(read, settings):
-    with pytest.warns(UserWarning, match=f"{next(iter(settings))} may set the heads"):
-        assert read(DECODER | settings) == [(6, {})]
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (DECODER, "read;"),
+        (DECODER | {"num_kv_attention_heads": 2}, "read, and not num_kv_attention_heads"),
+        (DECODER | {"block_configs": [{"attention": {}}]}, "read, and not block_configs"),
+        ({"llm_config": BASE | {"model_type": "llama"}}, "read;"),
+    ],
+)
+def test_an_unknown_family_is_said_to_be_so(read, config, message):
+    with pytest.warns(UserWarning, match=f"model_type 'new' is not known.* {message}"):
+        assert read(config | {"model_type": "new"}, mask="causal") == [(6, {})]
+
+
+def test_only_a_name_that_is_no_path_goes_to_the_hub(tmp_path, monkeypatch):
+    def download(name, file):
+        if name != "team/model":
+            raise ConnectionError("not found")
+        return str(tmp_path / "local" / file)
+
+    (tmp_path / "local").mkdir()
+    (tmp_path / "local" / "config.json").write_text('{"model_type": "gpt2"}')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert Workload.from_model_config("team/model") == Workload.from_model_config("local")
+    for name, message in (
+        ("team/other", "the hub does not give it"),
+        ("team/a.json", "cannot be read"),
+        ("./a", "cannot be read"),
+    ):
+        with pytest.raises(TunerError, match=message):
+            Workload.from_model_config(name)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default")
+def test_a_model_on_the_hub():
+    kinds = Workload.from_model_config("openai/whisper-tiny").each_layer()
+    assert [(x.seq, x.kv_seq, x.q_heads, count) for x, count in kinds] == [
+        (448, 448, 6, 4),
+        (448, 1500, 6, 4),
+        (1500, 1500, 6, 4),
+    ]

@@ -1,6 +1,7 @@
 """One model's settings: those in its file, over the defaults of its `transformers` class.
 
-`families.json` holds what is known of each `model_type`. `benchmarks.model_configs` makes and checks it.
+`benchmarks.model_configs` writes `families.json` from those classes. They are not imported here, since
+`transformers` would dictate the user's version of `tokenizers`, and its release 5 has no Flax models.
 """
 
 from __future__ import annotations
@@ -8,10 +9,12 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
+from splash_attn.support.text import one_line
 from tuner.support.errors import TunerError
 from tuner.support.units import parse_count
 
@@ -19,23 +22,12 @@ FAMILIES_FILE = resources.files(__package__) / "families.json"
 
 # Each setting's names, the most specific first.
 Q_HEADS = (
-    "num_attention_heads",
-    "n_head",
-    "n_heads",
-    "num_heads",
-    "attention_heads",
-    "decoder_attention_heads",
+    *("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"),
+    *("decoder_attention_heads", "encoder_attention_heads"),
 )
 KV_HEADS = (
-    "kv_n_heads",
-    "num_key_value_heads",
-    "num_kv_heads",
-    "n_head_kv",
-    "n_kv_heads",
-    "multi_query_group_num",
-    "num_query_groups",
-    "n_query_groups",
-    "num_attention_groups",
+    *("kv_n_heads", "num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads"),
+    *("multi_query_group_num", "num_query_groups", "n_query_groups", "num_attention_groups"),
 )
 WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "emb_dim")
 HEAD_DIM = (
@@ -55,9 +47,23 @@ LENGTH = (
     "n_ctx",
     "max_target_positions",
 )
-DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
+DEPTH = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+)
 WINDOW = ("sliding_window", "sliding_window_size", "attention_window_size")
-_SYNONYMS = (Q_HEADS, KV_HEADS, WIDTH, LENGTH, DEPTH, WINDOW)
+SYNONYMS = (Q_HEADS, KV_HEADS, WIDTH, LENGTH, DEPTH, WINDOW)
+LANGUAGE_MODELS = (
+    *("text_config", "llm_config", "language_config", "language_model_config"),
+    *("thinker_config", "vlm_config"),
+)
+_PART_NAME = re.compile(r"vis(ion|ual)|image|video|audio|speech|coder|tower|vit")
+_DEEPEST_PART = 8
 
 
 @functools.cache
@@ -66,28 +72,50 @@ def families() -> dict[str, dict[str, Any]]:
 
 
 class Config:
-    def __init__(self, given: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    def __init__(self, given: Mapping[str, Any], path: str | os.PathLike[str], name: str = "") -> None:
+        """`name` is that of a part, within the file."""
         inner = given.get("attn_config")
-        self.given = (
-            {**given, **{k: v for k, v in inner.items() if k != "model_type"}}
-            if isinstance(inner, dict)
-            else dict(given)
-        )
-        self.path, self.model_type = path, str(given.get("model_type") or "")
-        self.family = families().get(self.model_type, {})
-        # A default does not apply to a setting that the file gives under another name.
-        overridden = {name for names in _SYNONYMS if self._gives_any(names) for name in names}
-        defaults = {name: x for name, x in self.family.get("defaults", {}).items() if name not in overridden}
-        self.values = defaults | self.given
-
-    @classmethod
-    def nested(cls, outer: Mapping[str, Any], name: str, path: str | os.PathLike[str]) -> Config:
-        """A part may leave its `model_type` to the whole."""
-        implied = families().get(str(outer.get("model_type")), {}).get("parts", {}).get(name)
-        return cls({**outer[name], "model_type": outer[name].get("model_type") or implied}, path)
+        self.given = {**given, **(inner if isinstance(inner, dict) else {}), "attn_config": None}
+        self.given["model_type"] = self.model_type = str(given.get("model_type") or "")
+        self.path, self.name, self.family = path, name, families().get(self.model_type, {})
+        self.values = _over(self.family.get("defaults", {}), self.given)
 
     def with_changes(self, changes: Mapping[str, Any]) -> Config:
-        return Config({**self.given, **changes}, self.path)
+        changes = {name: x for name, x in changes.items() if x is not None}
+        return Config(_over(self.given, changes), self.path, self.name)
+
+    def parts(self) -> dict[str, Config]:
+        """The models inside this one. The file may leave one, or its `model_type`, to the class."""
+        if self.name.count(".") > _DEEPEST_PART:
+            raise self.error("models are nested too deeply")
+        usual = self.family.get("parts", {})
+        found = usual | {
+            name: x
+            for name, x in self.given.items()
+            if isinstance(x, dict)
+            and not re.search("attn|attention|^id2|2id$", name)
+            and (name in (*usual, *LANGUAGE_MODELS) or _PART_NAME.search(name) or x.keys() & Q_HEADS)
+        }
+        if "text_config" in usual and not self.given.get("text_config") and self.given.keys() & Q_HEADS:
+            # Older files hold the language model's settings at the top.
+            found["text_config"] = {name: x for name, x in self.given.items() if name not in found}
+        parts = {}
+        for name, part in found.items():
+            if name in usual and part.get("model_type") in (None, "", self.model_type):
+                part = part | {"model_type": usual[name]["model_type"]}
+            parts[name] = Config(part, self.path, one_line(f"{self.name}.{name}".lstrip(".")))
+        return parts
+
+    def side(self, side: str) -> Config:
+        """The `"encoder"` or `"decoder"` of a model that holds the settings of both together."""
+        return self.with_changes(
+            {
+                Q_HEADS[0]: self.count(f"{side}_attention_heads", f"{side}_num_attention_heads"),
+                KV_HEADS[0]: self.count(f"{side}_num_key_value_heads"),
+                DEPTH[0]: self.count(f"{side}_layers", f"num_{side}_layers", f"{side}_num_hidden_layers"),
+                LENGTH[0]: self.count("max_source_positions") if side == "encoder" else None,
+            }
+        )
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.values.get(name, default)
@@ -95,7 +123,7 @@ class Config:
     def flag(self, name: str) -> bool | None:
         value = self.get(name)
         if value not in (None, True, False):
-            raise self.error(f"{name} must be true or false, not {value!r}")
+            raise self.error(f"{name} must be true or false, not {one_line(repr(value), 40)}")
         return None if value is None else bool(value)
 
     def count(self, *names: str, least: int = 1) -> int | None:
@@ -114,11 +142,14 @@ class Config:
     def items(self, name: str) -> list[Any] | None:
         value = self.get(name)
         if not isinstance(value, list | None):
-            raise self.error(f"{name} must be a list, not {value!r}")
+            raise self.error(f"{name} must be a list, not {one_line(repr(value), 40)}")
         return value
 
     def error(self, problem: str) -> TunerError:
         return TunerError(f"in {self.path}, {problem}.")
 
-    def _gives_any(self, names: Iterable[str]) -> bool:
-        return any(self.given.get(name) is not None for name in names)
+
+def _over(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that is given under any of its names replaces that of `base`."""
+    replaced = {name for names in SYNONYMS if any(given.get(x) is not None for x in names) for name in names}
+    return {**{name: x for name, x in base.items() if name not in replaced}, **given}

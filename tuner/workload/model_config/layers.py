@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import re
-import warnings
 from typing import Any, NamedTuple
 
+from splash_attn.support.text import one_line
 from tuner.workload.model_config import stack
-from tuner.workload.model_config.config import (
-    DEPTH,
-    HEAD_DIM,
-    KV_HEADS,
-    LENGTH,
-    Q_HEADS,
-    WIDTH,
-    WINDOW,
-    Config,
-)
+from tuner.workload.model_config.config import HEAD_DIM, KV_HEADS, LENGTH, Q_HEADS, WIDTH, WINDOW, Config
 
 _CLASS_TOKENS = {
     **dict.fromkeys(("siglip_vision_model", "siglip2_vision_model", "ijepa"), 0),
@@ -26,102 +16,120 @@ _CLASS_TOKENS = {
     "deit": 2,
 }
 """What each vision encoder adds to its patches."""
-_SHAPES_THE_MASK = re.compile(r"window|(^|_)local_(att|rad|block)|block_?sparse|sparse_att|lsh_")
-_UNDERSTOOD = {*stack.PERIODS, "use_sliding_window", "max_window_layers", "local_attention"}
-_BY_LAYER = ("num_attention_heads", "num_key_value_heads")
-_SHAPES_THE_HEADS = re.compile(
-    r"(^|_)(k?v|key|query|attn|attention)_.*(head|group)|^head_size|gqa|^block_configs"
+_GEMMA_4 = ("gemma4_text", "gemma4_unified_text", "diffusion_gemma_text", "embedding_gemma2_text")
+"""Their full layers have wider heads."""
+_SHAPES_THE_MASK = re.compile(
+    r"window|(^|_)local_(att|rad|block)|block_?sparse|sparse_att|lsh_|cross_attention_(layers|freq)"
 )
+_SHAPES_THE_HEADS = re.compile(
+    r"(^|_)(k?v|key|query|attn|attention)_.*(head|group)|^head_size|gqa|^block_configs|_tower$"
+)
+_BY_LAYER = ("num_attention_heads", "num_key_value_heads")
+_READ = {
+    *(*Q_HEADS, *KV_HEADS, *HEAD_DIM, *WINDOW, *stack.PERIODS, *(f"{name}_per_layer" for name in _BY_LAYER)),
+    *("v_head_dim", "use_sliding_window", "max_window_layers", "local_attention"),
+}
 
 
 class Layer(NamedTuple):
     arguments: dict[str, Any]
     """Of `Workload`."""
     repeats: int
-    is_tower: bool = False
-    """Whether it reads images or sound beside a language model, and so has a length of its own."""
     role: str | None = None
-    """In an encoder-decoder model: `"encoder"`, `"decoder"` or `"cross"`."""
+    """`"encoder"`, `"decoder"` or `"cross"` in a model that has both, or `"tower"`."""
+
+    @property
+    def is_tower(self) -> bool:
+        """Whether it reads images or sound beside a language model, and so has a length of its own."""
+        return self.role == "tower"
 
 
-def layers_of(config: Config, mask_is_given: bool, is_tower: bool = False) -> list[Layer]:
-    """The commonest first."""
+def layers_of(config: Config, role: str | None, mask_is_given: bool) -> list[Layer]:
+    layers = each_layer(config, role, mask_is_given and role != "tower")
+    if role != "tower":
+        return layers
+    if unsure := doubts(config, role, mask_is_given=False):
+        raise config.error(unsure[0])
+    if config.model_type not in _CLASS_TOKENS or "seq" not in layers[0].arguments:
+        flags = (
+            f"--{name.replace('_', '-')} {x}" for name, x in layers[0].arguments.items() if name != "seq"
+        )
+        raise config.error(
+            f"its length is not given, so tune it apart, with {' '.join(flags)} and your --seq"
+        )
+    return layers
+
+
+def each_layer(config: Config, role: str | None, mask_is_given: bool) -> list[Layer]:
     if not (config.count(*Q_HEADS) or config.count(*HEAD_DIM)):
         raise config.error(
-            "num_attention_heads is missing; leave --model-config out, and give --q-heads and --head-dim"
+            "num_attention_heads is missing; give --q-heads and --head-dim in place of the file"
         )
-    if config.flag("is_encoder_decoder") or config.family.get("role") == "encoder-decoder":
-        found = _encoder_and_decoder(config)
-    else:
-        found = _one_stack(config, mask_is_given, is_tower)
-    if not mask_is_given:
-        _mention_unread(config, is_tower)
-    _mention_unread_heads(config)
-    if is_tower and not all("seq" in arguments for arguments in found):
-        raise config.error("their length is not known")
-    counts = collections.Counter(tuple(arguments.items()) for arguments in found)
-    if not counts:
-        raise config.error("no layer has softmax attention, so there is nothing to tune")
-    kinds = ((dict(arguments), count) for arguments, count in counts.most_common())
-    return [Layer(own, count, is_tower, role=own.pop("role", None)) for own, count in kinds]
-
-
-def _one_stack(config: Config, mask_is_given: bool, is_tower: bool) -> list[dict[str, Any]]:
-    is_causal, found = _is_causal(config, mask_is_given, is_tower), []
-    for index, kind in enumerate(kinds := stack.kinds(config)):
-        if kind == stack.NONE:
-            continue
+    is_causal, found = _is_causal(config, role) is not False, []
+    for index, kind in enumerate(stack.kinds(config)):
         if kind not in stack.LETTERS.values() and not mask_is_given:
-            raise config.error(
-                f"layers of the kind {kind!r} are unknown to the tuner; give --mask, or known layer_types"
-            )
-        layer = config.with_changes(_own_settings(config, index, kind))
-        found.append(_without_none(_shape(layer) | _mask(layer, kind, is_causal) | {"seq": _length(layer)}))
-    if stack.INDEXED in kinds and not mask_is_given:
-        warnings.warn(
-            f"in {config.path}, an indexer picks the keys; those layers are tuned as dense.", stacklevel=5
-        )
+            raise config.error(f"layers {kind} are unknown to the tuner; give --mask, or known layer_types")
+        if kind != stack.NONE:
+            layer = config.with_changes(_own_settings(config, index, kind))
+            shape = _shape(layer) | {"seq": _length(layer)}
+            found.append(Layer(_without_none(shape | _mask(layer, kind, is_causal)), 1, role))
+            if role == "decoder":
+                found.append(Layer(_without_none(shape | {"mask": "full"}), 1, "cross"))
+    if not found:
+        raise config.error("no layer has softmax attention, so there is nothing to tune")
     return found
 
 
-def _encoder_and_decoder(config: Config) -> list[dict[str, Any]]:
-    """The decoder's own attention, the encoder's, and the decoder's over the encoder's output."""
+def doubts(config: Config, role: str | None, mask_is_given: bool) -> list[str]:
+    """How the layers that were read may differ from those that the model runs."""
 
-    def shape(side: str) -> dict[str, Any]:
-        heads = config.count(f"{side}_attention_heads", f"{side}_num_attention_heads", *Q_HEADS)
-        return _shape(config.with_changes({"num_attention_heads": heads}))
+    def unread(pattern: re.Pattern[str]) -> str:
+        read = {*_READ, *_window_names(config)}
+        names = (name for name, x in config.values.items() if x and pattern.search(name) and name not in read)
+        return one_line(", ".join(names))
 
-    source, target = config.count("max_source_positions", *LENGTH), config.count(*LENGTH)
-    decoders, encoders = (
-        min(config.count(f"{side}_layers", f"num_{side}_layers", *DEPTH) or 1, stack.MOST_LAYERS)
-        for side in ("decoder", "encoder")
-    )
-    decoder = shape("decoder") | {"role": "decoder", "seq": target}
-    cross = decoder | {"role": "cross", "mask": "full", "kv_seq": source if source != target else None}
-    encoder = shape("encoder") | {"role": "encoder", "mask": "full", "seq": source}
-    return list(map(_without_none, [decoder, cross] * decoders + [encoder] * encoders))
+    found = []
+    if not config.family.get("checked"):
+        heads = unread(_SHAPES_THE_HEADS)
+        found.append(
+            f"model_type {one_line(repr(config.model_type), 60)} is not known, so only the usual settings "
+            f"are read{heads and f', and not {heads}'}; check the layers, or record the program for --calls"
+        )
+    if mask_is_given:
+        return found
+    if _is_causal(config, role) is None:
+        found.append("nothing says whether the model is causal; it is taken to be, unless you give --mask")
+    if names := unread(_SHAPES_THE_MASK) or "attention_type" * (
+        config.get("attention_type") == "block_sparse"
+    ):
+        found.append(f"{names} may shape the mask, and is not read; give --mask")
+    if stack.INDEXED in stack.kinds(config):
+        found.append("an indexer picks the keys; those layers are tuned as dense")
+    return found
 
 
 def _own_settings(config: Config, index: int, kind: str) -> dict[str, Any]:
     """Where one layer differs from the model."""
-    if isinstance(by_layer := config.get("per_layer_config"), dict):
+    if (by_layer := config.get("per_layer_config")) and isinstance(by_layer, dict):
         own: Any = next((x for key, x in by_layer.items() if key.lstrip("0") == str(index).lstrip("0")), {})
         return own if isinstance(own, dict) else {}
     changes = {}
     if kind == stack.SLIDING:
-        changes = {
-            name.removeprefix("swa_"): x for name, x in config.values.items() if name.startswith("swa_")
-        }
+        changes = {name[4:]: x for name, x in config.values.items() if name.startswith("swa_")}
+        if isinstance(other := config.get("attention_other_setting"), dict):
+            changes |= other
+        if heads := config.get("num_sliding_attention_heads"):
+            changes["num_attention_heads"] = heads
         if config.model_type == "mimo_v2_flash":
             changes.setdefault("num_key_value_heads", 2 * (config.count(*KV_HEADS) or 1))
-    elif config.model_type in stack.GEMMA_4 or config.get("global_head_dim"):
+    elif config.model_type in _GEMMA_4 or config.get("global_head_dim"):
         changes["head_dim"] = config.get("global_head_dim", 512)
         if config.flag("attention_k_eq_v") is not False:
             changes["num_key_value_heads"] = config.get("num_global_key_value_heads")
     for name in _BY_LAYER:
         if index < len(counts := config.items(f"{name}_per_layer") or []):
             changes[name] = counts[index]
-    return _without_none(changes)
+    return changes
 
 
 def _shape(config: Config) -> dict[str, Any]:
@@ -133,6 +141,7 @@ def _shape(config: Config) -> dict[str, Any]:
     is_multi_query = config.flag("multi_query") and not config.flag("new_decoder_architecture")
     if is_multi_query or config.get("attn_type") == "multiquery_attention":
         kv_heads = 1
+    inner_width = ("embed_dim",) if config.get("patch_size") else ("attention_hidden_size",)
     rope = config.span("qk_rope_head_dim")
     if nope := config.span("qk_nope_head_dim"):
         # Latent attention (MLA) expands its keys and values for every query head.
@@ -141,7 +150,7 @@ def _shape(config: Config) -> dict[str, Any]:
         raise config.error(
             "qk_rope_head_dim has neither qk_nope_head_dim nor a larger head_dim beside it; add one"
         )
-    elif not head_dim and q_heads and (width := config.count("attention_hidden_size", *WIDTH)):
+    elif not head_dim and q_heads and (width := config.count(*inner_width, *WIDTH)):
         # Zamba attends over its hidden state joined to the embedding.
         is_doubled = config.model_type.startswith("zamba") and not config.get("attention_hidden_size")
         head_dim = width * (1 + is_doubled) // q_heads
@@ -154,7 +163,8 @@ def _shape(config: Config) -> dict[str, Any]:
 
 def _mask(config: Config, kind: str, is_causal: bool) -> dict[str, Any]:
     window = None
-    if kind == stack.SLIDING and config.flag("use_sliding_window") is not False:
+    is_used = config.flag("use_sliding_window") is not False and not config.family.get("ignores_windows")
+    if kind == stack.SLIDING and is_used:
         window = config.span(*_window_names(config))
         if across := config.span("local_attention"):  # Counts the keys on both sides.
             window = across // 2 if is_causal else across
@@ -170,25 +180,21 @@ def _window_names(config: Config) -> tuple[str, ...]:
     return (*WINDOW, "window_size") if config.model_type == "gpt_neo" else WINDOW
 
 
-def _is_causal(config: Config, mask_is_given: bool, is_tower: bool) -> bool:
+def _is_causal(config: Config, role: str | None) -> bool | None:
+    """None if nothing says."""
+    if role in ("encoder", "decoder"):
+        return role == "decoder"
     if config.get("use_bidirectional_attention") in (True, "all"):
         return False
     for name in ("is_causal", "causal"):
         if (stated := config.flag(name)) is not None:
             return stated
-    if role := config.family.get("role"):
-        return role == "decoder" or bool(config.flag("is_decoder"))
+    if usual := config.family.get("role"):
+        return usual == "decoder" or bool(config.flag("is_decoder"))
     heads = " ".join(map(str, config.items("architectures") or []))
     if re.search("CausalLM|LMHead", heads) or config.flag("is_decoder"):
         return True
-    if re.search("MaskedLM|ImageClassification|CTC", heads) or config.get("patch_size"):
-        return False
-    doubt = f"nothing says whether model_type {config.model_type!r} is causal"
-    if is_tower:
-        raise config.error(doubt)
-    if not mask_is_given:
-        warnings.warn(f"in {config.path}, {doubt}; it is taken to be. Give --mask to be sure.", stacklevel=6)
-    return True
+    return False if re.search("MaskedLM|ImageClassification|CTC", heads) or config.get("patch_size") else None
 
 
 def _length(config: Config) -> int | None:
@@ -200,38 +206,6 @@ def _length(config: Config) -> int | None:
         patches = (image // patch) ** 2 if image and patch else None
     registers = config.count("num_register_tokens", least=0) or 0
     return patches and patches + registers + _CLASS_TOKENS[config.model_type]
-
-
-def _mention_unread(config: Config, is_tower: bool) -> None:
-    understood = {*_UNDERSTOOD, *_window_names(config)}
-    unread = [
-        name
-        for name, x in config.values.items()
-        if x and _SHAPES_THE_MASK.search(name) and name not in understood
-    ]
-    if config.get("attention_type") == "block_sparse":
-        unread.append("attention_type")
-    if unread and is_tower:
-        raise config.error(f"{', '.join(unread)} is not understood")
-    if unread:
-        warnings.warn(
-            f"in {config.path}, {', '.join(unread)} may shape the mask, and is not read. Give --mask.",
-            stacklevel=5,
-        )
-
-
-def _mention_unread_heads(config: Config) -> None:
-    """A model with code of its own may name its heads in any way. Those of `transformers` are known."""
-    read = {*Q_HEADS, *KV_HEADS, *HEAD_DIM, "v_head_dim", *(f"{name}_per_layer" for name in _BY_LAYER)}
-    unread = [
-        name for name, x in config.given.items() if x and _SHAPES_THE_HEADS.search(name) and name not in read
-    ]
-    if unread and not config.family:
-        warnings.warn(
-            f"in {config.path}, {', '.join(unread)} may set the heads, and is not read. "
-            "Check --q-heads, --kv-heads and --head-dim in the result.",
-            stacklevel=5,
-        )
 
 
 def _without_none(values: dict[str, Any]) -> dict[str, Any]:
