@@ -8,23 +8,32 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from splash_attn.masks import lowering
 from splash_attn.masks.computable import window_band
-from splash_attn.masks.pattern import FARTHEST, KeyIntervals, Pattern, SegmentIds
-from splash_attn.pair_functions import graph, tracing
-from splash_attn.pair_functions.graph import PAIR, Node, Source
+from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Pattern, SegmentIds
+from splash_attn.pair_functions import graph, narrowing, tracing
+from splash_attn.pair_functions.graph import PAIR, Growth, Node, Source
 from splash_attn.pair_functions.program import Program
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 from splash_attn.pair_functions.tracing import Coordinates, Tracing
-from splash_attn.pair_functions.translation import Translator, kind_of
+from splash_attn.pair_functions.translation import Translator, is_held
 
-_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+_NEGATED = {
+    "lt": "ge",
+    "le": "gt",
+    "gt": "le",
+    "ge": "lt",
+}
+_FEWEST_BLOCK_KEYS = 8
+"""With fewer, the bits that tell a tile's blocks apart cost a kernel more than a stored tile does."""
 
 
 class _Condition(NamedTuple):
@@ -52,10 +61,14 @@ def with_mask_mod(
     for condition in _operands("and", _Condition(result)):
         if (edges := _edges(traced, condition)) is not None:
             pattern = functools.reduce(_with_edge, edges, pattern)
-        elif may_add_segments and pattern.segments is None and (ids := _segments(traced, condition)):
+            continue
+        narrowed = condition._replace(node=narrowing.with_ranks(traced, condition.node))
+        if may_add_segments and pattern.segments is None and (ids := _segments(traced, narrowed)):
             pattern = dataclasses.replace(pattern, segments=ids)
+        elif TermKind.PAIR in map(tracing.term_kind, tracing.find_terms([narrowed.node], jnp.float32)):
+            pattern = _with_table(pattern, traced, condition)
         else:
-            rest.append(condition)
+            rest.append(narrowed)
     return _with_function(pattern, traced, rest) if rest else pattern
 
 
@@ -65,8 +78,8 @@ def _plain(node: Node) -> Node:
         node.operation in graph.COPIES
         or (
             node.operation == "convert_element_type"
-            and node.aval.dtype in (node.inputs[0].aval.dtype, jnp.int64)
-            and kind_of(node.inputs[0].aval.dtype) == kind_of(node.aval.dtype)
+            and (node.inputs[0].aval.dtype, node.aval.dtype)
+            in ((node.aval.dtype,) * 2, (jnp.int32, jnp.int64))
         )
     ):
         node = node.inputs[0]
@@ -95,37 +108,35 @@ def _edges(traced: Tracing, condition: _Condition) -> list[_Edge] | None:
         return [_Edge(False, jnp.where(holds, where.kv_len, 0).astype(jnp.int32))]
     if len(choices := list(_operands("or", condition))) > 1:
         return _united([_edges(traced, choice) for choice in choices], where.q_len)
-    if node.operation not in _NEGATED or kind_of(node.inputs[0].aval.dtype) != "int":
+    if node.operation not in _NEGATED or not jnp.issubdtype(node.inputs[0].aval.dtype, jnp.integer):
         return None
     relation = _NEGATED[str(node.operation)] if condition.is_negated else str(node.operation)
     small, large = map(_plain, node.inputs[::-1] if relation in ("gt", "ge") else node.inputs)
     gap = int(relation in ("lt", "gt"))
-    if relation in ("eq", "ne"):
+    if small.operation != "abs":
+        return _linear_edges(traced, 1, small, large, gap)
+    if small.span is None:  # The lowest integer is its own `abs`.
         return None
-    if small.operation == "abs":
-        edges = [_edge(traced, sign, small.inputs[0], large, gap) for sign in (1, -1)]
-    else:
-        edges = [_edge(traced, 1, small, large, gap)]
-    return None if None in edges else edges  # type: ignore[return-value]
+    left, right = (_linear_edges(traced, sign, small.inputs[0], large, gap) for sign in (1, -1))
+    return left and right and left + right
 
 
-def _edge(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> _Edge | None:
+def _linear_edges(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> list[_Edge] | None:
     """For `sign * small + gap <= large`."""
-    by_query, by_key = (
-        None if a is None or b is None else sign * a - b
-        for a, b in zip(small.slopes, large.slopes, strict=True)
-    )
-    if by_key not in (1, -1):
+    sides, where = (small, large), traced.where
+
+    def net_growth(along: Source) -> Growth | None:
+        a, b = (side.growth[along] for side in sides)
+        return a and b and Growth(sign * a.amount - b.amount, a.may_wrap or b.may_wrap)
+
+    if (by_key := net_growth(Source.KEY)) is None or by_key.amount not in (1, -1):
         return None
-    where, is_start = traced.where, by_key == -1
+    is_start = by_key.amount == -1
     # The condition is `by_key * kv + excess <= 0`, where `excess` is found at key 0.
-    if by_query == -by_key and isinstance(where.query_offset, int):
-        at_origin = [
-            graph.on_host(x, {traced.query: where.query_offset, traced.key: 0}) for x in (small, large)
-        ]
-        if None not in at_origin:
-            excess = sign * at_origin[0] + gap - at_origin[1]
-            return _Edge(is_start, excess if is_start else 1 - excess)
+    is_band = net_growth(Source.QUERY) == Growth(-by_key.amount) and not by_key.may_wrap
+    if is_band and None not in (at_origin := [_at_origin(traced, side) for side in sides]):
+        excess = sign * at_origin[0] + gap - at_origin[1]
+        return [_Edge(is_start, excess if is_start else 1 - excess)]
 
     def bound(small: jax.Array, large: jax.Array) -> jax.Array:
         # An open side is often written as the largest integer, so the difference may wrap. Floats tell when.
@@ -134,7 +145,26 @@ def _edge(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> _Ed
         excess = jnp.where(abs(rough) < FARTHEST, exact, jnp.sign(rough).astype(jnp.int32) * FARTHEST)
         return excess if is_start else 1 - excess
 
-    return _Edge(is_start, traced.tabulate([small, large], TermKind.QUERY, bound))
+    if not by_key.may_wrap:
+        return [_Edge(is_start, traced.tabulate(sides, TermKind.QUERY, bound))]
+    # If one side wraps along a row and the other is far from both ends, the answer flips once, at the wrap.
+    moving, still = sides if Source.KEY in small.sources else sides[::-1]
+    is_modest = still.span is not None and max(-still.span.low, still.span.high) + where.kv_len < 2**31 - 1
+    if Source.KEY in still.sources or not is_modest or sign != 1:
+        return None
+    first, ends = traced.tabulate([moving], TermKind.QUERY), jnp.iinfo(moving.aval.dtype)
+    room = ends.max - first if (moving is small) != is_start else first - ends.min
+    wraps, opening = (room >= 0) & (room < where.kv_len), FARTHEST * by_key.amount
+    return [
+        _Edge(is_start, jnp.where(wraps, opening, traced.tabulate(sides, TermKind.QUERY, bound))),
+        _Edge(not is_start, jnp.where(wraps, room.astype(jnp.int32) + 1, -opening)),
+    ]
+
+
+def _at_origin(traced: Tracing, node: Node) -> Any:
+    """Its value for the first query and key, if that is known now."""
+    offset = traced.where.query_offset
+    return graph.on_host(node, {traced.query: offset if isinstance(offset, int) else None, traced.key: 0})
 
 
 def _united(choices: Sequence[list[_Edge] | None], q_len: int) -> list[_Edge] | None:
@@ -160,10 +190,9 @@ def _with_edge(pattern: Pattern, edge: _Edge) -> Pattern:
 def _segments(traced: Tracing, condition: _Condition) -> SegmentIds | None:
     """For something of the query that equals something of the key."""
     node = condition.node
-    if (
-        node.operation != ("ne" if condition.is_negated else "eq")
-        or kind_of(node.inputs[0].aval.dtype) == "float"
-    ):
+    if node.operation != ("ne" if condition.is_negated else "eq"):
+        return None
+    if not all(x.limits and (x.aval.dtype.itemsize <= 4 or is_held(x, jnp.float32)) for x in node.inputs):
         return None
     sides = {side.sources & PAIR: side for side in node.inputs}
     if set(sides) != {Source.QUERY, Source.KEY}:
@@ -173,24 +202,55 @@ def _segments(traced: Tracing, condition: _Condition) -> SegmentIds | None:
     )
 
 
-def _with_function(pattern: Pattern, traced: Tracing, conditions: Sequence[_Condition]) -> Pattern:
-    """A condition that needs an array of pairs becomes one itself, as booleans."""
-    elementwise = []
-    for node, is_negated in conditions:
-        if TermKind.PAIR not in map(tracing.term_kind, tracing.find_terms([node])):
-            elementwise.append(_Condition(node, is_negated))
-            continue
-        pairs = traced.tabulate([node], TermKind.PAIR) != is_negated
+def _with_table(pattern: Pattern, traced: Tracing, condition: _Condition) -> Pattern:
+    """For a condition that no kernel can compute: a boolean for each block, or failing that for each pair."""
+    sides = [_block_side(traced, condition.node, along) for along in (Source.QUERY, Source.KEY)]
+    given = pattern.blocks
+    queries, keys = map(math.gcd, sides, given.shape if given else sides)
+    if keys < _FEWEST_BLOCK_KEYS:
+        pairs = traced.tabulate([condition.node], TermKind.PAIR) != condition.is_negated
         tracing.warn_of_pairs("mask_mod", [Term(pairs, TermKind.PAIR)])
-        pattern = dataclasses.replace(
-            pattern, dense=pairs if pattern.dense is None else pairs & pattern.dense
-        )
-    if not elementwise:
-        return pattern
-    nodes, translator = tracing.find_terms([node for node, _ in elementwise]), Translator()
+        return dataclasses.replace(pattern, dense=pairs if pattern.dense is None else pairs & pattern.dense)
+    allowed = traced.tabulate([condition.node], TermKind.PAIR, block=(queries, keys)) != condition.is_negated
+    if given is not None:
+        allowed &= given.at(np.arange(0, pattern.q_len, queries)[:, None], np.arange(0, pattern.kv_len, keys))
+    return dataclasses.replace(pattern, blocks=Blocks(allowed, (queries, keys)))
+
+
+def _block_side(traced: Tracing, result: Node, along: Source) -> int:
+    """The value is the same for each run of this many queries, or keys, as it is under `q // 128`."""
+
+    @functools.cache
+    def side(node: Node) -> int:
+        if along not in node.sources:
+            return 0  # Any side will do, and `gcd` ignores this one.
+        numerator, divisor = _as_quotient(node)
+        if divisor > 0 and numerator.sources & PAIR == along and numerator.growth[along] == Growth(1):
+            return 1 if (first := _at_origin(traced, numerator)) is None else math.gcd(divisor, first)
+        return math.gcd(*map(side, node.inputs)) or 1
+
+    return side(result)
+
+
+def _as_quotient(node: Node) -> tuple[Node, int]:
+    """Of an integer and a constant, rounded down. The divisor is 0 for any other node."""
+    operands = node.quotient_of or node.inputs
+    if len(operands) != 2 or not isinstance(operands[1].constant, int):
+        return node, 0
+    numerator, number = operands[0], operands[1].constant
+    if not jnp.issubdtype(numerator.aval.dtype, jnp.integer):
+        return node, 0
+    if node.operation == "shift_right_arithmetic" and 0 <= number < 31:
+        return numerator, 1 << number
+    never_negative = numerator.limits is not None and numerator.limits.low >= 0
+    return numerator, number if node.quotient_of or (node.operation == "div" and never_negative) else 0
+
+
+def _with_function(pattern: Pattern, traced: Tracing, conditions: Sequence[_Condition]) -> Pattern:
+    nodes, translator = tracing.find_terms([x.node for x in conditions], jnp.float32), Translator(jnp.float32)
     known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(nodes)}
     result = translator.constant("bool", True)
-    for node, is_negated in elementwise:
+    for node, is_negated in conditions:
         step = translator.translate(node, known)
         result = translator.apply("and", result, translator.apply("not", step) if is_negated else step)
     terms = jax.lax.stop_gradient(tuple(traced.term(node, jnp.float32) for node in nodes))

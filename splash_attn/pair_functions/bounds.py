@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.pair_functions.program import OPERATIONS, Program, Step
+from splash_attn.pair_functions.program import OPERATIONS, ROUNDINGS, Program, Step
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 from splash_attn.support.rounding import tile_count
 
@@ -128,6 +128,8 @@ def _step_range(step: Step, *arguments: _Range) -> _Range:
             return _choose(first.low, arguments[1], _choose(first.high, either, last))
         case "to_float" | "stop_gradient":
             return first
+        case name if name in ROUNDINGS:
+            return _Range(*map(OPERATIONS[name], first))
         case "abs":
             negated = _arithmetic(step._replace(operation="neg"), first)
             low = jnp.maximum(jnp.maximum(first.low, negated.low), 0)
@@ -150,9 +152,9 @@ def _arithmetic(step: Step, *arguments: _Range) -> _Range:
     values = [operation(*corner) for corner in corners]
     low, high = functools.reduce(jnp.minimum, values), functools.reduce(jnp.maximum, values)
     if step.kind == "float":
-        slack = _ROUNDING * functools.reduce(
-            jnp.maximum, map(jnp.abs, (low, high, *corners[0], *corners[-1]))
-        )
+        size = functools.reduce(jnp.maximum, map(jnp.abs, (low, high, *corners[0], *corners[-1])))
+        # An infinity can make a NaN between the corners, as in `0 * inf`.
+        slack = jnp.where(size < np.inf, _ROUNDING * size, np.nan)
         return _Range(low - slack, high + slack)
     if step.operation == "int_div":
         return _Range(low, high)

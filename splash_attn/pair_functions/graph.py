@@ -6,20 +6,26 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from splash_attn.pair_functions.program import ON_HOST
+from splash_attn.pair_functions import spans
+from splash_attn.pair_functions.program import folded
+from splash_attn.pair_functions.spans import Span
+from splash_attn.support.jax_internals import ShardingTypeError
 from splash_attn.support.varying import replicated, vary_over, varying_axes
 
 _PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 COPIES = ("copy", "copy_p", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
 """Operations whose value is their argument's."""
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+APPROXIMATE = ("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "rsqrt")
+"""NumPy, XLA and the kernels each round these in their own way."""
 _RESHAPES = ("reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose")
 _LOOKUPS = ("gather", "dynamic_slice", "select_n")
 _MOVES = (*_LOOKUPS, "broadcast_in_dim", "reshape", "squeeze", "convert_element_type")
@@ -37,7 +43,14 @@ class Source(enum.Flag):
 
 
 PAIR = Source.QUERY | Source.KEY
-type Slopes = tuple[float | None, float | None]
+
+
+class Growth(NamedTuple):
+    """What a value gains with each step of an index."""
+
+    amount: Any
+    may_wrap: bool = False
+    """If so, the amount holds only modulo the integer's range, and says nothing of order."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,9 +63,11 @@ class Node:
     inputs: tuple[Node, ...] = ()
     output: int = 0
     value: Any = None
-    given_slopes: Slopes | None = None
+    given_span: Span | None = None
     depth: int = 0
     """The longest chain of operations behind it."""
+    quotient_of: tuple[Node, ...] = ()
+    """For the last of the operations that `x // y` becomes: x and y."""
 
     @property
     def operation(self) -> str | None:
@@ -66,61 +81,76 @@ class Node:
         return None if self.sources else on_host(self, {})
 
     @functools.cached_property
-    def slopes(self) -> Slopes:
-        """How much the value grows with `q`, and with `kv`. None where that is not a known constant."""
-        if self.given_slopes is not None:
-            return self.given_slopes
-        return self._slope(0, Source.QUERY), self._slope(1, Source.KEY)
+    def is_approximate(self) -> bool:
+        """Whether an `APPROXIMATE` operation lies behind it."""
+        return self.operation in APPROXIMATE or any(node.is_approximate for node in self.inputs)
 
-    def _slope(self, which: int, source: Source) -> float | None:
-        return self._linear([node.slopes[which] for node in self.inputs]) if source in self.sources else 0
+    @functools.cached_property
+    def span(self) -> Span | None:
+        """None unless its operation is sure to neither wrap nor round."""
+        if self.constant is not None:
+            return None if self.is_approximate else Span.of_number(self.constant)
+        inputs: list[Any] = [node.limits for node in self.inputs]
+        if self.aval.shape or not inputs or None in inputs:
+            return self.given_span
+        if self.operation in COPIES:
+            return inputs[self.output]
+        found = spans.of_operation(self.operation, inputs, jnp.issubdtype(self.aval.dtype, jnp.integer))
+        return found if found and found.fits(self.aval.dtype) else None
 
-    def _linear(self, found: list[Any]) -> float | None:
-        """How much the value grows when its inputs grow by `found`, if the operation is linear."""
-        if self.aval.shape or None in found or not _counts_exactly(self.aval.dtype):
-            return None
-        match self.operation:
-            case "add":
-                return found[0] + found[1]
-            case "sub":
-                return found[0] - found[1]
-            case "neg":
-                return -found[0]
-            case "mul":
-                factors = (other.constant for other in reversed(self.inputs))
-                return next(
-                    (slope * x for slope, x in zip(found, factors, strict=True) if x is not None), None
-                )
-            case "convert_element_type" if jnp.issubdtype(self.inputs[0].aval.dtype, jnp.integer):
-                return found[0]
-        return found[0] if self.operation in COPIES and len(found) == 1 else None
+    @property
+    def limits(self) -> Span | None:
+        """Even an integer that wraps stays within its type."""
+        return self.span or Span.of_type(self.aval.dtype)
+
+    @functools.cached_property
+    def growth(self) -> dict[Source, Growth | None]:
+        """With `q`, with `kv`, and with both at once. None where that is not an exact, known constant."""
+        return {along: self._growth(along) for along in (Source.QUERY, Source.KEY, PAIR)}
 
     @property
     def is_by_distance(self) -> bool:
         """Whether `q` and `kv` bear on the value only through `kv - q`."""
-        return self._drift == 0
+        return self.growth[PAIR] == Growth(0)
 
-    @functools.cached_property
-    def _drift(self) -> float | None:
-        """How much the value grows when `q` and `kv` both grow by 1, if that is a known constant."""
-        by_query, by_key = self.slopes
-        if by_query is not None and by_key is not None:
-            return by_query + by_key
-        drifts = [node._drift for node in self.inputs]
-        if self.equation is None or None in drifts:
+    def _growth(self, along: Source) -> Growth | None:
+        if self.equation is None or not self.sources & along:
+            return Growth(int(bool(self.sources & along)))
+        found: list[Any] = [node.growth[along] for node in self.inputs]
+        if None in found:
             return None
-        if not any(drifts):
-            return 0
-        if self.operation in ("eq", "ne", "lt", "le", "gt", "ge"):
-            return 0 if drifts[0] == drifts[1] else None
-        if self.operation in ("max", "min", "clamp") or (self.operation == "select_n" and drifts.pop(0) == 0):
-            return drifts[0] if len(set(drifts)) == 1 else None
-        return self._linear(drifts)
+        amounts, may_wrap = [x.amount for x in found], any(x.may_wrap for x in found)
+        if not any(amounts):
+            return Growth(0)
+        if self.operation in COMPARISONS:
+            keeps_its_answer = amounts[0] == amounts[1] and (not may_wrap or self.operation in ("eq", "ne"))
+            return Growth(0) if keeps_its_answer else None
+        if self.aval.shape or (amount := self._linear(amounts, may_wrap)) is None:
+            return None
+        if self.aval.dtype in (jnp.int32, jnp.int64):
+            return Growth(amount, amount != 0 and (may_wrap or self.span is None))
+        is_exact = self.aval.dtype in (jnp.float32, jnp.float64) and self.span and not may_wrap
+        return Growth(amount) if is_exact else None
 
-
-def _counts_exactly(dtype: Any) -> bool:
-    """Narrower and unsigned types would round or wrap a position."""
-    return dtype in (jnp.int32, jnp.int64, jnp.float32, jnp.float64)
+    def _linear(self, amounts: list[Any], may_wrap: bool) -> Any:
+        """What the value gains when its inputs gain these amounts, or None if that varies."""
+        match self.operation:
+            case "add":
+                return amounts[0] + amounts[1]
+            case "sub":
+                return amounts[0] - amounts[1]
+            case "neg":
+                return -amounts[0]
+            case "mul":
+                factors = (other.constant for other in reversed(self.inputs))
+                return next((a * x for a, x in zip(amounts, factors, strict=True) if x is not None), None)
+            case "max" | "min" | "clamp" if not may_wrap and len(set(amounts)) == 1:
+                return amounts[0]
+            case "select_n" if amounts[0] == 0 and len(set(amounts[1:])) == 1:
+                return amounts[1]
+            case "convert_element_type" if jnp.issubdtype(source := self.inputs[0].aval.dtype, jnp.integer):
+                return None if may_wrap and self.aval.dtype.itemsize > source.itemsize else amounts[0]
+        return amounts[self.output] if self.operation in COPIES else None
 
 
 def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = True) -> list[Node]:
@@ -139,6 +169,8 @@ def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = Tr
         inputs, name = tuple(map(read, equation.invars)), equation.primitive.name
         if name in _PLAIN_CALLS or (name in _CUSTOM_CALLS and not keep_custom_rules):
             results = build(_body(equation), inputs, keep_custom_rules=keep_custom_rules)
+            if equation.params.get("name") == "floor_divide" and _is_from_jax_numpy(equation):
+                results = [dataclasses.replace(results[0], quotient_of=inputs)]
         else:
             sources = functools.reduce(Source.__or__, (node.sources for node in inputs), Source(0))
             depth = 1 + max((node.depth for node in inputs), default=0)
@@ -157,6 +189,11 @@ def body_of(node: Node) -> Node | None:
 
 def _body(equation: Any) -> Any:
     return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+
+
+def _is_from_jax_numpy(call: Any) -> bool:
+    """A user's own jitted function may have the same name."""
+    return "jax/_src/numpy/" in _body(call).debug_info.func_src_info.replace("\\", "/")
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[Node], **options: bool) -> Any:
@@ -178,17 +215,22 @@ def detached(nodes: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
 
 
 def without(operation: str, nodes: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """The graph with each `operation` left out, and the `replacements` made. Nodes that neither of these
-    reaches stay the same objects."""
-    rewritten = dict(replacements)
+    """The graph with each `operation` left out, and the `replacements` made."""
+    return rewritten(nodes, lambda x: x.inputs[x.output] if x.operation == operation else x, replacements)
+
+
+def rewritten(
+    nodes: Sequence[Node], change: Callable[[Node], Node], replacements: Mapping[Node, Node] | None = None
+) -> list[Node]:
+    """`change` gets each node after its inputs. Nodes that no change reaches stay the same objects."""
+    done = dict(replacements or {})
 
     def rewrite(node: Node) -> Node:
-        if node not in rewritten and node.operation == operation:
-            return rewrite(node.inputs[node.output])
-        if node not in rewritten:
+        if node not in done:
             inputs = tuple(map(rewrite, node.inputs))
-            rewritten[node] = node if inputs == node.inputs else dataclasses.replace(node, inputs=inputs)
-        return rewritten[node]
+            same = inputs == node.inputs
+            done[node] = change(node if same else dataclasses.replace(node, inputs=inputs, quotient_of=()))
+        return done[node]
 
     return list(map(rewrite, nodes))
 
@@ -210,18 +252,16 @@ def first_floats(result: Node) -> list[Node]:
 
 
 def on_host(node: Node, given: Mapping[Node, Any]) -> Any:
-    """A scalar node's value, or None if it takes more than simple arithmetic. It needs no device."""
-    if node in given or node.aval.shape:
+    """A scalar node's value, or None unless NumPy is sure to give what XLA would. It needs no device."""
+    if node in given or node.aval.shape or (Span.of_type(node.aval.dtype) and node.is_approximate):
         return given.get(node)
     if node.equation is None:
-        return None if node.sources else np.asarray(node.value).item()
-    if node.operation not in (*COPIES, "convert_element_type", *ON_HOST):
-        return None
-    if None in (values := [on_host(argument, given) for argument in node.inputs]):
-        return None
-    with np.errstate(all="ignore"):
-        value = ON_HOST[str(node.operation)](*values) if node.operation in ON_HOST else values[node.output]
-        return np.asarray(value).astype(node.aval.dtype).item()
+        return None if node.sources else folded("copy", [np.asarray(node.value)], node.aval.dtype)
+    values = [on_host(x, given) if x.sources else x.constant for x in node.inputs]
+    if None in values or node.operation in COPIES:
+        return None if None in values else values[node.output]
+    arrays = [np.asarray(value, x.aval.dtype) for value, x in zip(values, node.inputs, strict=True)]
+    return folded(str(node.operation), arrays, node.aval.dtype)
 
 
 def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
@@ -241,7 +281,7 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
             values = [typed(x, is_widened=primitive.name in _MOVES) for x in node.inputs]
             if node.sources & ~Source.ARRAY:  # Mapped over an index, a lookup becomes a gather.
                 values = list(map(replicated, values))
-            found = primitive.bind(*values, **primitive.get_bind_params(equation.params))
+            found = _bind(equation, values)
             results[call] = found if primitive.multiple_results else [found]
         return results[call][node.output]
 
@@ -252,3 +292,24 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
         return jnp.asarray(value_of(node), jnp.float32 if is_widened else node.aval.dtype)
 
     return [typed(node) for node in nodes]
+
+
+def _bind(equation: Any, values: Sequence[Any]) -> Any:
+    """A branch or a loop holds the shardings that it was traced with, which may not be these values'."""
+    primitive, params = equation.primitive, equation.params
+
+    def take(branch: Any) -> list[Any]:
+        arguments = [Node(variable.aval, Source.SCORE) for variable in branch.invars]
+        results = without("reshard", build(branch, arguments), {})
+        return evaluate(results, dict(zip(arguments, values[1:], strict=True)))
+
+    if primitive.name == "cond" and not params.get("branches_platforms"):
+        return jax.lax.switch(values[0], [functools.partial(take, branch) for branch in params["branches"]])
+    try:
+        return primitive.bind(*values, **primitive.get_bind_params(params))
+    except (ShardingTypeError, ValueError) as error:
+        if primitive.name not in ("scan", "while") or jax.sharding.get_abstract_mesh().empty:
+            raise
+        raise TypeError(
+            "score_mod or mask_mod runs a lax loop on a mesh, where it cannot be split. Use a Python loop."
+        ) from error

@@ -19,6 +19,24 @@ def _truncating(operation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: operation(*jnp.broadcast_arrays(*values))
 
 
+def _rounded(dtype: Any, x: Any) -> Any:
+    """The float32 nearest to `x` that `dtype` holds. By its bits, since XLA may skip a cast and back."""
+    x, floats = jnp.asarray(x).astype(jnp.float32), jnp.finfo(dtype)
+    if dtype == jnp.float32:
+        return x
+    bits, dropped = lax.bitcast_convert_type(x, jnp.int32), 23 - floats.nmant
+    bits = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) & -(1 << dropped)  # Ties go to even.
+    nearest = lax.bitcast_convert_type(bits, jnp.float32)
+    if dtype == jnp.float16:  # Its range is narrower too.
+        step = float(floats.smallest_subnormal)
+        nearest = jnp.where(abs(x) < float(floats.tiny), jnp.round(x / step) * step, nearest)
+        nearest = jnp.where(abs(nearest) > float(floats.max), x * np.inf, nearest)
+    return jnp.where(x == x, nearest, x)
+
+
+ROUNDINGS = {f"to_{name}": jnp.dtype(name) for name in ("bfloat16", "float16", "float32")}
+"""These operations take an integer or a float."""
+
 OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "add": jnp.add,
     "sub": jnp.subtract,
@@ -45,31 +63,65 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "xor": jnp.bitwise_xor,
     "not": jnp.bitwise_not,
     "where": jnp.where,
+    **{name: functools.partial(_rounded, dtype) for name, dtype in ROUNDINGS.items()},
 }
 """Each broadcasts its arguments, which are of one kind, but for `where`'s first. `where` never picks
-between booleans, nor are those compared."""
+between booleans, nor are those compared. No integer is divided by 0 or -1."""
 
-ON_HOST: Mapping[str, Callable[..., Any]] = {
+_ON_HOST: Mapping[str, Callable[..., Any]] = {
     name: getattr(np, operation.__name__)
     for name, operation in OPERATIONS.items()
-    if hasattr(np, operation.__name__)
+    if hasattr(np, getattr(operation, "__name__", ""))
 } | {
     "div": np.true_divide,
-    "int_div": lambda x, y: np.trunc(np.true_divide(x, y)),
+    "int_div": lambda x, y: (x - np.fmod(x, y)) // y,
     "int_rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    **dict.fromkeys(("copy", "convert_element_type", *ROUNDINGS), np.asarray),
 }
-"""The same in NumPy, for constants."""
+
+
+def folded(operation: str, arguments: Sequence[np.ndarray], dtype: Any) -> Any:
+    """The operation on constants, as a Python number. None where NumPy and XLA may differ."""
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    operation = "int_div" if operation == "div" and is_integer else operation
+    if operation not in _ON_HOST or (operation in ("int_div", "int_rem") and arguments[1].item() in (0, -1)):
+        return None
+    if not (is_integer or dtype in (np.bool_, np.float64, *ROUNDINGS.values())):
+        return None
+    with np.errstate(all="ignore"):
+        widened = (x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments)
+        exact = np.asarray(_ON_HOST[operation](*widened))
+        if (
+            is_integer
+            and exact.dtype == float
+            and not jnp.iinfo(dtype).min <= exact.item() <= jnp.iinfo(dtype).max
+        ):
+            return None
+        result = exact.astype(dtype)
+    floats = (x for x in (*arguments, result) if jnp.issubdtype(x.dtype, jnp.floating))
+    may_be_flushed = any(0 < abs(float(x)) < float(jnp.finfo(x.dtype).tiny) for x in floats)
+    return None if may_be_flushed and operation != "copy" else result.item()
 
 
 class Step(NamedTuple):
     operation: str
-    """One of `OPERATIONS`, or "score", "term" (number `value`), "constant", "to_float" (of an integer) or
-    "stop_gradient"."""
+    """One of `OPERATIONS`, or "score", "term" (number `value`), "constant", "to_float" (of an integer that
+    a float holds exactly) or "stop_gradient"."""
     kind: Kind
     arguments: tuple[int, ...] = ()
     """Earlier steps, by number."""
     value: float | int | bool | None = None
+
+    # As text, -0.0 differs from 0.0, and a NaN equals itself.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Step) and self[:3] == other[:3] and str(self.value) == str(other.value)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self[:3], str(self.value)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +166,8 @@ class Program:
                     return value_of(arguments[0]).astype(dtypes[kind])
                 case "stop_gradient" if operation not in operations:  # Only a second derivative sees it.
                     return value_of(arguments[0])
-            return operations[operation](*map(value_of, arguments))
+            result = operations[operation](*map(value_of, arguments))
+            return result.astype(dtypes[kind]) if operation in ROUNDINGS else result
 
         return value_of
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -30,6 +31,16 @@ def value_and_slopes(
         _check_pullback_is_linear(function, arguments, by)
     value, slopes = graph.trace(jax.value_and_grad(function, by), arguments, keep_custom_rules=False)
     return value, _on_one_device(slopes)
+
+
+def with_plain_erf(node: Node) -> Node:
+    """From 0.12 on, JAX differentiates `erf` and `erfc` by operations that the kernels lack."""
+    if node.operation not in ("erf", "erfc") or node.aval.dtype == "float64":
+        return node
+    primitive, gain = node.equation.primitive, (2 if node.operation == "erf" else -2) / math.sqrt(math.pi)
+    function = jax.custom_jvp(lambda x: primitive.bind(x))
+    function.defjvps(lambda tangent, _, x: tangent * (gain * jax.lax.exp(-x * x)))
+    return graph.trace(function, node.inputs)
 
 
 def _depends_on(is_sought: Callable[[Node], bool]) -> Callable[[Node], bool]:

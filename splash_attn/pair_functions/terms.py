@@ -58,6 +58,7 @@ class Term:
     """Indices reach a kernel as terms too, so they stay those of the user's call however it is split.
 
     Values are int32, or float32 unless the score is wider. A `PAIR` term may also be a 16-bit float or int8.
+    Only a `GeneralProgram` reads wider ones.
     """
 
     values: jax.Array

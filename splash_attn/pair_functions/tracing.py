@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.pair_functions import graph
-from splash_attn.pair_functions.graph import PAIR, Node, Source
+from splash_attn.pair_functions.graph import PAIR, Growth, Node, Source
+from splash_attn.pair_functions.spans import Span
 from splash_attn.pair_functions.terms import Term, TermKind
-from splash_attn.pair_functions.translation import NotElementwise, check_elementwise
+from splash_attn.pair_functions.translation import NotElementwise, check_elementwise, is_held
 from splash_attn.pair_functions.unrolling import unrolled
 from splash_attn.support.jax_internals import ShardingTypeError
 from splash_attn.support.varying import replicated, vary_over, varying_axes
@@ -26,7 +27,8 @@ from splash_attn.support.warn import warn_once
 
 _CHEAP = {
     *("add", "sub", "mul", "neg", "abs", "max", "min", "convert_element_type", "select_n"),
-    *("and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("and", "or", "not"),
+    *graph.COMPARISONS,
     *graph.COPIES,
 }
 _MOST_CHEAP_STEPS = 6
@@ -35,6 +37,9 @@ _LONGEST_CHAIN = 150
 """Of operations. The graph is walked by recursion, which Python limits."""
 _LARGEST_DIFFERENTIATED = 1e30
 """Past this, a value's derivative may overflow. One far below 0 is an additive mask, and is left be."""
+_BY_QUERY, _BY_KEY = (TermKind.QUERY, TermKind.PAIR), (TermKind.KEY, TermKind.PAIR)
+_FARTHEST_OFFSET = 2**30
+"""The entry points bring a traced `query_offset` within this of 0."""
 _SPLIT_ARRAY_ADVICE = (
     "slices an array that is split over an explicit mesh axis, which JAX cannot do. "
     "Index it in one step, as in ids[b, q], or first apply jax.reshard(array, jax.P())."
@@ -71,14 +76,18 @@ class Tracing:
         self.where = where
         index = jax.core.ShapedArray((), jnp.int32)
         by_row = Source.BATCH if np.shape(where.query_offset)[:1] not in ((), (1,)) else Source(0)
-        self.batch = Node(index, Source.BATCH)
-        self.head = Node(index, Source.HEAD)
+        rows = Span(0, where.batch - 1) if isinstance(where.batch, int) else None
+        self.batch = Node(index, Source.BATCH, given_span=rows)
+        self.head = Node(index, Source.HEAD, given_span=Span(0, where.heads - 1))
         # Inside `shard_map`, each device may have an offset of its own.
         position = index
         if axes := varying_axes(where.query_offset):
             position = jax.typeof(vary_over(jnp.int32(0), axes))
-        self.query = Node(position, Source.QUERY | by_row, given_slopes=(1, 0))
-        self.key = Node(index, Source.KEY, given_slopes=(0, 1))
+        is_static = isinstance(where.query_offset, int)
+        low, high = (where.query_offset,) * 2 if is_static else (-_FARTHEST_OFFSET, _FARTHEST_OFFSET)
+        self.query = Node(position, Source.QUERY | by_row, given_span=Span(low, high + where.q_len - 1))
+        # A table by distance is worked out for the last query, and so for keys past the end.
+        self.key = Node(index, Source.KEY, given_span=Span(0, where.q_len + where.kv_len - 2))
 
     def trace(self, name: str, function: Any, *leading: Node) -> Node:
         """`function(*leading, batch, head, q, kv)`, which must give one scalar."""
@@ -87,7 +96,7 @@ class Tracing:
         if not callable(function) or not _accepts(function, len(arguments)):
             raise TypeError(f"{name} must be a function of {signature}, but it is {function!r}.")
         try:
-            result = graph.trace(function, arguments)
+            result = _trace_as_run(function, arguments)
         except jax.errors.TracerArrayConversionError as error:
             raise TypeError(
                 f"{name} uses NumPy on its arguments. Use jax.numpy, and jnp.asarray on what it indexes."
@@ -117,9 +126,16 @@ class Tracing:
         return unrolled(result)
 
     def tabulate(
-        self, nodes: Sequence[Node], kind: TermKind, combine: Callable[..., Any] = lambda x: x
+        self,
+        nodes: Sequence[Node],
+        kind: TermKind,
+        combine: Callable[..., Any] = lambda x: x,
+        block: tuple[int, int] = (1, 1),
     ) -> jax.Array:
-        """`combine` of the nodes' values, in the shape of a term of that kind. An index it lacks is 0."""
+        """`combine` of the nodes' values, in the shape of a term of that kind. An index it lacks is 0.
+
+        Only the first query and key of each `block` are taken.
+        """
         where, sources = self.where, functools.reduce(Source.__or__, (node.sources for node in nodes))
 
         def value_at(batch: Any, head: Any, row: Any, key: Any, offset: Any) -> Any:
@@ -127,8 +143,8 @@ class Tracing:
             return jnp.asarray(combine(*(_value_with_safe_gradient(node, given) for node in nodes)))
 
         zero = np.int32(0)
-        rows = jnp.arange(where.q_len, dtype=jnp.int32) if kind in (TermKind.QUERY, TermKind.PAIR) else zero
-        keys = jnp.arange(where.kv_len, dtype=jnp.int32) if kind in (TermKind.KEY, TermKind.PAIR) else zero
+        rows: Any = jnp.arange(where.q_len, dtype=jnp.int32)[:: block[0]] if kind in _BY_QUERY else zero
+        keys: Any = jnp.arange(where.kv_len, dtype=jnp.int32)[:: block[1]] if kind in _BY_KEY else zero
         if kind == TermKind.DISTANCE:
             rows = np.int32(where.q_len - 1)
             keys = jnp.arange(where.q_len + where.kv_len - 1, dtype=jnp.int32)
@@ -149,10 +165,30 @@ class Tracing:
     def term(self, node: Node, float_dtype: Any) -> Term:
         kind = term_kind(node)
         if kind == TermKind.WHOLE:
-            return Term(self.tabulate([node], TermKind.SCALAR), kind)
-        is_position = node.aval.dtype == jnp.int32 and node.slopes[kind == TermKind.KEY] == 1
-        values = stored(self.tabulate([node], kind), kind, float_dtype)
-        return Term(values, kind, is_position and kind in (TermKind.QUERY, TermKind.KEY))
+            as_array = jax.random.key_data if is_random_key(node) else lambda x: x
+            return Term(self.tabulate([node], TermKind.SCALAR, as_array), kind)
+        values = self.tabulate([node], kind)
+        if values.dtype.itemsize > 4 and not is_held(node, float_dtype):  # For a `GeneralProgram`.
+            return Term(values, kind)
+        along = {TermKind.QUERY: Source.QUERY, TermKind.KEY: Source.KEY}.get(kind)
+        counts_up = along is not None and node.growth[along] in (Growth(1), Growth(1, may_wrap=True))
+        return Term(stored(values, kind, float_dtype), kind, counts_up and node.aval.dtype == jnp.int32)
+
+
+def _trace_as_run(function: Callable[..., Any], arguments: Sequence[Node]) -> Any:
+    """While it traces, JAX leaves the cast of a constant to NumPy, for which infinity is the lowest integer.
+
+    Where NumPy has no answer, XLA works the constants out, as it does when the function is simply called.
+    """
+    try:
+        with np.errstate(invalid="raise"):
+            return graph.trace(function, arguments)
+    except FloatingPointError:
+        return graph.trace(jax.ensure_compile_time_eval()(function), arguments)
+
+
+def is_random_key(node: Node) -> bool:
+    return jax.dtypes.issubdtype(node.aval.dtype, jax.dtypes.prng_key)
 
 
 def _value_with_safe_gradient(node: Node, given: dict[Node, Any]) -> Any:
@@ -195,7 +231,7 @@ def warn_of_pairs(name: str, terms: Sequence[Term]) -> None:
 
 
 def term_kind(node: Node) -> TermKind:
-    if node.aval.shape:
+    if node.aval.shape or is_random_key(node):
         return TermKind.WHOLE
     if PAIR in node.sources:
         return TermKind.DISTANCE if node.is_by_distance else TermKind.PAIR
@@ -204,39 +240,49 @@ def term_kind(node: Node) -> TermKind:
     return TermKind.SCALAR
 
 
-def find_terms(results: Sequence[Node]) -> list[Node]:
+def find_terms(results: Sequence[Node], float_dtype: Any) -> list[Node]:
     """The nodes to compute outside the kernel. Arguments that depend on the score are not among them."""
     found: dict[Node, None] = {}
 
     @functools.cache
-    def visit(node: Node) -> None:
-        if node.constant is not None:
-            return
-        if Source.SCORE not in node.sources and _is_term(node):
+    def visit(node: Node, is_compared: bool) -> None:
+        """The last bit of a value that is compared can move a pair, so XLA must be the one to round it."""
+        is_fixed = Source.SCORE not in node.sources
+        needs_xla = is_fixed and is_compared and _is_approximate_in_kernels(node)
+        if needs_xla or (is_fixed and node.constant is None and _is_term(node, float_dtype)):
             found[node] = None
-        else:
+        elif node.constant is None:
+            compares = is_fixed and (node.aval.dtype == jnp.bool_ or node.operation == "sign")
             for argument in node.inputs:
-                visit(argument)
+                visit(argument, is_compared or compares)
 
     for result in results:
-        visit(result)
+        visit(result, False)
     return list(found)
 
 
-def _is_term(node: Node) -> bool:
+def _is_approximate_in_kernels(node: Node) -> bool:
+    if node.constant is not None:
+        return node.is_approximate
+    inner = _pairwise(graph.body_of(node) or node, set(node.inputs))
+    return not node.aval.shape and any(x.operation in graph.APPROXIMATE for x in inner)
+
+
+def _is_term(node: Node, float_dtype: Any) -> bool:
     if not node.sources & PAIR:
         return True
-    if node.aval.shape:
+    if term_kind(node) == TermKind.WHOLE:
         return False
     if PAIR not in node.sources:
         return True
-    inner = list(_pairwise(node))
+    inner, in_kernels = list(_pairwise(node)), functools.partial(_is_elementwise, float_dtype=float_dtype)
     if node.is_by_distance:
-        is_cheap = all(x.operation in _CHEAP and is_elementwise(x) for x in inner)
-        return len(inner) > _MOST_CHEAP_STEPS or not is_cheap
+        return len(inner) > _MOST_CHEAP_STEPS or not all(
+            x.operation in _CHEAP and in_kernels(x) for x in inner
+        )
     # A bias takes in as much as it can without gaining an axis, so that there are few of them.
-    awkward = [x for x in inner if not x.is_by_distance and not is_elementwise(x)]
-    return not is_elementwise(node) or any(not (node.sources & ~x.sources & ~Source.ARRAY) for x in awkward)
+    awkward = [x for x in inner if not x.is_by_distance and not in_kernels(x)]
+    return not in_kernels(node) or any(not (node.sources & ~x.sources & ~Source.ARRAY) for x in awkward)
 
 
 def _pairwise(node: Node, seen: set[Node] | None = None) -> Iterator[Node]:
@@ -249,13 +295,13 @@ def _pairwise(node: Node, seen: set[Node] | None = None) -> Iterator[Node]:
             yield from _pairwise(argument, seen)
 
 
-def is_elementwise(node: Node) -> bool:
+def _is_elementwise(node: Node, float_dtype: Any) -> bool:
     """Whether a kernel can compute `node` from its inputs."""
 
     @functools.cache
     def check(inner: Node) -> None:
         if inner not in node.inputs and inner.constant is None:
-            check_elementwise(inner)
+            check_elementwise(inner, float_dtype)
             for argument in inner.inputs:
                 check(argument)
 

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -30,17 +29,14 @@ _REDUCTIONS: Mapping[str | None, Callable[[Any, Any], Any]] = {
 
 
 def unrolled(result: Node) -> Node:
-    @functools.cache
-    def rewrite(node: Node) -> Node:
-        if node.equation is None or not _is_by_pair(node):
+    def unroll(node: Node) -> Node:
+        if node.operation not in _REDUCTIONS or not _is_by_pair(node) or node.aval.shape:
             return node
-        inputs = tuple(map(rewrite, node.inputs))
-        if node.operation in _REDUCTIONS and not node.aval.shape and 0 < inputs[0].aval.size <= _LONGEST:
-            elements: list[Any] = [element(inputs[0], index) for index in np.ndindex(inputs[0].aval.shape)]
-            if None not in elements:
-                combine = _REDUCTIONS[node.operation]
-                return graph.trace(lambda *values: functools.reduce(combine, values), elements)
-        return dataclasses.replace(node, inputs=inputs)
+        if not 0 < (vector := node.inputs[0]).aval.size <= _LONGEST:
+            return node
+        elements: list[Any] = [element(vector, index) for index in np.ndindex(vector.aval.shape)]
+        combine = _REDUCTIONS[node.operation]
+        return node if None in elements else graph.trace(lambda *x: functools.reduce(combine, x), elements)
 
     @functools.cache
     def element(node: Node, index: tuple[int, ...]) -> Node | None:
@@ -53,7 +49,7 @@ def unrolled(result: Node) -> Node:
             return graph.trace(lambda array: array[own], [node])
         if node.operation == "broadcast_in_dim" and not node.inputs[0].aval.shape:
             return node.inputs[0]
-        if node.operation not in ELEMENTWISE:
+        if node.operation not in ELEMENTWISE or node.equation.primitive.multiple_results:
             return None
         inputs: list[Any] = [element(argument, index) for argument in node.inputs]
         equation = node.equation
@@ -63,7 +59,7 @@ def unrolled(result: Node) -> Node:
             else graph.trace(functools.partial(equation.primitive.bind, **equation.params), inputs)
         )
 
-    return rewrite(result)
+    return graph.rewritten([result], unroll)[0]
 
 
 def _is_by_pair(node: Node) -> bool:

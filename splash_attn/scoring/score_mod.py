@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from splash_attn.pair_functions import graph, tracing
+from splash_attn.pair_functions import graph, narrowing, tracing
 from splash_attn.pair_functions.graph import Node, Source
 from splash_attn.pair_functions.program import GeneralProgram, Program, Step
-from splash_attn.pair_functions.slopes import value_and_slopes
+from splash_attn.pair_functions.slopes import value_and_slopes, with_plain_erf
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 from splash_attn.pair_functions.tracing import Coordinates, Tracing
 from splash_attn.pair_functions.translation import NotElementwise, Translator, kind_of
@@ -39,26 +39,35 @@ def score_function(
             raise TypeError(
                 f"score_mod must return a float, not {result.aval.dtype}. For booleans, use mask_mod."
             )
-        nodes = tracing.find_terms([result])
+        result = narrowing.as_logit(narrowing.with_ranks(traced, result), dtype)
+        nodes = tracing.find_terms([result], dtype)
         terms = [traced.term(node, dtype) for node in nodes]
         tracing.warn_of_pairs("score_mod", terms)
     # The function outlives this call, so it must not hold on to what `score_mod` closed over.
     result, score, *inputs = graph.detached([result, score, *nodes], [score, *nodes])
-    types, biased = [node.aval for node in inputs], bias is not None
+    (result,) = graph.rewritten([result], with_plain_erf)
+    arguments = [Node(node.aval, Source.SCORE, given_span=node.span) for node in (score, *nodes)]
+    biased = bias is not None
 
     def on_scalars(value: jax.Array, *values: jax.Array) -> jax.Array:
-        given = {node: x.astype(node.aval.dtype) for node, x in zip(inputs, values, strict=False)}
+        given = {node: _as_type_of(node, x) for node, x in zip(inputs, values, strict=False)}
         given[score] = value + values[-1].astype(dtype) if biased else value
         return jnp.asarray(graph.evaluate([result], given)[0], dtype)
 
     if bias is not None:
         terms.append(_bias_term(bias, dtype))
-        types.append(score.aval)
+        arguments.append(Node(score.aval, Source.SCORE))
     try:
-        return PairFunction(_program(on_scalars, result, score.aval, types), tuple(terms))
+        return PairFunction(_program(on_scalars, result, arguments), tuple(terms))
     except NotElementwise as error:
         obstacle = f"score_mod applies {error} to the score, or to something derived from it"
         return PairFunction(GeneralProgram(on_scalars, obstacle), tuple(terms))
+
+
+def _as_type_of(node: Node, stored: jax.Array) -> jax.Array:
+    if tracing.is_random_key(node) and stored.dtype != node.aval.dtype:
+        return jax.random.wrap_key_data(stored, dtype=node.aval.dtype)
+    return stored.astype(node.aval.dtype)
 
 
 def _bias_term(bias: jax.Array, dtype: Any) -> Term:
@@ -69,15 +78,13 @@ def _bias_term(bias: jax.Array, dtype: Any) -> Term:
     return Term(tracing.stored(values, kind, dtype), kind)
 
 
-def _program(
-    function: Callable[..., jax.Array], traced: Node, score_type: Any, term_types: Sequence[Any]
-) -> Program:
-    if any(kind.shape for kind in term_types):
+def _program(function: Callable[..., jax.Array], traced: Node, arguments: list[Node]) -> Program:
+    """`arguments` are the score and then the terms."""
+    if any(node.aval.shape for node in arguments):
         raise NotElementwise("a lookup or a reduction")
-    arguments = [Node(kind, Source.SCORE) for kind in (score_type, *term_types)]
     floats = [number for number, node in enumerate(arguments) if kind_of(node.aval.dtype) == "float"]
     value, slopes = value_and_slopes(function, traced, arguments, floats)
-    translator = Translator()
+    translator = Translator(arguments[0].aval.dtype)
     known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(arguments[1:])}
     known[arguments[0]] = translator.add(Step("score", "float"))
     result = translator.translate(value, known)

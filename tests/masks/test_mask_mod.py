@@ -59,8 +59,9 @@ def parts(pattern):
         (lambda b, h, q, kv: (at(IDS, q) == at(IDS, kv)) & (kv <= q), Band(high=0), {"segments"}),
         (lambda b, h, q, kv: q // 32 == kv // 32, Band(), {"segments"}),
         (lambda b, h, q, kv: (kv <= q) | (kv < at(PREFIX, b)), Band(), {"intervals"}),
-        (lambda b, h, q, kv: at(SECONDS, 0) + kv <= at(SECONDS, q), Band(), {"intervals"}),
-        (lambda b, h, q, kv: kv - at([BIG, 9], h) < at([BIG, -3], b), Band(), {"intervals"}),
+        (lambda b, h, q, kv: 1_700_000_000 + kv <= at(SECONDS, q), Band(), {"intervals"}),
+        (lambda b, h, q, kv: kv + at([BIG - 50, 9], h) < q, Band(), {"intervals"}),
+        (lambda b, h, q, kv: q + at([-BIG, BIG - 40], b) - kv <= 7, Band(), {"intervals"}),
         (lambda b, h, q, kv: (q - kv < at([4, BIG], h)) & (q < 70), Band(), {"intervals"}),
     ],
 )
@@ -87,7 +88,7 @@ def test_the_query_offset_moves_every_part(query_offset):
         (lambda b, h, q, kv: (q / 10 - 3) ** 2 + (kv / 10 - 5) ** 2 < 9.005, 0.9),
         (lambda b, h, q, kv: jnp.where(q > 40, kv > 2 * q - 80, (q ^ kv) & 16 == 0), 0.5),
         (lambda b, h, q, kv: (q + 40000) * (kv * 900) > 0, 0),
-        (lambda b, h, q, kv: ~(jnp.log(q - kv * 0.5) > 3.01), 0),
+        (lambda b, h, q, kv: ~(jnp.sqrt(q - kv * 0.5) > 3.01), 0),
         (lambda b, h, q, kv: (q + kv) // 50 != 1, 0),
         (lambda b, h, q, kv: jnp.all(jnp.abs(at(GRID, q) - at(GRID, kv)) <= jnp.array([2, 3])), 1),
         (lambda b, h, q, kv: (at(GRID, q) == kv // 24).any(), 0.3),
@@ -101,8 +102,29 @@ def test_other_conditions_are_classified_without_visiting_pairs(mask_mod, exact_
 def test_a_lookup_by_both_positions_is_stored_and_says_so():
     table = np.random.default_rng(0).random((12, 14)) < 0.5
     with pytest.warns(UserWarning, match=r"mask_mod.*bool\[1, 1, 90, 110\]"):
-        pattern, _ = lowered(lambda b, h, q, kv: at(table, (q // 8, kv // 8)) & (kv <= q))
+        pattern, _ = lowered(lambda b, h, q, kv: at(table, (q % 12, kv % 14)) & (kv <= q))
     assert (pattern.band, parts(pattern)) == (Band(high=0), {"dense"})
+
+
+WANTED = np.random.default_rng(0).random((2, 200, 14)) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "query_offset", "block"),
+    [
+        (lambda b, h, q, kv: at(WANTED, (h, q // 16, kv // 32)) & (kv <= q), 0, (16, 32)),
+        (lambda b, h, q, kv: (at(IDS, (q >> 4) * 5 + jnp.arange(6)) == kv // 16).any(), -24, (8, 16)),
+        (lambda b, h, q, kv: at(WANTED, (b, q // 16, (kv + 8) // 32)), np.array([3, 40], np.int32), (1, 8)),
+        (
+            lambda b, h, q, kv: at(WANTED, (0, q // 6, kv // 16)) & ~at(WANTED, (h, q // 9, kv // 8)),
+            0,
+            (3, 8),
+        ),
+    ],
+)
+def test_a_lookup_by_blocks_takes_memory_for_blocks(mask_mod, query_offset, block):
+    pattern, _ = lowered(mask_mod, query_offset=query_offset)
+    assert (pattern.blocks.shape, parts(pattern)) == (block, set())
 
 
 @pytest.mark.parametrize(("block", "tile"), [((32, 64), (16, 32)), ((1, 7), (16, 32)), ((20, 1), (32, 96))])

@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import llvm
 
 from splash_attn.backends.hopper.programmable.threads import Threads, scalars, tile_of, tile_type
 from splash_attn.backends.hopper.wgmma import ROWS
-from splash_attn.pair_functions.program import OPERATIONS, Program
+from splash_attn.pair_functions.program import OPERATIONS, ROUNDINGS, Program
 
 _SLICE = 16
 _LINEAR: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "neg": operator.neg}
@@ -44,6 +44,7 @@ class Ramp:
         return self if dtype == np.int32 else self.tile(dtype)
 
     def tile(self, dtype: Any = np.int32) -> jax.Array:
+        """A `Program` asks for floats only where they hold these integers exactly."""
         first = self.first.astype(dtype)
         plus = functools.cache(lambda step: first + step if step else first)
         return self.threads.join(
@@ -74,6 +75,8 @@ def evaluator(
         tiles = list(map(as_tile, values))
         if name == "log1p":
             return _log1p(tiles[0], functools.partial(apply, "div"))
+        if name in ROUNDINGS and not threads.interpret:
+            return tiles[0].astype(jnp.float32).astype(ROUNDINGS[name]).astype(jnp.float32)
         if name in _WITHOUT_CALLS and not threads.interpret:
             return _instruction(_WITHOUT_CALLS[name], *tiles)
         return OPERATIONS[name](*tiles)
