@@ -34,7 +34,7 @@ from tuner.offline.model import timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench, versions
-from tuner.search import selection, surrogate
+from tuner.search import proposals, selection
 from tuner.search.space import Space, space_of
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
@@ -144,18 +144,18 @@ class Replayed(Search):
         return dataclasses.replace(space, configurations=list(map(space.sizes, space.candidates)))
 
 
-def with_no_model(candidates: surrogate.Candidates, *rest: Any, propose: Any = surrogate.propose) -> int:
+def with_no_model(candidates: proposals.Candidates, *rest: Any, propose: Any = proposals.propose) -> int:
     return propose(candidates._replace(forecast=np.zeros_like(candidates.forecast)), *rest)
 
 
-def at_random(candidates: surrogate.Candidates, costs: dict[int, float], pending: set[int], rng: Any) -> int:
+def at_random(candidates: proposals.Candidates, costs: dict[int, float], pending: set[int], rng: Any) -> int:
     shuffled = candidates._replace(forecast=rng.random(len(candidates.forecast)))
-    return surrogate.in_forecast_order(shuffled, costs, pending, rng)
+    return proposals.in_forecast_order(shuffled, costs, pending, rng)
 
 
 SEARCHES = {
-    "ours": surrogate.propose,
-    "the model's order alone": surrogate.in_forecast_order,
+    "ours": proposals.propose,
+    "the model's order alone": proposals.in_forecast_order,
     "TPE alone": with_no_model,
     "random": at_random,
 }
@@ -178,7 +178,7 @@ def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:
     summary: dict[str, Any] = {"sweep_compiles": count, "best_ms": best}
     summary["start_excess"] = round(searched(programs, sweep, 0, 0)[0] / best - 1, 4)
     for name, propose in SEARCHES.items():
-        with mock.patch.object(surrogate, "propose", propose):
+        with mock.patch.object(proposals, "propose", propose):
             ms, compiles = np.array([searched(programs, sweep, trials, seed) for seed in range(SEEDS)]).T
         excess = ms / best - 1
         summary[name] = {

@@ -141,10 +141,8 @@ class BlockSizes:
             raise ValueError(f"{path} has sizes for several calls; use it with splash_attn.use_tuned.")
         if not isinstance(result.get("block_sizes"), dict):
             raise ValueError(f'{path} has no "block_sizes" object; {remedy}.')
-        try:
+        with json_files.naming_damage(path, remedy):
             return cls.from_dict(result["block_sizes"])
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> BlockSizes:
@@ -152,7 +150,7 @@ class BlockSizes:
         names = [field.name for field in dataclasses.fields(cls)]
         for name in values:
             if name not in names:
-                closest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+                closest = difflib.get_close_matches(name[:64], names, n=1, cutoff=0)[0]
                 raise ValueError(f"BlockSizes has no field {name!r}; did you mean {closest!r}?")
         for name in ("block_q", "block_kv"):
             if name not in values:

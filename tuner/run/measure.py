@@ -95,7 +95,8 @@ def check_prepared(key: str, job: Job) -> str | None:
     if job.sizes == (defaults := job.programs.library.defaults()):
         return None
     trusted = jax.jit(job.programs.build(defaults).function)
-    return accuracy.disagreement(executable, trusted, random_inputs(program.args))
+    allowed = accuracy.tolerance(job.programs)
+    return accuracy.disagreement(executable, trusted, random_inputs(program.args), allowed)
 
 
 def random_inputs(args: Any) -> Any:
