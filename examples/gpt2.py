@@ -30,6 +30,7 @@ type Attention = Callable[..., jax.Array]
 type Weights = dict[str, Any]
 
 MODEL = "openai-community/gpt2"
+TEXT = " ".join(topics["execmodel"].split())
 FLOAT32_TOLERANCE = 1e-4
 
 
@@ -88,6 +89,10 @@ def worst_error(gradients: Weights, expected: Weights) -> jax.Array:
     return jnp.stack(jax.tree.leaves(errors)).max()
 
 
+def tokenize(text: str) -> jax.Array:
+    return jnp.array(Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile().encode(text).ids)
+
+
 def read_tokens() -> jax.Array:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -100,16 +105,13 @@ def read_tokens() -> jax.Array:
     if not 2 <= arguments.tokens <= 1024:
         parser.error("--tokens must be from 2 to 1024")
     try:
-        text = (
-            arguments.text.read_text("utf-8-sig") if arguments.text else " ".join(topics["execmodel"].split())
-        )
+        text = arguments.text.read_text("utf-8-sig") if arguments.text else TEXT
     except (OSError, UnicodeError) as error:
         parser.error(f"--text must be a readable UTF-8 file: {error}")
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    tokens = tokenizer.encode(text).ids
+    tokens = tokenize(text)
     if len(tokens) < 3:
         parser.error("--text must hold at least three tokens")
-    return jnp.array(tokens[: arguments.tokens + 1])
+    return tokens[: arguments.tokens + 1]
 
 
 def main() -> None:

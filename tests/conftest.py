@@ -34,8 +34,10 @@ if not HAS_TPU:
     }
     for name, value in OFFLINE.items():
         os.environ.setdefault(name, value)
+XLA_FLAGS = ["--xla_allow_excess_precision=false"]  # Or one `jit` skips roundings that a real program makes.
 if HAS_GPU:  # Workers that share a card would take minutes to autotune plain attention's products.
-    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+    XLA_FLAGS += ["--xla_gpu_autotune_level=0", "--xla_gpu_enable_triton_gemm=false"]
+os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
+
+import jax
 
 from splash_attn.core.block_sizes import BlockSizes, Kernel
 from splash_attn.core.chips import CHIPS, TPU_CHIPS
@@ -22,6 +25,7 @@ __all__ = [
     "Kernel",
     "KernelBackend",
     "Outputs",
+    "Pass",
     "Problem",
     "Settings",
     "macs_per_pair",
@@ -35,6 +39,14 @@ def macs_per_pair(kernel: Kernel, problem: Problem) -> int:
     """The multiply-accumulates that the kernel spends on one query and one key."""
     over_queries, over_values = KERNEL_PRODUCTS[kernel]
     return over_queries * problem.head_dim + over_values * problem.head_dim_v
+
+
+@jax.tree_util.register_static
+class Pass(enum.Enum):
+    FORWARD = enum.auto()
+    TRAINING_FORWARD = enum.auto()
+    """The forward pass of a call that is differentiated. It also returns `Outputs.out_remainder`."""
+    BACKWARD = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +63,8 @@ class Settings:
     """A GPU's count of SMs, where the device is known."""
     cost_estimate: Any = None
     """The caller's own `pl.CostEstimate` for this pass, to give XLA in place of the back end's."""
+    is_training: bool = True
+    """Whether a backward pass follows the forward pass, which then keeps `Outputs.out_remainder`."""
 
 
 class Backend(Protocol):

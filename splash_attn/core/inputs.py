@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from splash_attn.masks.pattern import Pattern
 from splash_attn.scoring.scoring import Scoring
 from splash_attn.support.axes import KV_ROWS, QUERY_ROWS
+from splash_attn.support.dtypes import widened
 
 
 class Gradients(NamedTuple):
@@ -75,6 +76,26 @@ class Outputs(NamedTuple):
     """
     max_logit: Annotated[Any, QUERY_ROWS] = None
     """With `Scoring.returns_max_logit`: exact, over the pairs that attend, and without the sink."""
+    out_remainder: Annotated[Any, QUERY_ROWS] = None
+    """What rounding `out` to 16 bits lost, in the same dtype, where a backward pass is to follow.
+
+    That pass subtracts `delta = sum(out * d_out)` from each weight's cotangent. Where a row attends to few
+    keys the two all but cancel, and the error of a rounded `out` would be most of what is left.
+    """
+
+    @property
+    def unrounded_out(self) -> jax.Array:
+        """At least float32."""
+        out, remainder = widened((self.out, self.out_remainder))
+        return out if remainder is None else out + remainder
+
+    def rounded(self, dtype: Any, *, keep_remainder: bool) -> Outputs:
+        """From a wider `out` that has no remainder."""
+        if not keep_remainder or self.out.dtype == dtype:
+            return self._replace(out=self.out.astype(dtype))
+        # The barrier keeps XLA from skipping the cast there and back.
+        out = jax.lax.optimization_barrier(self.out.astype(dtype))
+        return self._replace(out=out, out_remainder=(self.out - out.astype(self.out.dtype)).astype(dtype))
 
 
 class Cotangents(NamedTuple):

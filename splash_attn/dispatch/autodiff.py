@@ -18,7 +18,7 @@ from jax.interpreters import ad, mlir
 
 from splash_attn.backends import xla
 from splash_attn.core import softmax
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass, Problem, Settings
 from splash_attn.dispatch import choice, passes, primitives, residuals
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.dispatch.options import Operands, Options
@@ -56,8 +56,10 @@ def _pass_jvp(
         return _jvp_on_xla(_xla_backward, primals, tangents, tree=tree, options=options)
     # `ad.Zero` is itself a pytree in some releases, so None stands for it here.
     inputs, moved = operands.inputs, tree.unflatten(None if _is_zero(x) else x for x in tangents).inputs
-    saved = residuals.save(passes.forward(inputs, options), options)
+    saved = residuals.save(passes.forward(inputs, options, Pass.TRAINING_FORWARD), options)
     outputs = residuals.restore(saved, options)
+    if operands.kind == Pass.FORWARD:
+        outputs = outputs._replace(out_remainder=None)
 
     moving = [number for number, term in enumerate(moved.scoring.terms) if term.values is not None]
     inputs, given = inputs.marked(moving), moved.marked(moving).differentiated

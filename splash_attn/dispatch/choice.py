@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from splash_attn.calls.signature import Signature
 from splash_attn.core import chips
-from splash_attn.core.backend import Backend, Gradients, Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.core.backend import Backend, Gradients, Inputs, Kernel, Outputs, Pass, Problem, Settings
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.dispatch import defaults
 from splash_attn.dispatch.options import Operands, Options
@@ -96,12 +96,13 @@ def block_sizes_for(choice: Choice, options: Options, inputs: Inputs) -> tuple[B
     try:
         sizes = resolved(found and found.block_sizes)
     except ValueError as error:
-        if not found or found.signature.scoring is not None or not signature.scoring:
+        extras = signature.scoring or (found and not found.signature.covers(signature) and signature.mask)
+        if not found or found.signature.scoring is not None or not extras:
             raise ValueError(
                 f"{tuned.path} has sizes that this call cannot take: {error} Tune again."
             ) from None
         warn_once(
-            f"{tuned.path} was tuned with no {signature.scoring}, and its sizes leave no room for that, so "
+            f"{tuned.path} was tuned with no {extras}, and its sizes leave no room for that, so "
             f"{signature.shapes} keeps its own. Record the program, and tune it with --calls."
         )
         return as_in_the_code()
@@ -127,24 +128,26 @@ def note_tuned(choice: Choice, options: Options, inputs: Inputs, is_backward: bo
 def settings_for(choice: Choice, options: Options, target: Target, operands: Operands) -> Settings:
     sizes, _ = block_sizes_for(choice, options, operands.inputs)
     cost = options.cost_estimates[operands.is_backward]
-    return Settings(sizes, choice.chip, options.interpret, target.multiprocessors, cost)
+    is_training = operands.kind != Pass.FORWARD
+    return Settings(sizes, choice.chip, options.interpret, target.multiprocessors, cost, is_training)
 
 
 @library_modes()
 def run_pass(choice: Choice, options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
     """One pass on one device, with results as `Operands.results_like` describes them."""
-    inputs, outputs, cotangents = operands
+    inputs, outputs, cotangents, _ = operands
     settings = settings_for(choice, options, target, operands)
     if outputs is not None and cotangents is not None:
         found = choice.backend.backward(inputs, outputs, cotangents, settings)
         return jax.tree.map(_summed_like, found, inputs.differentiated)
-    out, logsumexp, remainder, max_logit = choice.backend.forward(inputs, settings)
+    out, logsumexp, remainder, max_logit, out_remainder = choice.backend.forward(inputs, settings)
     remainder = jnp.zeros_like(logsumexp) if remainder is None else remainder
     return Outputs(
         out,
         logsumexp,
         remainder if inputs.needs_remainder else None,
         max_logit if inputs.scoring.returns_max_logit else None,
+        out_remainder,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 
+from splash_attn.core import backend
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.dispatch.tuned import Tuned
@@ -20,10 +21,11 @@ class Operands(NamedTuple):
     inputs: Inputs
     outputs: Outputs | None = None
     cotangents: Cotangents | None = None
+    kind: backend.Pass = backend.Pass.FORWARD
 
     @property
     def is_backward(self) -> bool:
-        return self.cotangents is not None
+        return self.kind == backend.Pass.BACKWARD
 
     def results_like(self) -> Outputs | Gradients:
         """The types of the pass's results, for operands that are themselves types."""
@@ -37,7 +39,9 @@ class Operands(NamedTuple):
             sharding=q.sharding.update(spec=jax.P(*q.sharding.spec[:3])),
         )
         wanted = (self.inputs.needs_remainder, self.inputs.scoring.returns_max_logit)
-        return Outputs(out, rows, *(rows if is_wanted else None for is_wanted in wanted))
+        statistics = (rows if is_wanted else None for is_wanted in wanted)
+        is_rounded = self.kind == backend.Pass.TRAINING_FORWARD and out.dtype != rows.dtype
+        return Outputs(out, rows, *statistics)._replace(out_remainder=out if is_rounded else None)
 
 
 type Pass = Callable[[Operands], Outputs | Gradients]

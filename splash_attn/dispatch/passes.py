@@ -15,7 +15,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass, Problem
 from splash_attn.dispatch import choice, primitives, recording, residuals, tuned
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.dispatch.options import Operands, Options
@@ -29,13 +29,13 @@ stand_in = jax.make_user_context()
 share. It is part of the key of every JAX cache, so that the user's own program never gets that lowering."""
 
 
-def forward(inputs: Inputs, options: Options) -> Outputs:
-    return _results(Operands(inputs), options)
+def forward(inputs: Inputs, options: Options, kind: Pass = Pass.FORWARD) -> Outputs:
+    return _results(Operands(inputs, kind=kind), options)
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, options: Options) -> Gradients:
     """As `Backend.backward`. `outputs` may be as `residuals.save` left them."""
-    return _results(Operands(inputs, outputs._replace(max_logit=None), cotangents), options)
+    return _results(Operands(inputs, outputs._replace(max_logit=None), cotangents, Pass.BACKWARD), options)
 
 
 def needs_splitting(mesh: Any) -> bool:

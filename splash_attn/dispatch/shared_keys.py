@@ -86,8 +86,10 @@ def as_one_group(bind: Callable[[Operands], Any], mapped: Operands, dims: Dims, 
             mask for first in range(0, q_heads, group) for mask in fixed[first : first + group] * size
         )
         inputs = inputs._replace(pattern=dataclasses.replace(inputs.pattern, fixed=fixed))
-    structure = jax.tree.structure(jax.tree.map(jax.typeof, Operands(inputs)).results_like())
-    outputs = _with_lengths_by_head(lambda own: jax.tree.unflatten(structure, bind(Operands(own))), inputs)
+    structure = jax.tree.structure(jax.tree.map(jax.typeof, mapped._replace(inputs=inputs)).results_like())
+    outputs = _with_lengths_by_head(
+        lambda own: jax.tree.unflatten(structure, bind(mapped._replace(inputs=own))), inputs
+    )
     return [*map(unfold, jax.tree.leaves(outputs))]
 
 

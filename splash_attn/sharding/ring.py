@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from splash_attn.core import softmax
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.dispatch import residuals
 from splash_attn.masks.pattern import SegmentIds
 from splash_attn.sharding.blocks import Block, shard_blocks
@@ -42,24 +42,29 @@ def ring_attention(plan: Plan, local: Inputs, segments: SegmentIds | None) -> Ou
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-@library_modes()
 def _attend(plan: Plan, local: Inputs) -> Outputs:
+    return _forward_laps(plan, local, Pass.FORWARD)
+
+
+@library_modes()
+def _forward_laps(plan: Plan, local: Inputs, kind: Pass) -> Outputs:
     def visit(total: Outputs, step: Step) -> Outputs:
-        merged = merge(take(total, step.block.queries), step.forward())
+        merged = merge(take(total, step.block.queries), step.forward(kind))
         return jax.tree.map(lambda whole, rows: put(whole, step.block.queries, rows), total, merged)
 
-    total = _on_own_block(plan, local, Step.forward)
+    total = _on_own_block(plan, local, lambda step: step.forward(kind))
     for lap in _laps(plan):
         total = _go_round(plan, lap, local, total, lambda dispatch, total: dispatch(visit, total))
-    return total._replace(out=total.out.astype(local.q.dtype))
+    return total.rounded(local.q.dtype, keep_remainder=kind == Pass.TRAINING_FORWARD)
 
 
 @library_modes()
 def _forward(plan: Plan, primals: Any) -> tuple[Outputs, tuple[Inputs, Outputs]]:
     local = custom_vjp_primal_tree_values(primals)
-    saved = residuals.save(_attend(plan, local), plan.options)
+    saved = residuals.save(_forward_laps(plan, local, Pass.TRAINING_FORWARD), plan.options)
     moving = [number for number, term in enumerate(primals.scoring.terms) if term.values.perturbed]
-    return residuals.restore(saved, plan.options), (local.marked(moving), saved._replace(max_logit=None))
+    outputs = residuals.restore(saved, plan.options)._replace(out_remainder=None)
+    return outputs, (local.marked(moving), saved._replace(max_logit=None))
 
 
 @library_modes()

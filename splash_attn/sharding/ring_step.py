@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.core import softmax
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.dispatch import passes
 from splash_attn.sharding import blocks, cutting
 from splash_attn.sharding.blocks import Block
@@ -34,14 +35,15 @@ class Step:
     key_chunks: jax.Array
     block: Block
 
-    def forward(self) -> Outputs:
+    def forward(self, kind: Pass) -> Outputs:
         """float32, for the block's queries."""
         rows: dict[int, Outputs] = {}
         for part in self._parts():
             inputs, before = self._inputs(self.local, part), rows.get(part.queries.start)
             if before is not None:
                 inputs = inputs._replace(scoring=inputs.scoring.for_further_keys())
-            found = widened(self._run(passes.forward, inputs))
+            found = self._run(functools.partial(passes.forward, kind=kind), inputs)
+            found = found._replace(out=found.unrounded_out, out_remainder=None)
             rows[part.queries.start] = found if before is None else merge(before, found)
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), *rows.values())
 

@@ -12,7 +12,7 @@ import jax
 
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import Tiling
-from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs
+from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs, Pass
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.dispatch import autodiff, choice, defaults, passes
 from splash_attn.dispatch.options import Options
@@ -71,10 +71,11 @@ class Kernels:
         return [{}]
 
     def attend(self, sizes: BlockSizes, inputs: Inputs) -> jax.Array:
-        return self.forward(sizes, inputs).out
+        return autodiff.attend(inputs.marked(()), dataclasses.replace(self._options, block_sizes=sizes)).out
 
     def forward(self, sizes: BlockSizes, inputs: Inputs) -> Outputs:
-        return autodiff.attend(inputs.marked(()), dataclasses.replace(self._options, block_sizes=sizes))
+        options = dataclasses.replace(self._options, block_sizes=sizes)
+        return passes.forward(inputs.marked(()), options, Pass.TRAINING_FORWARD)
 
     def backward(self, sizes: BlockSizes, inputs: Inputs, outputs: Outputs, d_out: jax.Array) -> Gradients:
         options = dataclasses.replace(self._options, block_sizes=sizes)

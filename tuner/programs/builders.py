@@ -132,23 +132,26 @@ class AttentionPrograms:
         dq's `delta`, so each of its trials also pays for the same dq kernel."""
 
         def run(rest: Any, *arrays: jax.Array) -> Any:
-            q, k, v, out, d_out = map(self.as_given, arrays)
+            q, k, v, out, out_remainder, d_out = map(self.as_given, arrays)
             inputs = Inputs(q, k, v, *rest)
             if kernel == Kernel.FORWARD and self.forward_only:
                 return self.as_given(library.attend(sizes, inputs))
             if kernel == Kernel.FORWARD:
                 outputs = library.forward(sizes, inputs)
-                return self.as_given(outputs.out), outputs.logsumexp
+                saved = jax.tree.map(self.as_given, (outputs.out, outputs.out_remainder))
+                return saved, outputs.logsumexp
             # What standard-normal logits give, so that a device works on weights of a realistic size.
             typical = np.log(self.attention.problem.keys_per_query) + 0.5
             logsumexp = jnp.full(q.shape[:3], typical, jnp.float32)
             outputs = Outputs(out, logsumexp, jnp.zeros_like(logsumexp) if inputs.needs_remainder else None)
+            if out.dtype != logsumexp.dtype:
+                outputs = outputs._replace(out_remainder=out_remainder)
             *gradients, terms = library.backward(sizes, inputs, outputs, d_out)
             wanted = {Kernel.DQ: gradients[:1], Kernel.DKV: gradients[1:]}.get(kernel, gradients)
             return [self.as_given(gradient) for gradient in wanted], () if kernel == Kernel.DQ else terms
 
         q, k, v, out = map(self.as_given, self.attention.shapes())
-        return run, (self.attention.constants(), q, k, v, out, out)
+        return run, (self.attention.constants(), q, k, v, out, out, out)
 
 
 @dataclasses.dataclass(frozen=True)

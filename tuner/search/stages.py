@@ -64,7 +64,9 @@ class Search:
         self.defaults = (limits.split_only and self._library.start(fused=False)) or self._library.defaults()
         self.model = StepModel(programs) if bench.method == "modelled" else None
         """Set when its word is final, because nothing will compile or run the result."""
-        *self._outdated_revisions, self._revision = timing_revisions(bench.chip, bench.method)
+        *self._outdated_revisions, self._revision = timing_revisions(
+            bench.chip, bench.method, programs.library_name
+        )
         self.step_study = StepStudy(storage, self._study_name("step"))
         self.studies: dict[Kernel, KernelStudy] = {}
         self._started = time.monotonic()

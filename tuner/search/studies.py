@@ -20,19 +20,21 @@ from optuna.trial import FrozenTrial, TrialState
 
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.jobs import Outcome
-from tuner.search import surrogate
+from tuner.search import proposals
 from tuner.search.forecast import cost
 from tuner.search.space import Space
 
 FIRST_TIMINGS = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
-RETIMINGS = {
+RETIMINGS: dict[str, set[Any]] = {
     "matrix waits": {("v5e", "measured"), *((chip, "estimated") for chip in ("v4", "v5e", "v5p", "7x"))},
     "unpadded Hopper kernels": {("h100", "measured")},
     "megacore shares blocks": {
         (chip, method) for chip in ("v4", "v5p") for method in ("estimated", "measured")
     },
+    "the output's remainder": {"splash_attn"},
 }
-"""Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are."""
+"""Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are: those
+of a chip and a method, or all of a library's."""
 
 
 class Trial(NamedTuple):
@@ -45,9 +47,10 @@ class Trial(NamedTuple):
         return self.outcome.failure is None and self.outcome.hbm_bytes <= budget
 
 
-def timing_revisions(chip: str, method: str) -> list[str]:
+def timing_revisions(chip: str, method: str, library: str) -> list[str]:
     """Oldest first."""
-    return [FIRST_TIMINGS, *(name for name, outdated in RETIMINGS.items() if (chip, method) in outdated)]
+    own = {(chip, method), library}
+    return [FIRST_TIMINGS, *(name for name, outdated in RETIMINGS.items() if own & outdated)]
 
 
 def study_name(stage: str, revision: str, *identity: object) -> str:
@@ -109,7 +112,7 @@ class KernelStudy(optuna.samplers.BaseSampler):
             for name, column in columns.items()
         }
         points = np.log2([_with_typical_for_none(column) for column in columns.values()]).T
-        self._candidates = surrogate.Candidates(points, forecast)
+        self._candidates = proposals.Candidates(points, forecast)
         self._study = optuna.create_study(storage=storage, study_name=name, sampler=self, load_if_exists=True)
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             if _is_abandoned(trial):
@@ -153,7 +156,7 @@ class KernelStudy(optuna.samplers.BaseSampler):
         if len(claimed) == len(self._rows):  # Another machine has just taken the last one.
             return self.space.candidates[0]
         rng = np.random.default_rng([self._goal.seed, len(claimed)])
-        propose = surrogate.in_forecast_order if self._goal.forecast_is_exact else surrogate.propose
+        propose = proposals.in_forecast_order if self._goal.forecast_is_exact else proposals.propose
         return self.space.candidates[propose(self._candidates, costs, set(claimed) - set(costs), rng)]
 
     def sample_independent(

@@ -27,17 +27,18 @@ from splash_attn.backends.hopper.query_rows import (
     order_of,
     resident_corners,
 )
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, shifts
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, out_parts, shifts
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import PER_ROW, across_columns
 from splash_attn.backends.hopper.streamed_delta import find_delta, load_out
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
+from splash_attn.core.backend import Outputs
 
 
-def dq(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequence[jax.Array]:
+def dq(operands: BackwardOperands, outputs: Outputs, plan: Plan) -> Sequence[jax.Array]:
     """Also returns the row statistics, which now include `delta`, and then the terms' gradients."""
     results = [jax.ShapeDtypeStruct(operands.q.shape, plan.result_dtype), operands.statistics]
-    inputs = operands._replace(statistics=None), Operand.of(out, plan) if plan.sums_delta else None
+    inputs = operands._replace(statistics=None), out_parts(outputs, plan)
     order = order_of(plan, operands.q, operands.k)
     results += operands.scorer.zeros()
     dq, statistics, *sums = run_kernel(
@@ -54,8 +55,8 @@ def _kernel(
 
     def load(item: Item, begin: Callable[..., None], slot: jax.Array) -> jax.Array:
         begin(resident_corners(plan, item, operands.q), resident_corners(plan, item, operands.d_out))
-        if plan.sums_delta:
-            slot = load_out(plan, scratch, item, out, slot)
+        for part in out:
+            slot = load_out(plan, scratch, item, part, slot)
         steps = tables.steps(item.batch, item.head, item.row)
 
         def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
@@ -71,6 +72,7 @@ def _kernel(
         worker = _Worker(
             plan,
             operands,
+            len(out),
             Operand((results[0],)),
             scratch,
             Turns.start(plan, warpgroup),
@@ -85,6 +87,7 @@ def _kernel(
 class _Worker:
     plan: Plan
     operands: BackwardOperands
+    out_parts: int
     result: Operand
     scratch: Scratch
     turns: Turns
@@ -102,9 +105,10 @@ class _Worker:
             for x in shifts(plan, functools.partial(self._statistic, queries))
         ]
         minus_delta = self._statistic(queries, MINUS_DELTA)
-        if plan.sums_delta:
+        for _ in range(self.out_parts):
             delta, slot = find_delta(plan, self.scratch, self.share.block, d_out, slot)
             minus_delta -= delta
+        if plan.sums_delta:
             self._rows(queries, MINUS_DELTA)[...] = minus_delta
         minus_delta = across_columns(minus_delta, plan.block_kv)
         terms = scorer.rows(self.scratch.terms, queries.place, self.share.block)

@@ -24,9 +24,10 @@ from splash_attn.backends.hopper.mask import Steps
 from splash_attn.backends.hopper.operands import Operand
 from splash_attn.backends.hopper.pipeline import FIRST_SLOT
 from splash_attn.backends.hopper.plan import PANEL, ROWS, Plan
-from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands
+from splash_attn.backends.hopper.row_statistics import MINUS_DELTA, BackwardOperands, out_parts
 from splash_attn.backends.hopper.smem import Matrix, Ref, panel_width
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
+from splash_attn.core.backend import Outputs
 from splash_attn.support.rounding import round_up, tile_count
 
 
@@ -39,15 +40,13 @@ class _Results(NamedTuple):
     statistics: Any = None
 
 
-def gradients(operands: BackwardOperands, out: jax.Array, plan: Plan) -> Sequence[jax.Array]:
+def gradients(operands: BackwardOperands, outputs: Outputs, plan: Plan) -> Sequence[jax.Array]:
     """dq, dk, dv and the gradients of the terms."""
     order, steps = order_of(plan, operands.q.shape[:3], operands.k.shape[1]), operands.tables.step_counts
-    results = _result_types(operands, plan, out.dtype)
+    results = _result_types(operands, plan, outputs.out.dtype)
     staged = (results.sums or results.dq).dtype
     staging = Matrix.of((2 * plan.staging_slots, ROWS, panel_width(staged)), staged, interpret=plan.interpret)
-    inputs = (
-        (operands._replace(statistics=None), Operand.of(out, plan)) if plan.sums_delta else (operands, None)
-    )
+    inputs = operands._replace(statistics=None) if plan.sums_delta else operands, out_parts(outputs, plan)
     zeros = operands.scorer.zeros()
     found = run_kernel(
         _kernel,
@@ -100,7 +99,8 @@ def _kernel(launch: Launch, inputs: Any, refs: Sequence[Ref], scratch: tuple[Scr
         chores = Housekeeping(
             launch.order,
             launch.counter,
-            out=out.terms[0],
+            out=out[0].terms[0],
+            out_remainder=out[1].terms[0],
             d_out=operands.d_out.terms[0],
             minus_delta=results.statistics.at[:, :, MINUS_DELTA],
             q_lengths=operands.tables.lengths.q,

@@ -183,6 +183,8 @@ class _Worker:
             sloped = sloped.astype(jnp.float32)
             ds = self._split(tile.cotangents(scores, sloped, centred, group))
             rounded = self._split(dropped(sloped, factors))
+            if ring is None:  # Or `_share` fences the reads of the statistics and terms.
+                ptx.fence_smem(plan.interpret)
             self.turns.take()
             if "dv" in totals and not dv_first:
                 issued["dv"] = add_to("dv", rounded, tiles.d_out)
@@ -190,8 +192,9 @@ class _Worker:
             if ring is not None:
                 slots = slots._replace(passed=self._share(ring, ds, slots.passed))
         else:
+            ptx.fence_smem(plan.interpret)
             self.turns.take()
-        tile.release()
+        tile.release(is_fenced=True)
         totals = totals | {name: product.wait() for name, product in issued.items()}
         queries.release(slots.queries)
         return totals, slots._replace(queries=queries.after(slots.queries))
@@ -238,10 +241,7 @@ class _Worker:
 
     def _share(self, ring: Ring, ds: wgmma.Terms, slot: jax.Array) -> jax.Array:
         ring.buffers[0][slot].rows(self.offset, ROWS).write(*ds)
-        if self.plan.interpret:
-            plgpu.commit_smem()
-        else:
-            ptx.fence_smem()
+        ptx.fence_smem(self.plan.interpret)
         ring.publish(slot)
         return ring.after(slot)
 
@@ -276,5 +276,6 @@ class _PairedWorker(_Worker):
             product = add(centred.wait() * sloped, tiles.q)
             ring.release(slots.passed)
         totals = {name: product.wait()}
+        ptx.fence_smem(self.plan.interpret)  # The statistics were read by threads, and TMA refills them.
         queries.release(slots.queries)
         return totals, _Slots(queries.after(slots.queries), ring.after(slots.passed))

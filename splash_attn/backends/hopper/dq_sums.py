@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from splash_attn.backends.hopper import ptx
+from splash_attn.backends.hopper.inline_asm import inline_asm
 from splash_attn.backends.hopper.row_passes import LANE, LANES, ptx_type, row_bytes, words
 from splash_attn.backends.hopper.smem import PANELS, Matrix, Ref, address
 from splash_attn.backends.hopper.softmax import STRIP
@@ -70,9 +70,7 @@ def add(
             number.registers.item(),
         )
         constraints = "l,r,r,r" + ",f" * len(values)
-        llvm.inline_asm(
-            ir.Type.parse("!llvm.void"), [*places, *values], text, constraints, has_side_effects=True
-        )
+        inline_asm(text, constraints, [*places, *values])
 
     assemble(rows, count, staging.ref, number, product)
 

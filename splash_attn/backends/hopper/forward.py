@@ -29,7 +29,14 @@ from splash_attn.backends.hopper.query_rows import (
     resident_corners,
 )
 from splash_attn.backends.hopper.smem import Matrix, Ref
-from splash_attn.backends.hopper.softmax import LARGEST_SUMS, RunningSoftmax, across_columns, empty_softmax
+from splash_attn.backends.hopper.softmax import (
+    DOMINANT,
+    LARGEST_SUMS,
+    STRIP,
+    RunningSoftmax,
+    across_columns,
+    empty_softmax,
+)
 from splash_attn.backends.hopper.work import Item, Launch, run_kernel
 from splash_attn.core.backend import Inputs, Outputs
 
@@ -60,17 +67,27 @@ def attend(inputs: Inputs, plan: Plan, *, heads_first: bool = False) -> Outputs:
         q, k, v, inputs.scoring.sinks, Scorer.of(inputs, plan), Tables.of(inputs.pattern, plan)
     )
     results = Outputs(
-        out, rows, rows if plan.has_remainder else None, rows if plan.features.returns_max_logit else None
+        out,
+        logsumexp=rows,
+        remainder=rows if plan.has_remainder else None,
+        max_logit=rows if plan.features.returns_max_logit else None,
+        out_remainder=out if plan.is_training and plan.result_dtype != "float32" else None,
     )
     leaves, structure = jax.tree.flatten(results)
-    out, *statistics = run_kernel(_kernel, plan, order, operands, results=leaves, scratch=Scratch.of(plan))
-    out = out[..., : inputs.v.shape[-1]]
-    return jax.tree.unflatten(
-        structure, [out if heads_first else out.swapaxes(1, 2), *(x[..., :q_len] for x in statistics)]
-    )
+
+    def kernel(launch: Launch, operands: _Operands, refs: Sequence[Ref], scratch: Scratch) -> None:
+        _kernel(launch, operands, jax.tree.unflatten(structure, refs), scratch)
+
+    def trimmed(result: jax.Array) -> jax.Array:
+        if result.ndim == 3:
+            return result[..., :q_len]
+        return (result if heads_first else result.swapaxes(1, 2))[..., : inputs.v.shape[-1]]
+
+    found = run_kernel(kernel, plan, order, operands, results=leaves, scratch=Scratch.of(plan))
+    return jax.tree.unflatten(structure, map(trimmed, found))
 
 
-def _kernel(launch: Launch, operands: _Operands, results: Sequence[Ref], scratch: Scratch) -> None:
+def _kernel(launch: Launch, operands: _Operands, results: Outputs, scratch: Scratch) -> None:
     plan = launch.plan
 
     def copy() -> None:
@@ -134,7 +151,7 @@ class _Progress(NamedTuple):
 class _Worker:
     plan: Plan
     operands: _Operands
-    results: Sequence[Ref]
+    results: Outputs
     scratch: Scratch
     turns: Turns
     share: Share
@@ -212,15 +229,28 @@ class _Worker:
         def accept() -> _Progress:
             return _Progress(out, softmax._replace(sums=softmax.sums + sums), terms, None)
 
+        def count_rounding() -> _Progress:
+            rounded = lax.optimization_barrier(terms[0])
+            return _Progress(out, accept().softmax.with_rounding_of(rounded, sums), terms, None)
+
         def raise_peak() -> _Progress:
             raised, weights, shrink = self._softmax(tile, lax.optimization_barrier(logits), softmax)
             return _Progress(
                 out * across_columns(shrink, self.share.width), raised, self._split(weights), None
             )
 
+        def any_above(values: jax.Array, bound: float) -> jax.Array:
+            return (values > bound).any() if self.plan.interpret else ptx.any_in_warp(values, "gt", bound)
+
         largest = LARGEST_SUMS[self.plan.dtype]
-        is_too_large = (sums > largest).any() if self.plan.interpret else ptx.any_in_warp(sums, "gt", largest)
-        return lax.cond(is_too_large, raise_peak, accept)
+        if softmax.rounding is None:
+            return lax.cond(any_above(sums, largest), raise_peak, accept)
+        usual = across_columns(jnp.minimum(DOMINANT * softmax.rounding.total, largest), STRIP)
+        return lax.cond(
+            any_above(sums - usual, 0),
+            lambda: lax.cond(any_above(sums, largest), raise_peak, count_rounding),
+            accept,
+        )
 
     def _tile(self, row: _Row, step: jax.Array, slot: jax.Array) -> Tile:
         return row.terms.tile(slot, lambda: self.operands.tables.column(row.steps, step))
@@ -264,14 +294,25 @@ class _Worker:
         q, sinks, scorer = self.operands.q, self.operands.sinks, self.operands.scorer
         sink: Any = None if sinks is None else sinks[item.batch if sinks.shape[0] > 1 else 0, queries.head]
         normaliser, logsumexp, remainder = softmax.finish(scorer.for_softmax, sink)
-        statistics = [logsumexp, remainder] if self.plan.has_remainder else [logsumexp]
-        if softmax.top is not None:
-            statistics.append(softmax.top * scorer.for_softmax.unit)
+        max_logit = None if softmax.top is None else softmax.top * scorer.for_softmax.unit
+        queries = queries._replace(batch=item.part * q.shape[0] + item.batch)
+        for ref, values in zip(self.results[1:4], (logsumexp, remainder, max_logit), strict=True):
+            if ref is not None:
+                ref[queries.batch, queries.head, pl.ds(queries.first, ROWS)] = values
         if scorer.dropout is not None:
             normaliser *= scorer.dropout.gain
-        queries = queries._replace(batch=item.part * q.shape[0] + item.batch)
-        for ref, values in zip(self.results[1:], statistics, strict=True):
-            ref[queries.batch, queries.head, pl.ds(queries.first, ROWS)] = values
-        corner = queries.corner(Operand((self.results[0],), q.heads_first), self.share.first_panel)
-        out *= across_columns(normaliser, self.share.width)
-        pipeline.store(self.scratch.staging[self.turns.warpgroup], (out, corner))
+
+        def at(ref: Ref) -> Corner:
+            return queries.corner(Operand((ref,), q.heads_first), self.share.first_panel)
+
+        staging = self.scratch.staging[self.turns.warpgroup]
+        unrounded = result = out * across_columns(normaliser, self.share.width)
+        if softmax.rounding is not None:
+            unrounded = out * across_columns(
+                normaliser / (1 + softmax.rounding.excess * normaliser), self.share.width
+            )
+        if self.results.out_remainder is None:
+            return pipeline.store(staging, (unrounded, at(self.results.out)))
+        result = result.astype(self.plan.result_dtype)  # The very bits of a call that is not differentiated.
+        lost = (unrounded - result.astype(jnp.float32)).astype(result.dtype)
+        return pipeline.store(staging, (result, at(self.results.out)), (lost, at(self.results.out_remainder)))

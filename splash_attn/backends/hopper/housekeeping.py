@@ -28,7 +28,6 @@ from splash_attn.support.rounding import tile_count
 _CHUNK_ROWS = 32  # A few microseconds of one warp's time.
 _PREPARE, _CAST, _JOBS = 0, 1, 2
 _SPACING = 32  # Each counter has a cache line to itself, after the one that numbers the items.
-_PREPARING_WARPS = 2  # A third would take the memory's whole bandwidth from the main loop.
 
 
 def counters_needed(order: Order) -> int:
@@ -54,6 +53,7 @@ class Housekeeping:
     order: Order
     counters: Ref
     out: Ref
+    out_remainder: Ref
     d_out: Ref
     minus_delta: Ref
     """`[batch, heads, seq]`."""
@@ -63,15 +63,13 @@ class Housekeeping:
     dq: Ref
     factor: float
 
-    def run_in_background(self, warp: jax.Array) -> None:
+    def run_in_background(self) -> None:
         """For warps 1 to 3 of the warpgroup whose first issues the copies."""
-        pl.when(warp <= _PREPARING_WARPS)(lambda: self._prepare_until(np.int32(self._total)))
+        self._prepare_until(np.int32(self._total))
         self._cast_the_rest()
 
     def wait_until_prepared(self, item: Item) -> None:
-        counters.wait_for(
-            self._progress(_PREPARE, self._head_block(item)), self._chunks_per_block, every_ns=300
-        )
+        self._wait_for_preparing(self._head_block(item))
 
     def help_prepare(self, item: Item) -> None:
         """For a warpgroup that is about to wait for the item anyway."""
@@ -89,25 +87,34 @@ class Housekeeping:
 
     def _prepare_until(self, end: jax.Array | np.int32) -> None:
         def prepare(chunk: _Chunk) -> None:
-            out, d_out = (ref.at[chunk.batch, chunk.rows, chunk.head] for ref in (self.out, self.d_out))
-            plgpu.async_prefetch(out)
-            plgpu.async_prefetch(d_out)
+            arrays = self.out, self.out_remainder, self.d_out
+            out, remainder, d_out = (ref.at[chunk.batch, chunk.rows, chunk.head] for ref in arrays)
+            for rows in (out, remainder, d_out):
+                plgpu.async_prefetch(rows)
             dq_sums.zero(self.sums.at[chunk.batch, chunk.head, chunk.rows], chunk.row_count)
             live = chunk.row_count
             if (lengths := self.q_lengths) is not None:  # What lies past them may be NaN.
                 length = jnp.maximum(lengths[chunk.batch if lengths.shape[0] > 1 else 0, 0], 0)
                 live = jnp.minimum(live, length - chunk.rows.start)
-            row_passes.subtract_dots(
-                self.minus_delta.at[chunk.batch, chunk.head, chunk.rows], out, d_out, live
-            )
+            minus_delta = self.minus_delta.at[chunk.batch, chunk.head, chunk.rows]
+            row_passes.subtract_dots(minus_delta, out, remainder, d_out, live)
             counters.signal(self._progress(_PREPARE, chunk.head_block))
 
         self._claim_chunks(_PREPARE, end, prepare)
 
+    def _wait_for_preparing(self, head_block: jax.Array) -> None:
+        counters.wait_for(self._progress(_PREPARE, head_block), self._chunks_per_block, every_ns=300)
+
     def _cast_the_rest(self) -> None:
         def cast(chunk: _Chunk) -> None:
             finished, items = self._progress(_CAST, chunk.head_block), self.order.rows * self.order.parts
-            pl.when(chunk.is_first)(lambda: counters.wait_for(finished, items, every_ns=2000))
+
+            @pl.when(chunk.is_first)
+            def _() -> None:
+                # Items with no live step finish without waiting for their sums to be zeroed.
+                self._wait_for_preparing(chunk.head_block)
+                counters.wait_for(finished, items, every_ns=2000)
+
             sums = self.sums.at[chunk.batch, chunk.head, chunk.rows]
             plgpu.async_prefetch(sums)
             dq_sums.cast(self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.row_count)

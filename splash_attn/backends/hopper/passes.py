@@ -40,7 +40,7 @@ def _fused(
     plan = fused_plan.with_housekeeping(plan, inputs)
     statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
-    return backward_fused.gradients(operands, outputs.out, plan)
+    return backward_fused.gradients(operands, outputs, plan)
 
 
 def _split(
@@ -50,7 +50,7 @@ def _split(
     rows = max(round_up(inputs.pattern.q_len, plan.block_q) for plan in (dq_plan, dkv_plan))
     statistics = row_statistics(outputs, cotangents, dq_plan, rows)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, dq_plan)
-    dq, statistics, *terms = backward_dq.dq(operands, outputs.out, dq_plan)
+    dq, statistics, *terms = backward_dq.dq(operands, outputs, dq_plan)
     dk, dv = backward_dkv.dkv(BackwardOperands.of(inputs, cotangents.out, statistics, dkv_plan), dkv_plan)
     return dq, dk, dv, *terms
 
@@ -75,7 +75,12 @@ def _plan(kernel: Kernel, inputs: Inputs, settings: Settings) -> Plan:
         )
     problem, multiprocessors = Problem.of(inputs), settings.multiprocessors or H100_MULTIPROCESSORS
     plan = Plan.of(
-        kernel, settings.block_sizes, problem, multiprocessors=multiprocessors, interpret=settings.interpret
+        kernel,
+        settings.block_sizes,
+        problem,
+        multiprocessors=multiprocessors,
+        interpret=settings.interpret,
+        is_training=settings.is_training,
     )
     pairs = cost.live_pairs(problem, inputs.pattern, plan.block_q, plan.block_kv)
     # The output is about as large as q, and a backward pass moves a gradient for each array too.

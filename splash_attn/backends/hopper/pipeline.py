@@ -140,8 +140,8 @@ class Turns:
 
 class Assistants(NamedTuple):
     warpgroup: Callable[[], None]
-    spare_warps: Callable[[jax.Array], None] | None = None
-    """Takes the number of each warp that the copying warpgroup has no other use for."""
+    spare_warps: Callable[[], None] | None = None
+    """Runs on each warp that the copying warpgroup has no other use for."""
 
 
 def specialise(
@@ -163,7 +163,7 @@ def specialise(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def copy_on_one_warp() -> None:
-        plgpu.warp_map(lambda warp: lax.cond(warp == 0, copy, lambda: None if spare is None else spare(warp)))
+        plgpu.warp_map(lambda warp: lax.cond(warp == 0, copy, spare or (lambda: None)))
 
     def lend_registers() -> None:
         registers = 24 if plan.warpgroups == 2 and assist is None else 32

@@ -70,6 +70,8 @@ class Plan:
     """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
     keeps_peak: bool = False
     """Whether the forward kernel finds a tile's maximum only once its weights prove too large without."""
+    is_training: bool = False
+    """Whether a backward pass will find `delta` from the forward kernel's output."""
     drifts: bool = False
     """Whether the dkv kernel's warpgroups take no turns, so that each gains from the tiles that it skips."""
     multiprocessors: int = H100_MULTIPROCESSORS
@@ -125,6 +127,11 @@ class Plan:
     def has_remainder(self) -> bool:
         """Whether the logsumexp comes with what rounding it lost."""
         return self.is_exact or self.features.program is not None
+
+    @property
+    def tracks_rounding(self) -> bool:
+        """Whether the forward kernel keeps a `softmax.Rounding`."""
+        return self.is_training and self.keeps_peak
 
     @property
     def weight_gain(self) -> float:

@@ -10,8 +10,9 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import vector
 
+from splash_attn.backends.hopper.inline_asm import inline_asm
 from splash_attn.backends.hopper.softmax import PER_ROW
 
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # From JAX 0.12.
@@ -35,8 +36,8 @@ def run(text: str, *operands: Any, returns: bool = False) -> Any:
         pairs = zip(arguments, is_scalar, strict=True)
         values = [x.registers.item() if scalar else mgpu.utils.memref_ptr(x) for x, scalar in pairs]
         constraints = ",".join(["=r"] * returns + ["r" if scalar else "l" for scalar in is_scalar])
-        kind = ir.IntegerType.get_signless(32) if returns else ir.Type.parse("!llvm.void")
-        result = llvm.inline_asm(kind, values, f"{{\n{text}\n}}", constraints, has_side_effects=True)
+        kind = ir.IntegerType.get_signless(32) if returns else None
+        result = inline_asm(f"{{\n{text}\n}}", constraints, values, kind)
         return mgpu.FragmentedArray.splat(result, (), is_signed=True) if returns else None
 
     return assemble(*operands)
@@ -65,9 +66,15 @@ def hold_back(never_negative: jax.Array) -> None:
     )
 
 
-def fence_smem() -> None:
-    """`plgpu.commit_smem` without its barrier, for when every thread goes on to arrive at another."""
-    run("fence.proxy.async.shared::cta;")
+def fence_smem(interpret: Any) -> None:
+    """Orders the threads' reads and writes of shared memory before those of TMA and WGMMA.
+
+    It is `plgpu.commit_smem` without its barrier, for when every thread goes on to arrive at another.
+    """
+    if interpret:
+        plgpu.commit_smem()
+    else:
+        run("fence.proxy.async.shared::cta;")
 
 
 def any_in_warp(values: jax.Array, comparison: str, bound: float) -> jax.Array:
@@ -83,7 +90,7 @@ def any_in_warp(values: jax.Array, comparison: str, bound: float) -> jax.Array:
         text = f"""{{ .reg .pred any; mov.pred any, 0; {" ".join(tests)}
             vote.sync.any.pred any, any, 0xffffffff; selp.u32 $0, 1, 0, any; }}"""
         int32, constraints = ir.IntegerType.get_signless(32), "=r" + ",f" * len(own)
-        answer = llvm.inline_asm(int32, own, text, constraints, has_side_effects=True)
+        answer = inline_asm(text, constraints, own, int32)
         return mgpu.FragmentedArray.splat(answer, (), is_signed=True)
 
     return vote(values) != 0

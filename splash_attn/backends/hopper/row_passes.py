@@ -6,6 +6,8 @@ It is in PTX, as those of `dq_sums` are, because Pallas gives a single warp only
 
 from __future__ import annotations
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 
@@ -16,45 +18,38 @@ LANES = 32
 LANE = ".reg .pred more; .reg .b32 lane; mov.u32 lane, %laneid;"
 
 
-def subtract_dots(totals: Ref, left: Ref, right: Ref, count: jax.Array) -> None:
-    """`totals[row] -= left[row] @ right[row]`. Neighbouring lanes share a row, and two rows are in flight."""
-    busy = left.shape[1] // 8
-    sharing = 1 << (busy - 1).bit_length()
-    rows, stride, kind = LANES // sharing, row_bytes(left), ptx_type(left)
-
-    def load(n: int) -> str:
-        return f"""setp.gt.and.s32 live{n}, remaining, {n * rows}, busy;
-        @live{n} ld.global.nc.L1::no_allocate.v4.b32 {words("a", n)}, [from_left];
-        @live{n} ld.global.nc.L1::no_allocate.v4.b32 {words("b", n)}, [from_right];
-        add.s64 from_left, from_left, {rows * stride}; add.s64 from_right, from_right, {rows * stride};"""
-
-    def reduce(n: int) -> str:
-        products = "".join(
-            f"""mov.b32 {{a_low, a_high}}, a{word}; mov.b32 {{b_low, b_high}}, b{word};
-            cvt.f32.{kind} x, a_low; cvt.f32.{kind} y, b_low; fma.rn.f32 dot, x, y, dot;
-            cvt.f32.{kind} x, a_high; cvt.f32.{kind} y, b_high; fma.rn.f32 dot, x, y, dot;"""
-            for word in range(4 * n, 4 * n + 4)
-        )
-        sums = "".join(
-            f"shfl.sync.bfly.b32 x, dot, {1 << bit}, 31, 0xffffffff; add.f32 dot, dot, x;"
-            for bit in range(sharing.bit_length() - 1)
-        )
-        return f"""mov.f32 dot, 0.0; {products} selp.f32 dot, dot, 0.0, live{n}; {sums} neg.f32 dot, dot;
-        and.pred live{n}, live{n}, leads; @live{n} red.global.add.f32 [to + {4 * n * rows}], dot;"""
-
-    text = f"""{LANE} .reg .pred busy, leads, live<2>; .reg .b32 row, column, remaining, a<8>, b<8>;
-        .reg .b16 a_low, a_high, b_low, b_high; .reg .f32 x, y, dot;
-        .reg .b64 offset, from_left, from_right, to;
-        div.u32 row, lane, {sharing}; rem.u32 column, lane, {sharing}; sub.s32 remaining, $3, row;
-        setp.lt.u32 busy, column, {busy}; setp.eq.u32 leads, column, 0; mad.wide.u32 to, row, 4, $0;
-        mul.wide.u32 offset, row, {stride}; mad.wide.u32 offset, column, 16, offset;
-        add.s64 from_left, $1, offset; add.s64 from_right, $2, offset;
+def subtract_dots(totals: Ref, left: Ref, remainder: Ref, right: Ref, count: jax.Array) -> None:
+    """`totals[row] -= (left[row] + remainder[row]) @ right[row]`. Neighbouring lanes share a row."""
+    sharing, stride, kind = left.shape[1] // 8, row_bytes(left), ptx_type(left)
+    rows = LANES // sharing
+    loads = "".join(
+        f"""add.s64 from, ${number}, offset;
+        @live ld.global.nc.L1::no_allocate.v4.b32 {words(name, 0)}, [from];"""
+        for number, name in enumerate("abc", 1)
+    )
+    products = "".join(
+        f"""mov.b32 {{a_0, a_1}}, a{word}; mov.b32 {{b_0, b_1}}, b{word}; mov.b32 {{c_0, c_1}}, c{word};
+        cvt.f32.{kind} x, a_{half}; cvt.f32.{kind} y, b_{half}; add.f32 x, x, y;
+        cvt.f32.{kind} y, c_{half}; fma.rn.f32 dot, x, y, dot;"""
+        for word, half in itertools.product(range(4), range(2))
+    )
+    sums = "".join(
+        f"""shfl.sync.down.b32 x, dot, {1 << bit}, 31, 0xffffffff;
+        setp.lt.u32 adds, column, {sharing - (1 << bit)}; @adds add.f32 dot, dot, x;"""
+        for bit in range((sharing - 1).bit_length())
+    )
+    text = f"""{LANE} .reg .pred busy, adds, live; .reg .b32 row, column, a<4>, b<4>, c<4>;
+        .reg .b16 a_<2>, b_<2>, c_<2>; .reg .f32 x, y, dot; .reg .b64 offset, from, to;
+        div.u32 row, lane, {sharing}; rem.u32 column, lane, {sharing}; setp.lt.u32 busy, row, {rows};
     NEXT:
         .pragma "nounroll";
-        {load(0)} {load(1)} {reduce(0)} {reduce(1)}
-        add.s64 to, to, {8 * rows}; sub.s32 remaining, remaining, {2 * rows};
-        setp.gt.s32 more, remaining, 0; vote.sync.any.pred more, more, 0xffffffff; @more bra.uni NEXT;"""
-    ptx.run(text, totals, left, right, count)
+        mul.wide.u32 offset, row, {stride}; mad.wide.u32 offset, column, 16, offset;
+        setp.lt.and.s32 live, row, $4, busy; {loads}
+        mov.f32 dot, 0.0; {products} {sums} neg.f32 dot, dot;
+        mad.wide.u32 to, row, 4, $0; setp.eq.and.u32 adds, column, 0, live;
+        @adds red.global.add.f32 [to], dot; add.s32 row, row, {rows};
+        setp.lt.s32 more, row, $4; vote.sync.any.pred more, more, 0xffffffff; @more bra.uni NEXT;"""
+    ptx.run(text, totals, left, remainder, right, count)
 
 
 def ptx_type(rows: Ref) -> str:

@@ -33,7 +33,9 @@ def row_statistics(outputs: Outputs, cotangents: Cotangents, plan: Plan, multipl
     zeros = jnp.zeros_like(logsumexp)
     minus_delta = zeros if cotangents.logsumexp is None else cotangents.logsumexp
     if not plan.sums_delta:
-        out, d_out = (array.swapaxes(1, 2).astype(jnp.float32) for array in (outputs.out, cotangents.out))
+        out, d_out = (x.swapaxes(1, 2).astype(jnp.float32) for x in (outputs.unrounded_out, cotangents.out))
+        if plan.terms == 1 and cotangents.out.dtype == jnp.float32:
+            d_out = jax.lax.reduce_precision(d_out, 8, 7)  # As in the product that `delta` must cancel.
         # Fused with the transposition, this sum runs at a sixth of the memory's speed.
         minus_delta -= jax.lax.optimization_barrier((out * d_out).sum(-1)).swapaxes(1, 2)
     remainder = (zeros if outputs.remainder is None else outputs.remainder) * LOG2_E
@@ -50,6 +52,12 @@ def row_statistics(outputs: Outputs, cotangents: Cotangents, plan: Plan, multipl
         for rows, x in zip(statistics, fills, strict=False)
     ]
     return jnp.stack(padded, axis=2)
+
+
+def out_parts(outputs: Outputs, plan: Plan) -> list[Operand]:
+    """What a kernel reads to find `delta` itself, if it does: the output and its remainder."""
+    parts = jax.tree.leaves((outputs.out, outputs.out_remainder)) if plan.sums_delta else []
+    return [Operand.of(part, plan) for part in parts]
 
 
 def shifts(plan: Plan, read: Callable[[int], jax.Array]) -> list[jax.Array]:

@@ -21,6 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from splash_attn.backends.hopper.inline_asm import inline_asm
 from splash_attn.support.rounding import tile_count
 
 type Ref = Any
@@ -160,4 +161,4 @@ def _zero_rows(_: Any, ref: ir.Value, count: Any) -> None:
             lines.append(f"@past st.shared.v4.b32 [to + {offset}], {{0, 0, 0, 0}};")
     operands = [address(ref), count.registers.item()]
     text = "{\n" + "\n".join(lines) + "\n}"
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, "r,r", has_side_effects=True)
+    inline_asm(text, "r,r", operands)

@@ -27,8 +27,11 @@ HUGE = 1e38
 """Stands in for infinity where two infinities would otherwise be subtracted."""
 LARGEST_SUMS = {"float16": 2.0**14, "bfloat16": 2.0**32}
 """Of a thread's weights in one row of a tile. A weight must fit the dtype, and its products a float32."""
-_HEADROOM = 8.0
-"""A row keeps its old peak until a logit passes it by this much, so that most steps rescale nothing."""
+_HEADROOM = 2.0
+"""A row keeps its old peak until a logit passes it by this much, so that most steps rescale nothing. With
+more, a weight that is rounded could outweigh the peak's own by far: see `Rounding`."""
+DOMINANT = 2.0
+"""Times the sum of a row's earlier weights, the largest weight whose rounding may go uncounted."""
 _COARSE = 2.0**24
 """From here on, float32's steps are 2 or more."""
 
@@ -74,6 +77,18 @@ def times_slope(scoring: Scoring, weights: jax.Array, scores: jax.Array) -> jax.
     return weights if scoring.is_linear else weights * jnp.maximum(scoring.slope(scores), 0.0)
 
 
+class Rounding(NamedTuple):
+    """What rounding a row's dominant weights to 16 bits has added to their sum, for `Outputs.out_remainder`.
+
+    The weight at the peak is exactly 1. But one far above a kept peak is rounded, which scales nearly the
+    whole output. Counting every tile's rounding would cost a sixth of the pass, so few tiles are counted.
+    """
+
+    excess: jax.Array
+    total: jax.Array
+    """The row's sum of weights when it was last counted."""
+
+
 class RunningSoftmax(NamedTuple):
     """Each row's peak logit in base 2, and its sum of weights, spread over a strip until the end."""
 
@@ -81,6 +96,7 @@ class RunningSoftmax(NamedTuple):
     sums: jax.Array
     top: jax.Array | None
     """The largest score, if the call returns it. The peak may lag behind it."""
+    rounding: Rounding | None
 
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
@@ -100,11 +116,15 @@ class RunningSoftmax(NamedTuple):
         self, top: jax.Array, peak: jax.Array, weights: jax.Array, shrink: jax.Array
     ) -> tuple[Any, jax.Array, jax.Array]:
         sums = self.sums * across_columns(shrink, STRIP) + _fold(lax.add, weights)
-        return (
-            type(self)(peak, sums, None if self.top is None else jnp.maximum(self.top, top)),
-            weights,
-            shrink,
-        )
+        top = None if self.top is None else jnp.maximum(self.top, top)
+        rounding = self.rounding and Rounding(self.rounding.excess * shrink, sums.sum(axis=1))
+        return type(self)(peak, sums, top, rounding), weights, shrink
+
+    def with_rounding_of(self, rounded: jax.Array, sums: jax.Array) -> RunningSoftmax:
+        """Counts a tile whose weights, with these `sums`, have been added already."""
+        assert self.rounding is not None
+        excess = (_fold(lax.add, rounded.astype(jnp.float32)) - sums).sum(axis=1)
+        return self._replace(rounding=Rounding(self.rounding.excess + excess, self.sums.sum(axis=1)))
 
     def natural_peak(self, scoring: Scoring) -> jax.Array:
         return self.peak * _if_coarse(
@@ -154,7 +174,8 @@ def empty_softmax(plan: Plan) -> RunningSoftmax:
     kind = ExactSoftmax if plan.is_exact else LogitSoftmax if has_function else RunningSoftmax
     peak = _per_row(float(np.finfo(np.float32).min) if has_function else -HUGE)
     sums = plgpu.layout_cast(jnp.zeros((ROWS, STRIP), jnp.float32), plgpu.Layout.WGMMA)
-    return kind(peak, sums, _per_row(-math.inf) if plan.features.returns_max_logit else None)
+    top = _per_row(-math.inf) if plan.features.returns_max_logit else None
+    return kind(peak, sums, top, Rounding(_per_row(0), _per_row(0)) if plan.tracks_rounding else None)
 
 
 def diagonal(tile: jax.Array, top: int) -> jax.Array:

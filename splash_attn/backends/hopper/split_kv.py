@@ -37,7 +37,7 @@ def attend_on_every_sm(inputs: Inputs, plan: Plan) -> Outputs:
     merged = merge(found, inputs.scoring)
     unrolls = parts <= _MOST_UNROLLED and found.remainder is None
     out = _merged_by_element(found, inputs.scoring.sinks) if unrolls else merged.out
-    return merged._replace(out=out.astype(inputs.q.dtype))
+    return merged._replace(out=out).rounded(inputs.q.dtype, keep_remainder=plan.is_training)
 
 
 def _merged_by_element(parts: Outputs, sinks: jax.Array | None) -> jax.Array:

@@ -21,6 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
+from splash_attn.backends.hopper.inline_asm import inline_asm
 from splash_attn.backends.hopper.smem import PANEL_BYTES, PANELS, SWIZZLE_ROWS, Matrix, address, byte_strides
 
 ROWS = 64
@@ -192,7 +193,7 @@ def _wait(in_flight: int, _: Any, registers: Any) -> Any:
 def _assemble(text: str, inputs: list[ir.Value], constraints: list[str], width: int) -> Any:
     float32, layout, count = ir.F32Type.get(), _IN_FLIGHT.to_mgpu(), width // 2
     kind = llvm.StructType.get_literal([float32] * count)
-    outputs = llvm.inline_asm(kind, inputs, text, ",".join(constraints), has_side_effects=True)
+    outputs = inline_asm(text, ",".join(constraints), inputs, kind)
     registers = np.empty(count, object)
     for number in range(count):
         scalar = llvm.extractvalue(float32, outputs, [number])

@@ -41,7 +41,7 @@ def backward_fused(backward: BackwardPass) -> Gradients:
     if tiling.kv_blocks > 1:
         blocks = (problem.batch, problem.q_heads // tiling.heads, tiling.q_blocks)
         carried = jax.ShapeDtypeStruct((*blocks, *total.shape), jnp.float32)
-        carried_spec, copied = pl.BlockSpec(memory_space=pl.ANY), pltpu.SemaphoreType.DMA(())
+        carried_spec, copied = pl.BlockSpec(memory_space=pltpu.HBM), pltpu.SemaphoreType.DMA(())
     results, terms = backward.call(
         grid,
         _kernel,

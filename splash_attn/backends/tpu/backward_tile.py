@@ -51,6 +51,7 @@ class _Operands(NamedTuple):
     k: Any
     v: Any
     out: Any
+    """A list of arrays that sum to it: as it was rounded, and any remainder."""
     d_out: Any
     statistics: _Statistics
     mask: MaskOperands
@@ -115,11 +116,12 @@ class BackwardPass:
         term_sums = self._term_sums(grid.kernel, tiling)
         q_len, kv_len = tiling.padded_q_len, tiling.padded_kv_len
         statistics = _Statistics(self.outputs.logsumexp, self.outputs.remainder, self.cotangents.logsumexp)
+        out = jax.tree.leaves((self.outputs.out, self.outputs.out_remainder))
         operands = _Operands(
             layouts.stored(self.inputs.q, q_len, sizes.q_layout),
             layouts.stored(self.inputs.k, kv_len, sizes.k_layout),
             layouts.stored(self.inputs.v, kv_len, sizes.v_layout),
-            layouts.stored(self.outputs.out, q_len, sizes.v_layout),
+            [layouts.stored(part, q_len, sizes.v_layout) for part in out],
             layouts.stored(self.cotangents.out, q_len, sizes.v_layout),
             jax.tree.map(lambda rows: layouts.stored_statistics(rows, q_len), statistics),
             mask.operands,
@@ -130,7 +132,7 @@ class BackwardPass:
             grid.queries(problem.head_dim, sizes.q_layout),
             grid.keys(problem.head_dim, sizes.k_layout),
             grid.keys(problem.head_dim_v, sizes.v_layout),
-            grid.queries(problem.head_dim_v, sizes.v_layout),
+            [grid.queries(problem.head_dim_v, sizes.v_layout) for _ in out],
             grid.queries(problem.head_dim_v, sizes.v_layout),
             jax.tree.map(lambda _: grid.statistics(), statistics),
             mask.specs,
@@ -190,15 +192,19 @@ class BackwardStep:
 
     def _prepare(self, queries: pl.Slice) -> None:
         refs, tile, sizes = self.operands, self.tile, self.settings.block_sizes
+        is_rounded = self.scoring.precision == lax.Precision.DEFAULT
         for head in range(self.walk.tiling.heads):
-            out, d_out = (
-                Block(ref, sizes.v_layout).seq_minor(head, queries) for ref in (refs.out, refs.d_out)
+            *parts, d_out = (
+                Block(ref, sizes.v_layout).seq_minor(head, queries) for ref in (*refs.out, refs.d_out)
             )
             if tile.q is not None:
                 tile.q[head] = Block(refs.q, sizes.q_layout).seq_minor(head, queries)
             if tile.d_out is not None:
                 tile.d_out[head] = d_out
-            delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(0, keepdims=True)
+            out = functools.reduce(jnp.add, (part.astype(jnp.float32) for part in parts))
+            if d_out.dtype == jnp.float32 and is_rounded and not self.settings.interpret:
+                d_out = d_out.astype(jnp.bfloat16)  # As the MXU will, or delta would not cancel its product.
+            delta = (out * d_out.astype(jnp.float32)).sum(0, keepdims=True)
             if refs.statistics.d_logsumexp is not None:
                 delta -= refs.statistics.d_logsumexp[head, :, queries]
             # A row that sees no key gets weights of exp(-inf), whatever its cotangents hold.

@@ -24,6 +24,7 @@ from splash_attn.backends.tpu.tile_math import (
     multiplier,
     parts,
     rounded_product,
+    rounded_to_bfloat16,
 )
 from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
@@ -37,6 +38,7 @@ _PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
 _V5E_PIECE = PieceShape(queries=256, keys=256, lead=1 << 17)
 """For head dims that fill a v5e's MXUs, which then set the pace and need less work queued."""
 _PACED_KEYS = 128
+_ONES = 2 * SUBLANES  # The rows in one vreg of bfloat16.
 
 
 class _Operands(NamedTuple):
@@ -50,6 +52,7 @@ class _Operands(NamedTuple):
 
 class _Results(NamedTuple):
     out: Any
+    out_remainder: Any
     statistics: _Statistics
 
 
@@ -70,6 +73,9 @@ class _Running(NamedTuple):
     total: Any
     """Summed over keys down to one value a sublane; the rest of the sum waits for the end."""
     weighted: Any
+    rounded_total: Any
+    """The sum of the weights as the MXU sees them, or None. Only divided by this is `weighted` a mean of the
+    values, as `Outputs.out_remainder` needs it to be."""
     stored_tiles: StoredTileBuffers | None
 
 
@@ -101,7 +107,10 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
     wanted = (not with_remainder, with_remainder, with_remainder, problem.returns_max_logit)
     per_row = jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32)
     statistics = _Statistics(*(per_row if is_wanted else None for is_wanted in wanted))
-    out, statistics = grid.call(
+    out_shape = jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype)
+    keeps_remainder = settings.is_training and inputs.q.dtype == jnp.bfloat16
+    shapes = out_shape, out_shape if keeps_remainder else None
+    *stored, statistics = grid.call(
         body,
         _Operands(
             layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout),
@@ -120,18 +129,25 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
             mask.specs,
             scoring_specs,
         ),
-        out_shape=_Results(jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype), statistics),
+        out_shape=_Results(*shapes, statistics),
         out_specs=_Results(
-            grid.queries(problem.head_dim_v, sizes.v_layout),
+            *jax.tree.map(lambda _: grid.queries(problem.head_dim_v, sizes.v_layout), shapes),
             jax.tree.map(lambda _: grid.statistics(), statistics),
         ),
-        scratch=_Running(per_query(1), per_query(SUBLANES), per_query(problem.head_dim_v), mask.scratch),
+        scratch=_Running(
+            per_query(1),
+            per_query(SUBLANES),
+            per_query(problem.head_dim_v),
+            per_query(1) if keeps_remainder and inputs.scoring.dropout is None else None,
+            mask.scratch,
+        ),
     )
     logsumexp, peak, total, max_logit = jax.tree.map(lambda rows: rows[:, :, 0, : problem.q_len], statistics)
     logsumexp, remainder = (
         softmax.logsumexp_and_remainder(peak, total) if with_remainder else (logsumexp, None)
     )
-    return Outputs(layouts.restored(out, problem.q_len, sizes.v_layout), logsumexp, remainder, max_logit)
+    out, out_remainder = jax.tree.map(lambda x: layouts.restored(x, problem.q_len, sizes.v_layout), stored)
+    return Outputs(out, logsumexp, remainder, max_logit, out_remainder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +171,8 @@ class _Forward:
         if self.scoring.function is None:
             lowest /= max(2.0, 2 * self.scoring.unit)  # It must stay finite once scaled, too.
         running = self.running
-        for ref, value in [(running.maximum, lowest), (running.total, 0.0), (running.weighted, 0.0)]:
+        sums = jax.tree.leaves((running.total, running.weighted, running.rounded_total))
+        for ref, value in [(running.maximum, lowest), *((ref, 0.0) for ref in sums)]:
             ref[:, :, queries] = jnp.full((*ref.shape[:2], queries.size), value, jnp.float32)
 
     def _accumulate(self, row: jax.Array, column: jax.Array, allowed: jax.Array | None) -> None:
@@ -167,9 +184,14 @@ class _Forward:
         load_keys = functools.cache(
             lambda head, part: k.seq_major(head, tile_slice(column, tiling.tile_kv, part))
         )
-        load_values = functools.cache(
-            lambda head, part: v.seq_minor(head, tile_slice(column, tiling.tile_kv, part))
-        )
+
+        @functools.cache
+        def load_values(head: int, part: range) -> jax.Array:
+            values = v.seq_minor(head, tile_slice(column, tiling.tile_kv, part))
+            if running.rounded_total is None:
+                return values
+            # Rows of ones sum the weights on the MXU, which has more time to spare than the VPU.
+            return jnp.concatenate([jnp.ones((_ONES, len(part)), values.dtype), values])
 
         def score(piece: Piece) -> tuple[jax.Array, jax.Array, jax.Array]:
             head, queries = piece.head, tile_slice(row, tiling.tile_q, piece.queries)
@@ -190,19 +212,22 @@ class _Forward:
             at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
             weights, running.total[at] = pacer.weights(scores, maximum, decay * running.total[at])
             weights = scoring.drop(piece, weights)
-            values = load_values(tiling.kv_head_of(piece.head), piece.keys)
-            running.weighted[at] = decay * running.weighted[at] + product(values, weights)
+            weighted = product(load_values(tiling.kv_head_of(piece.head), piece.keys), weights)
+            if running.rounded_total is not None:
+                running.rounded_total[at] = decay * running.rounded_total[at] + weighted[:1]
+                weighted = weighted[_ONES:]
+            running.weighted[at] = decay * running.weighted[at] + weighted
 
         fills_v5e = self.settings.chip == "v5e" and tiling.problem.head_dim_v >= LANES
         for_each_piece(tiling, _V5E_PIECE if fills_v5e else _PIECE, score, weigh)
 
     def _finish(self, queries: pl.Slice) -> None:
-        out = Block(self.results.out, self.settings.block_sizes.v_layout)
-        statistics = self.results.statistics
+        layout, statistics = self.settings.block_sizes.v_layout, self.results.statistics
         for head in range(self.walk.tiling.heads):
             at = (head, slice(None), queries)
             maximum = rounded_product(self.running.maximum[at], logit_unit(self.scoring), self.settings)
             total = self.running.total[at].sum(0, keepdims=True)
+            rounding = 0.0 if self.running.rounded_total is None else self.running.rounded_total[at] - total
             if statistics.max_logit is not None:
                 statistics.max_logit[at] = jnp.where(total == 0, -jnp.inf, maximum)
             share: jax.Array | float = 1.0
@@ -214,7 +239,12 @@ class _Forward:
             normaliser = jnp.where(total == 0, 0.0, share / total)
             if self.scoring.dropout is not None:
                 normaliser *= self.scoring.dropout.gain
-            out.write(head, queries, self.running.weighted[at] * normaliser)
+            out = self.running.weighted[at] * normaliser
+            Block(self.results.out, layout).write(head, queries, out)
+            if self.results.out_remainder is not None:
+                excess = jnp.where(total == 0, 0.0, rounding * share / (total + rounding * share))
+                lost = (out - rounded_to_bfloat16(out, self.settings)) - out * excess
+                Block(self.results.out_remainder, layout).write(head, queries, lost)
             if statistics.logsumexp is None:
                 statistics.peak[at], statistics.total[at] = maximum, total
             else:

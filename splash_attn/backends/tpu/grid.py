@@ -143,6 +143,8 @@ class Grid:
         )
         semantics: Any = tuple("parallel" if x in self._parallel_axes else "arbitrary" for x in self._axes)
         limit = vmem.limit_bytes(self.kernel, self.tiling, settings.block_sizes, settings.chip)
+        if not settings.interpret:
+            operands, out_shape = _pinned_to_hbm(operands, out_shape, buffers, aliased)
         inputs, outputs = (len(jax.tree.leaves(x)) for x in ((table.words, operands), out_shape))
         (results,) = pl.pallas_call(
             kernel,
@@ -201,6 +203,21 @@ class Grid:
             return kv_heads, column
         q_blocks = np.int32(self.tiling.q_blocks)
         return kv_heads * self.tiling.steps_per_group + lax.div(column, q_blocks), lax.rem(column, q_blocks)
+
+
+def _pinned_to_hbm(operands: Any, out_shape: Any, buffers: Any, aliased: int) -> tuple[Any, Any]:
+    """For the arrays that a kernel copies by hand. A block spec says where the kernel looks for one, but XLA
+    may still put it in a faster memory, and the copy then reads zeros."""
+
+    def operand(array: Any, spec: pl.BlockSpec) -> Any:
+        is_copied = spec.memory_space == pltpu.HBM
+        return pltpu.with_memory_space_constraint(jnp.asarray(array), pltpu.HBM) if is_copied else array
+
+    results, structure = jax.tree.flatten(out_shape)
+    for number, spec in enumerate(jax.tree.leaves(buffers["out_specs"])[: len(results) - aliased]):
+        if spec.memory_space == pltpu.HBM:  # An aliased result lies where its operand does.
+            results[number] = pltpu.HBM(results[number].shape, results[number].dtype)
+    return jax.tree.map(operand, operands, buffers["in_specs"]), jax.tree.unflatten(structure, results)
 
 
 def _halving(kernel: Kernel, tiling: Tiling, chip: str, sequential: frozenset[GridAxis]) -> Halving:

@@ -89,7 +89,7 @@ def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
     if stored is not None:
         parts["stored_tiles"] = (
             stored.tiles.swapaxes(1, 2).astype(np.int8),
-            pl.BlockSpec(memory_space=pl.ANY),
+            pl.BlockSpec(memory_space=pltpu.HBM),
         )
         buffers = pltpu.VMEM((2, tiling.tile_kv, tiling.tile_q), np.int8)
         scratch = StoredTileBuffers(buffers, pltpu.SemaphoreType.DMA((2,)))

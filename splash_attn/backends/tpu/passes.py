@@ -35,15 +35,22 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
         outputs = forward_kernel.forward(
             _widened_inputs(inputs), settings, with_remainder=inputs.needs_remainder
         )
-    return padding.blank_outputs(inputs, outputs._replace(out=_narrowed(outputs.out, inputs.v)))
+    out, out_remainder = jax.tree.map(
+        lambda x: x[..., : inputs.v.shape[-1]], (outputs.out, outputs.out_remainder)
+    )
+    outputs = outputs._replace(out=out, out_remainder=out_remainder)
+    return padding.blank_outputs(inputs, outputs.rounded(inputs.q.dtype, keep_remainder=settings.is_training))
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
     cotangents = padding.blank_cotangents(inputs, cotangents)
+    if inputs.q.dtype == jnp.float16:
+        outputs = outputs._replace(out=outputs.unrounded_out, out_remainder=None)
+    out, out_remainder = jax.tree.map(_widened, (outputs.out, outputs.out_remainder))
     with _kernel_numerics():
         widened = BackwardPass(
             _widened_inputs(inputs),
-            outputs._replace(out=_widened(outputs.out)),
+            outputs._replace(out=out, out_remainder=out_remainder),
             cotangents._replace(out=_widened(cotangents.out)),
             settings,
         )

@@ -58,7 +58,7 @@ class TermSums:
         return [jnp.zeros(shape(layout), jnp.float32) for layout in self.layouts.values()]
 
     def specs(self) -> list[pl.BlockSpec]:
-        return [pl.BlockSpec(memory_space=pl.ANY) for _ in self.layouts]
+        return [pl.BlockSpec(memory_space=pltpu.HBM) for _ in self.layouts]
 
     def scratch(self) -> dict[int, SumBuffer]:
         return {

@@ -53,6 +53,13 @@ def rounded_product(values: jax.Array, factor: float, settings: Settings) -> jax
     return jnp.minimum(product, jnp.finfo(jnp.float32).max) if settings.interpret else product
 
 
+def rounded_to_bfloat16(values: jax.Array, settings: Settings) -> jax.Array:
+    """Still float32. Under an interpreter, XLA would skip a cast there and back."""
+    if settings.interpret:
+        return lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
+    return values.astype(jnp.bfloat16).astype(jnp.float32)
+
+
 def exp_in_units(values: jax.Array, unit: float) -> jax.Array:
     """`exp(values * unit)`, with one multiply."""
     return jnp.exp2(values * (unit * LOG2_E))

@@ -51,14 +51,14 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
     statistics = softmax.logsumexp_and_remainder(peak[..., 0], total[..., 0])
     found = Outputs(out / jnp.where(total == 0, 1, total), *statistics, peak[..., 0])
     found = softmax.with_sinks(found, inputs.scoring)
-    return padding.blank_outputs(inputs, found._replace(out=found.out.astype(inputs.q.dtype)))
+    return padding.blank_outputs(inputs, found.rounded(inputs.q.dtype, keep_remainder=settings.is_training))
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
     inputs, outputs, cotangents = vary_together((inputs, outputs, cotangents))
     d_out, d_logsumexp = padding.blank_cotangents(inputs, cotangents)
     d_out = d_out.astype(outputs.logsumexp.dtype)
-    d_total = (0 if d_logsumexp is None else d_logsumexp) - (d_out * outputs.out).sum(-1)
+    d_total = (0 if d_logsumexp is None else d_logsumexp) - (d_out * outputs.unrounded_out).sum(-1)
     sums = functools.partial(_weighted_sums, inputs, outputs, settings)
     return jax.vjp(sums, inputs.differentiated)[1]((d_out, d_total))[0]
 
@@ -68,7 +68,8 @@ def tangent(inputs: Inputs, outputs: Outputs, tangents: Gradients, settings: Set
     inputs, outputs, tangents = vary_together((inputs, outputs, tangents))
     sums = functools.partial(_weighted_sums, inputs, outputs, settings)
     _, (d_sum, d_total) = jax.jvp(sums, (inputs.differentiated,), (tangents,))
-    return Cotangents((d_sum - outputs.out * d_total[..., None]).astype(outputs.out.dtype), d_total)
+    d_out = d_sum - outputs.unrounded_out * d_total[..., None]
+    return Cotangents(d_out.astype(outputs.out.dtype), d_total)
 
 
 def _weighted_sums(

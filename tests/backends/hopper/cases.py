@@ -193,6 +193,9 @@ LARGE_CASES = {
         padded(band(700), q=list(range(0, 720, 45)), kv=list(range(720, 0, -45))),
         {"batch": 16, "q_heads": 6, "head_dim": 64, "head_dim_v": 136, "dtype": jnp.float16},
     ),
+    "housekeeping-with-no-steps": Case(
+        padded(band(1024), kv=[0, 1024, 0, 0, 700, 0, 0, 0]), {"batch": 8, "q_heads": 4, "head_dim": 128}
+    ),
     "many-widest-items": Case(band(1100, band=CAUSAL), {"q_heads": 10, "kv_heads": 5, "head_dim": 512}),
     "many-float32-items": Case(band(4000), {"q_heads": 6, "dtype": jnp.float32}),
 }

@@ -53,12 +53,11 @@ def test_a_study_resumes_though_the_defaults_have_changed(pretend, storage):
     assert optuna.get_all_study_names(storage) == names
 
 
-def test_outdated_times_are_kept_and_their_winner_starts_the_new_study(pretend, storage, monkeypatch):
+def test_outdated_times_are_kept_and_their_winner_starts_the_new_study(pretend, storage):
     def counts():
         return {study.study_name: study.n_trials for study in optuna.get_all_study_summaries(storage)}
 
     before = counts()
-    monkeypatch.setitem(studies.RETIMINGS, "another", {("v6e", "estimated")})
     result = resume(bench := pretend(), storage, 6)
     assert bench.ran[0].sizes.to_dict() == RESULT["block_sizes"] and result.ms <= RESULT["ms"]
     assert sum(job.kernel is not None for job in bench.ran) == 6
@@ -81,9 +80,9 @@ def test_each_kind_of_workload_finds_the_studies_of_version_0_1(arguments, finge
     assert Workload(seq=2048, q_heads=4, head_dim=64, **arguments).per_chip().fingerprint[:16] == fingerprint
 
 
-def test_only_the_chips_whose_times_changed_begin_new_studies():
-    assert studies.timing_revisions("v6e", "estimated") == [studies.FIRST_TIMINGS]
-    assert studies.timing_revisions("h100", "measured")[:-1] == [studies.FIRST_TIMINGS]
+def test_only_the_kernels_whose_times_changed_begin_new_studies():
+    assert studies.timing_revisions("v6e", "estimated", "jax") == [studies.FIRST_TIMINGS]
+    assert studies.timing_revisions("v6e", "estimated", "splash_attn")[:-1] == [studies.FIRST_TIMINGS]
 
 
 @pytest.mark.libtpu

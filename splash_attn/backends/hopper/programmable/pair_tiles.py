@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from splash_attn.backends.hopper.inline_asm import inline_asm
 from splash_attn.backends.hopper.programmable.threads import (
     PER_THREAD,
     WARP_ROWS,
@@ -93,7 +94,7 @@ def _read(dtype: Any, width: int, transposed: bool, _: Any, ref: ir.Value, first
         offset = panel * panel_bytes + (row - row % SWIZZLE_ROWS) * PANEL_BYTES
         text = f"{instruction} {{{', '.join(f'${n}' for n in range(count))}}}, [${count} + {offset}];"
         kind = llvm.StructType.get_literal([int32] * count) if count > 1 else int32
-        found = llvm.inline_asm(kind, [flipped], text, "=r," * count + "r", has_side_effects=True)
+        found = inline_asm(text, "=r," * count + "r", [flipped], kind)
         words = [llvm.extractvalue(int32, found, [n]) for n in range(count)] if count > 1 else [found]
         if dtype.itemsize == 4:
             return [llvm.bitcast(element, word) for word in words]

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.hopper import pipeline
+from splash_attn.backends.hopper import pipeline, ptx
 from splash_attn.backends.hopper.pipeline import Ring
 from splash_attn.backends.hopper.plan import Plan
 from splash_attn.backends.hopper.programmable.arithmetic import evaluator, in_slices
@@ -206,8 +206,11 @@ class Tile:
 
         return times_slope(scorer.scoring, times(program.score_slope), scores)
 
-    def release(self) -> None:
+    def release(self, *, is_fenced: bool = False) -> None:
+        """The threads' reads of the slot must be fenced off from the TMA copy that refills it."""
         if self.ring is not None:
+            if not is_fenced:
+                ptx.fence_smem(self.scorer.plan.interpret)
             self.ring.release(self.slot)
 
     def _read(self, number: int) -> Any:

@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from splash_attn.backends.hopper.inline_asm import inline_asm
 from splash_attn.backends.hopper.smem import Ref
 from splash_attn.backends.hopper.softmax import STRIP
 from splash_attn.backends.hopper.wgmma import ROWS
@@ -109,9 +110,7 @@ class Threads:
                 "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;",
                 [*scalars(value), *scalars(lane)],
             )
-            return _register(
-                llvm.inline_asm(ir.F32Type.get(), operands, text, "=f,f,r", has_side_effects=True)
-            )
+            return _register(inline_asm(text, "=f,f,r", operands, ir.F32Type.get()))
 
         return shuffle(value, lane)
 
@@ -173,7 +172,7 @@ def pointer(ref: ir.Value, index: ir.Value) -> ir.Value:
 
 
 def execute(text: str, constraints: str, *operands: ir.Value) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True)
+    inline_asm(text, constraints, operands)
 
 
 def _thread_number(_: Any) -> Any:
