@@ -307,7 +307,7 @@ def _bind(equation: Any, values: Sequence[Any]) -> Any:
         return jax.lax.switch(values[0], [functools.partial(take, branch) for branch in params["branches"]])
     try:
         return primitive.bind(*values, **primitive.get_bind_params(params))
-    except (ShardingTypeError, ValueError) as error:
+    except (ShardingTypeError, TypeError, ValueError) as error:
         if primitive.name not in ("scan", "while") or jax.sharding.get_abstract_mesh().empty:
             raise
         raise TypeError(

@@ -214,6 +214,10 @@ LINEAR = {
 PROGRAMS = LINEAR | {
     "aligned blocks": top_blocks(128, 128),
     "small blocks": top_blocks(1, 24),
+    "table of blocks": masked(
+        lambda shape, b, h, q, kv: integers(2, 0, 3, (shape[1], 9, 9))[h, q // 64, kv // 64] > 0,
+        is_causal=True,
+    ),
     "shared bias": biased(1, 2, 3),
     "row bias": biased(0, 2, 3),
     "one bias": biased(2, 3),

@@ -204,6 +204,38 @@ def test_a_lookup_by_the_score_runs_on_the_xla_path():
     check(program, on("xla"), program.arrays((2, 2, 20, 24)))
 
 
+@pytest.mark.parametrize("activation", [functools.partial(jax.nn.gelu, approximate=False), jax.nn.elu])
+def test_exact_gelu_and_elu_run_in_the_kernels(activation):
+    program = programs.scored(lambda p, s, b, h, q, kv: activation(s * p["w"][h]), programs.per_head)
+    arrays = program.arrays((1, 2, 8, 8))
+    check(program, on("xla"), arrays)
+    attend = functools.partial(program.call, splash_attn.dot_product_attention)
+    assert splash_attn.explain(attend, *arrays, chip="v6e")[0].backend == "tpu"
+
+
+def test_a_function_may_branch_on_split_arrays_and_draw_from_keys():
+    def attend(function, x, w, keys):
+        def score_mod(s, b, h, q, kv):
+            noise = jax.random.normal(jax.random.fold_in(keys[b], (s > 0) + kv))
+            return jax.lax.cond(h > 0, lambda: s + w[b, kv], lambda: s * noise)
+
+        return jax.tree.leaves(function(x, x, x, score_mod=score_mod))[0]
+
+    def looping(x):
+        return on("xla")(x, x, x, score_mod=lambda s, *_: jax.lax.fori_loop(0, 2, lambda _, s: 2 * s, s))
+
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    arrays = helpers.normal(0, (2, 8, 2, 8)), helpers.normal(1, (2, 8)), jax.random.split(jax.random.key(0))
+    wanted = helpers.quick_jit(functools.partial(attend, plain_attention), *arrays)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        split = jax.device_put(arrays, jax.P("data"))
+        found = jax.jit(functools.partial(attend, on("xla")))(*split)
+        with pytest.raises(TypeError, match=r"lax loop on a mesh.*Python loop"):
+            jax.jit(looping)(split[0])
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
 def test_a_term_that_becomes_a_bias_says_its_size():
     with pytest.warns(UserWarning, match=r"score_mod.*float32\[1, 3, 512, 512\], 3 MiB"):
         traced_step(PROGRAMS["swin"], (2, 3, 512, 512))

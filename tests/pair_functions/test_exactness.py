@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*stored for every pair")
 SHAPE, TILE = (2, 2, 37, 45), (8, 12)
 AS_WRITTEN = {
     "xla_allow_excess_precision": False,
-    "xla_disable_hlo_passes": "algsimp",
+    "xla_disable_hlo_passes": "algsimp,fusion",
     "xla_backend_optimization_level": 0,
 }
 """Otherwise XLA itself skips casts, regroups constants and fuses products with sums."""
@@ -179,6 +179,7 @@ ON_KERNELS = {
     "NaN": "jnp.maximum(at('special', q), at('special', kv)) + s",
     "exact roots": "s + 2 * (jnp.sqrt((q // 12 - kv // 12) ** 2 + (q % 12 - kv % 12) ** 2) <= 5)",
     "exact ratios": "s + 2 * (q / (kv + 1) >= 3)",
+    "tanh of no score": "s + 300 * (jnp.tanh(q / 999 + kv / 999 + 2) - 0.97) + jnp.tanh(q * kv / 9e4)",
     "gelu": "s * lax.erfc(-s * 0.5**0.5) / 2",
     "erf": "3 * lax.erf(s)",
     "elu": "jnp.where(s > 0, s, jnp.expm1(s))",

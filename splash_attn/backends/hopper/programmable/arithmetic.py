@@ -18,9 +18,10 @@ from jaxlib.mlir.dialects import llvm
 
 from splash_attn.backends.hopper.programmable.threads import Threads, scalars, tile_of, tile_type
 from splash_attn.backends.hopper.wgmma import ROWS
-from splash_attn.pair_functions.program import OPERATIONS, ROUNDINGS, Program
+from splash_attn.pair_functions.program import OPERATIONS, ROUNDINGS, Program, Step
 
 _SLICE = 16
+_FULL_TANH = "full_tanh"
 _LINEAR: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "neg": operator.neg}
 _WITHOUT_CALLS = {"div": "div.full.f32", "sqrt": "sqrt.approx.f32", "rsqrt": "rsqrt.approx.f32"}
 """Good to two units in the last place. The rounded forms call a subroutine, which would serialise WGMMA."""
@@ -75,15 +76,16 @@ def evaluator(
         tiles = list(map(as_tile, values))
         if name == "log1p":
             return _log1p(tiles[0], functools.partial(apply, "div"))
+        if name == _FULL_TANH:
+            return _tanh(tiles[0], functools.partial(apply, "div"))
         if name in ROUNDINGS and not threads.interpret:
             return tiles[0].astype(jnp.float32).astype(ROUNDINGS[name]).astype(jnp.float32)
         if name in _WITHOUT_CALLS and not threads.interpret:
             return _instruction(_WITHOUT_CALLS[name], *tiles)
         return OPERATIONS[name](*tiles)
 
-    value_of = program.evaluator(
-        score, read_term, {name: functools.partial(apply, name) for name in OPERATIONS}
-    )
+    operations = {name: functools.partial(apply, name) for name in (*OPERATIONS, _FULL_TANH)}
+    value_of = _with_full_tanh(program).evaluator(score, read_term, operations)
     return lambda step: as_tile(value_of(step))
 
 
@@ -116,6 +118,24 @@ def _log1p(x: jax.Array, divide: Callable[[jax.Array, jax.Array], jax.Array]) ->
     """Near 0, adds back what rounding `1 + x` lost."""
     rounded = 1 + x
     return jnp.log(rounded) + jnp.where(abs(x) < 0.5, divide(x - (rounded - 1), rounded), 0.0)
+
+
+def _with_full_tanh(program: Program) -> Program:
+    """The hardware's `tanh` has 11 bits. A 16-bit call's scores have no more, but its terms have 24."""
+
+    def needs_all_bits(step: Step) -> bool:
+        return step.operation == "tanh" and all(
+            x.operation != "score" for x in program.steps_behind(*step.arguments)
+        )
+
+    steps = (step._replace(operation=_FULL_TANH) if needs_all_bits(step) else step for step in program.steps)
+    return dataclasses.replace(program, steps=tuple(steps))
+
+
+def _tanh(x: jax.Array, divide: Callable[[Any, jax.Array], jax.Array]) -> jax.Array:
+    square = x * x
+    taylor = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return jnp.where(abs(x) < 0.3, taylor, 1 - divide(np.float32(2), jnp.exp(2 * x) + 1))
 
 
 def _instruction(name: str, *tiles: jax.Array) -> jax.Array:
