@@ -9,7 +9,7 @@ import numpy as np
 
 from splash_attn.core.inputs import Inputs
 from splash_attn.pair_functions.program import GeneralProgram, Program
-from splash_attn.pair_functions.terms import PairFunction, TermType
+from splash_attn.pair_functions.terms import PairFunction, SampledFunction, TermType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,12 +18,14 @@ class FunctionType:
 
     program: Program | GeneralProgram
     terms: tuple[TermType, ...]
+    live_keys: int | None = None
 
     @classmethod
     def of(cls, function: PairFunction | None) -> FunctionType | None:
-        return (
-            None if function is None else cls(function.program, tuple(term.type for term in function.terms))
-        )
+        if function is None:
+            return None
+        live_keys = function.live_keys if isinstance(function, SampledFunction) else None
+        return cls(function.program, tuple(term.type for term in function.terms), live_keys)
 
 
 @dataclasses.dataclass(frozen=True)

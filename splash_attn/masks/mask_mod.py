@@ -21,10 +21,11 @@ from splash_attn.masks.computable import window_band
 from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Pattern, SegmentIds
 from splash_attn.pair_functions import graph, narrowing, tracing
 from splash_attn.pair_functions.graph import PAIR, Growth, Node, Source
-from splash_attn.pair_functions.program import Program
-from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
+from splash_attn.pair_functions.program import ON_HOST, Program
+from splash_attn.pair_functions.terms import PairFunction, SampledFunction, Term, TermKind
 from splash_attn.pair_functions.tracing import Coordinates, Tracing
-from splash_attn.pair_functions.translation import Translator, is_held
+from splash_attn.pair_functions.translation import NotElementwise, Translator, is_held
+from splash_attn.support.rounding import tile_count
 
 _NEGATED = {
     "lt": "ge",
@@ -34,6 +35,8 @@ _NEGATED = {
 }
 _FEWEST_BLOCK_KEYS = 8
 """With fewer, the bits that tell a tile's blocks apart cost a kernel more than a stored tile does."""
+_SAMPLE = (8, 256, 128)
+"""Queries, tiles of keys, and keys in a tile."""
 
 
 class _Condition(NamedTuple):
@@ -247,13 +250,34 @@ def _as_quotient(node: Node) -> tuple[Node, int]:
 
 
 def _with_function(pattern: Pattern, traced: Tracing, conditions: Sequence[_Condition]) -> Pattern:
-    nodes, translator = tracing.find_terms([x.node for x in conditions], jnp.float32), Translator(jnp.float32)
-    known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(nodes)}
+    nodes = tracing.find_terms([x.node for x in conditions], jnp.float32)
+    terms = jax.lax.stop_gradient(tuple(traced.term(node, jnp.float32) for node in nodes))
+    program, live_keys = _program(conditions, nodes), _live_keys(traced, conditions)
+    function = SampledFunction(program, terms, live_keys) if live_keys else PairFunction(program, terms)
+    return dataclasses.replace(pattern, function=function)
+
+
+def _program(conditions: Sequence[_Condition], terms: Sequence[Node]) -> Program:
+    translator = Translator(jnp.float32)
+    known = {node: translator.term(number, node.aval.dtype) for number, node in enumerate(terms)}
     result = translator.constant("bool", True)
     for node, is_negated in conditions:
         step = translator.translate(node, known)
         result = translator.apply("and", result, translator.apply("not", step) if is_negated else step)
-    terms = jax.lax.stop_gradient(tuple(traced.term(node, jnp.float32) for node in nodes))
-    return dataclasses.replace(
-        pattern, function=PairFunction(Program(tuple(translator.steps), result), terms)
-    )
+    return Program(tuple(translator.steps), result)
+
+
+def _live_keys(traced: Tracing, conditions: Sequence[_Condition]) -> int | None:
+    """From a few queries and tiles, on the host. None unless the conditions are arithmetic on the indices."""
+    try:
+        program = _program(conditions, [traced.batch, traced.head, traced.query, traced.key])
+    except NotElementwise:
+        return None
+    _, heads, q_len, kv_len, offset = traced.where
+    (queries, tiles, keys), first = _SAMPLE, offset if isinstance(offset, int) else kv_len - q_len
+    rows = first + (np.arange(queries)[:, None, None] + 0.5) * q_len / queries
+    starts = np.arange(0, kv_len, keys * tile_count(kv_len, tiles * keys))[:, None]
+    indices = np.int32(0), np.int32(heads - 1), rows, np.minimum(starts + np.arange(keys), kv_len - 1)
+    with np.errstate(all="ignore"):
+        value_of = program.evaluator(None, indices.__getitem__, ON_HOST)
+        return max(1, round(np.atleast_1d(value_of(program.result)).any(-1).mean() * kv_len))

@@ -68,7 +68,7 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
 """Each broadcasts its arguments, which are of one kind, but for `where`'s first. `where` never picks
 between booleans, nor are those compared. No integer is divided by 0 or -1."""
 
-_ON_HOST: Mapping[str, Callable[..., Any]] = {
+ON_HOST: Mapping[str, Callable[..., Any]] = {
     name: getattr(np, operation.__name__)
     for name, operation in OPERATIONS.items()
     if hasattr(np, getattr(operation, "__name__", ""))
@@ -79,19 +79,20 @@ _ON_HOST: Mapping[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     **dict.fromkeys(("copy", "convert_element_type", *ROUNDINGS), np.asarray),
 }
+"""The same in NumPy."""
 
 
 def folded(operation: str, arguments: Sequence[np.ndarray], dtype: Any) -> Any:
     """The operation on constants, as a Python number. None where NumPy and XLA may differ."""
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     operation = "int_div" if operation == "div" and is_integer else operation
-    if operation not in _ON_HOST or (operation in ("int_div", "int_rem") and arguments[1].item() in (0, -1)):
+    if operation not in ON_HOST or (operation in ("int_div", "int_rem") and arguments[1].item() in (0, -1)):
         return None
     if not (is_integer or dtype in (np.bool_, np.float64, *ROUNDINGS.values())):
         return None
     with np.errstate(all="ignore"):
         widened = (x.astype(float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments)
-        exact = np.asarray(_ON_HOST[operation](*widened))
+        exact = np.asarray(ON_HOST[operation](*widened))
         if (
             is_integer
             and exact.dtype == float

@@ -86,6 +86,15 @@ class PairFunction:
     terms: tuple[Term, ...] = ()
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SampledFunction(PairFunction):
+    """A mask function that reads no array, and so could be tried on some queries before the call runs."""
+
+    live_keys: int = dataclasses.field(default=0, metadata=STATIC)
+    """About how many keys lie in the small tiles that a query sees any of. It only guides the sizes."""
+
+
 def on_pairs(kind: TermKind, values: Any, queries: int) -> Any:
     """A term's values for `queries` queries and some keys, as `[batch, heads, queries or 1, keys or 1]`."""
     match kind:

@@ -42,10 +42,12 @@ class Fitter:
 
     def fit(self) -> Tiling:
         self._check_multiples()
-        tiling = self._shrunk(keep=set(self.fixed))
-        if self._fits(tiling):
-            return tiling
-        smaller = self._shrunk(keep=set())
+        capacity = vmem.capacity_bytes(self.chip)
+        # The user's own sizes may need the room that the defaults leave free.
+        for budget in (vmem.default_bytes(self.problem, self.chip), capacity):
+            if self._fits(tiling := self._shrunk(set(self.fixed), budget), budget):
+                return tiling
+        smaller = self._shrunk(set(), capacity)
         changed = [part for part, size in self.fixed.items() if getattr(smaller, part) < size]
         names = FIELDS[self.kernel]
         culprit = ", ".join(f"{names[part]}={self.fixed[part]}" for part in changed)
@@ -53,7 +55,7 @@ class Fitter:
         needed = vmem.needed_bytes(self.kernel, tiling, self.wanted)
         raise ValueError(
             f"{culprit or f'head dim {self.problem.head_dim}'} needs {needed // vmem.MIB} MiB of VMEM, and a "
-            f"{self.chip} kernel has {vmem.capacity_bytes(self.chip) // vmem.MIB}; "
+            f"{self.chip} kernel has {capacity // vmem.MIB}; "
             f"try {remedy or 'implementation="xla"'}."
         )
 
@@ -64,14 +66,14 @@ class Fitter:
                 name, fits = FIELDS[self.kernel][part], round_up(size, LANES)
                 raise ValueError(f"{name}={size} must be a multiple of {LANES} on a TPU; try {name}={fits}.")
 
-    def _fits(self, tiling: Tiling) -> bool:
-        return vmem.needed_bytes(self.kernel, tiling, self.wanted) <= vmem.capacity_bytes(self.chip)
+    def _fits(self, tiling: Tiling, budget: int) -> bool:
+        return vmem.needed_bytes(self.kernel, tiling, self.wanted) <= budget
 
-    def _shrunk(self, keep: set[str]) -> Tiling:
+    def _shrunk(self, keep: set[str], budget: int) -> Tiling:
         sizes = {part: getattr(self.wanted, name) for part, name in FIELDS[self.kernel].items()} | self.fixed
         while True:
             tiling = self._clamped(sizes)
-            part = None if self._fits(tiling) else self._cheapest_to_shrink(tiling, keep)
+            part = None if self._fits(tiling, budget) else self._cheapest_to_shrink(tiling, keep)
             if part is None:
                 return tiling
             size = getattr(tiling, part)

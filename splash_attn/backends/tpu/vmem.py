@@ -6,7 +6,7 @@ import math
 
 from splash_attn.backends.tpu.term_layouts import TermLayout
 from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
-from splash_attn.core.backend import Kernel
+from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.core.chips import tpu_info
 from splash_attn.pair_functions.terms import TermKind
@@ -20,6 +20,13 @@ _ROW = 4 * SUBLANES
 def capacity_bytes(chip: str) -> int:
     """What one kernel may take, less a sixteenth that the compiler keeps."""
     return tpu_info(chip).vmem_capacity_bytes * 15 // 16
+
+
+def default_bytes(problem: Problem, chip: str) -> int:
+    """What default sizes may take. A fifth stays free where the compiler has not checked `needed_bytes`."""
+    has_function = problem.score_function or problem.mask_function
+    is_checked = problem.dtype == "bfloat16" and not has_function and not problem.has_dropout
+    return capacity_bytes(chip) * (5 if is_checked else 4) // 5
 
 
 def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:

@@ -53,9 +53,13 @@ def _distance(chip: str, a: Problem, b: Problem) -> float:
 def _coordinates(chip: str, problem: Problem) -> tuple[float, ...]:
     """Weighted by how far each moves the best sizes: head dims set memory and layouts, and a narrow mask
     caps the useful tile, while long rows all behave alike."""
-    sees_every_key = problem.keys_per_query >= problem.kv_len
+    keys = problem.keys_per_query
+    if (function := problem.mask_function) is not None:
+        # If unknown, it is taken to be sparse: small tiles cost a dense mask less than they save the rest.
+        keys = min(keys, function.live_keys or min(problem.kv_len, _LONG_ROW) // 2)
+    sees_every_key = keys >= problem.kv_len
     # With no edge to waste work on, a TPU wants its largest tiles however short the rows are.
-    keys = _LONG_ROW if sees_every_key and chip in TPU_CHIPS else problem.keys_per_query
+    keys = _LONG_ROW if sees_every_key and chip in TPU_CHIPS else keys
     return (
         2.0 * math.log2(max(problem.head_dim, 64)),
         1.0 * math.log2(max(problem.head_dim_v, 64)),

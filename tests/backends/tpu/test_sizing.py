@@ -2,16 +2,22 @@ import dataclasses
 import itertools
 import re
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from splash_attn import BlockSizes, QKVLayout
 from splash_attn.backends import tpu
+from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Kernel, Problem
 from splash_attn.core.problem import FunctionType
 from splash_attn.dispatch import defaults
+from splash_attn.masks.mask_mod import with_mask_mod
+from splash_attn.masks.pattern import Pattern
 from splash_attn.pair_functions.program import Program
 from splash_attn.pair_functions.terms import TermKind, TermType
+from splash_attn.pair_functions.tracing import Coordinates
 
 LLAMA = Problem(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", 4096)
 
@@ -107,3 +113,38 @@ def test_default_sizes_leave_room_for_a_term_and_its_gradient(chip, kind):
         assert not any(
             tpu.why_invalid(kernel, sizes, problem, chip) for kernel in (Kernel.FORWARD, Kernel.FUSED)
         )
+
+
+@pytest.mark.parametrize("chip", TPU_CHIPS)
+@pytest.mark.parametrize(
+    "feature",
+    [{"dtype": "float32"}, {"has_dropout": True}, {"score_function": FunctionType(Program((), 0), ())}],
+    ids=["float32", "dropout", "function"],
+)
+def test_defaults_that_no_compiler_has_checked_leave_a_fifth_of_vmem_free(chip, feature):
+    for plain in [*problems(), LLAMA]:
+        problem = dataclasses.replace(plain, **feature)
+        sizes = tpu.resolve_block_sizes(None, defaults.nearest(chip, problem), problem, chip)
+        backward = [Kernel.FUSED] if sizes.use_fused_bwd_kernel else [Kernel.DKV, Kernel.DQ]
+        for kernel in [Kernel.FORWARD, *backward]:
+            needed = vmem.needed_bytes(kernel, Tiling.of(kernel, sizes, problem), sizes)
+            assert needed <= 0.8 * vmem.capacity_bytes(chip)
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "tile"),
+    [
+        (lambda b, h, q, kv: (abs(q - kv) <= 64) | (q < 16) | (kv < 16), 256),
+        (lambda b, h, q, kv: (abs(q // 64 - kv // 64) <= 3) & (abs(q % 64 - kv % 64) <= 3), 256),
+        (lambda b, h, q, kv: (abs(q - kv) <= 64) | (kv < jnp.array([4, 9])[b]), 256),
+        (lambda b, h, q, kv: (q - kv) % 64 == 0, 1024),
+    ],
+)
+def test_default_tiles_are_small_where_a_mask_function_leaves_small_tiles_empty(mask_mod, tile):
+    pattern = jax.eval_shape(
+        lambda: with_mask_mod(Pattern(8192, 8192), mask_mod, Coordinates(2, 8, 8192, 8192))
+    )
+    function = FunctionType.of(pattern.function)
+    problem = dataclasses.replace(LLAMA, kv_heads=32, keys_per_query=8192, mask_function=function)
+    sizes = tpu.resolve_block_sizes(None, defaults.nearest("v6e", problem), problem, "v6e")
+    assert sizes.block_q_compute == sizes.block_kv_compute == tile
