@@ -21,11 +21,11 @@ import splash_attn
 from benchmarks import reporting
 from benchmarks.replay_accuracy import agreement
 from splash_attn.core.chips import TPU_CHIPS
-from tuner.check.contenders import TUNER_LIBRARIES
+from tuner.check.baselines import TUNER_LIBRARIES
 from tuner.check.results import CHECK_FORMAT_VERSION
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
-from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
+from tuner.run.runners import TRIAL_TIMEOUT_S, open_runner
 from tuner.support.errors import TunerError
 from tuner.workload.description import Workload
 
@@ -72,8 +72,8 @@ def table(measurements: Sequence[Measurement], method: str) -> str:
     pairs = collections.defaultdict(list)
     for chip in dict.fromkeys(each.chip for each in measurements):
         on_chip = [each for each in measurements if each.chip == chip]
-        with open_bench(chip, None, TRIAL_TIMEOUT_S, method) as bench:
-            for each, pending in [(each, bench.submit(each.job)) for each in on_chip]:
+        with open_runner(chip, None, TRIAL_TIMEOUT_S, method) as runner:
+            for each, pending in [(each, runner.submit(each.job)) for each in on_chip]:
                 if failure := pending.result().failure:
                     raise TunerError(f"{each.label} could not be estimated: {failure}")
                 pairs[each.label].append((pending.result().ms, each.ms))

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from splash_attn import BlockSizes, QKVLayout
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
+from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_runner, versions
 from tuner.support import files
 from tuner.workload.description import Workload
 
@@ -36,13 +36,13 @@ SIZES = dataclasses.replace(
 )
 
 
-def measure(bench: Bench, case: str, head_dim: int, letters: str) -> dict[str, Any]:
+def measure(runner: Runner, case: str, head_dim: int, letters: str) -> dict[str, Any]:
     _, seq, producer = case.split(":")
     attention = Workload(batch=2, seq=int(seq), q_heads=2, kv_heads=2, head_dim=head_dim).per_chip()
     q, k, v = (QKVLayout.SEQ_MINOR if letter == "S" else QKVLayout.HEAD_DIM_MINOR for letter in letters)
     sizes = dataclasses.replace(SIZES, q_layout=q, k_layout=k, v_layout=v)
-    outcome = bench.run(
-        Job(AttentionPrograms(attention, bench.chip, producer=producer), sizes, find_copies=True)
+    outcome = runner.run(
+        Job(AttentionPrograms(attention, runner.chip, producer=producer), sizes, find_copies=True)
     )
     if outcome.failure:
         raise SystemExit(f"{case}, head dim {head_dim}, {letters}: {outcome.failure}")
@@ -98,10 +98,10 @@ def main() -> None:
     layouts = LAYOUTS if options.layouts == ["all"] else options.layouts
     results = json.loads(RESULTS.read_text())["results"] if RESULTS.exists() and not options.afresh else {}
     for case in options.cases:
-        with open_bench(case.split(":")[0], 1, TRIAL_TIMEOUT_S) as bench:
+        with open_runner(case.split(":")[0], 1, TRIAL_TIMEOUT_S) as runner:
             for head_dim, letters in itertools.product(HEAD_DIMS, layouts):
                 if (key := f"{case}:{head_dim}:{letters}") not in results:
-                    results[key] = measure(bench, case, head_dim, letters)
+                    results[key] = measure(runner, case, head_dim, letters)
                     files.write_json(RESULTS, {"versions": versions(), "results": results})
                 print(key, *results[key].values(), flush=True)
     draw(results, options.cases, layouts)

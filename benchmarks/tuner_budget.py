@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import tuner
-from tuner.run.bench import versions
+from tuner.run.runners import versions
 from tuner.support import files
 from tuner.support.units import format_bytes
 

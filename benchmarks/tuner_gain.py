@@ -18,11 +18,11 @@ from typing import Any
 
 from benchmarks.reporting import markdown
 from splash_attn import BlockSizes
-from splash_attn.dispatch import defaults
+from splash_attn.backends import defaults
 from tuner import Workload
 from tuner.api.tasks import decide, explore
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_bench, versions
+from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_runner, versions
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.support import files
@@ -51,10 +51,10 @@ SHAPES = {
 ROUNDS = 3
 
 
-def explored(bench: Bench, workload: Workload, trials: int) -> Search:
-    programs = AttentionPrograms(workload.per_chip(), bench.chip)
-    assert programs.attention.problem not in dict(defaults._table(bench.chip)), "the shape is in the table"
-    search = Search(bench, programs, open_storage(IN_MEMORY), Limits(trials, layouts=False, front=False))
+def explored(runner: Runner, workload: Workload, trials: int) -> Search:
+    programs = AttentionPrograms(workload.per_chip(), runner.chip)
+    assert programs.attention.problem not in dict(defaults._table(runner.chip)), "the shape is in the table"
+    search = Search(runner, programs, open_storage(IN_MEMORY), Limits(trials, layouts=False, front=False))
     explore(search, programs.library.completed(FRAMEWORK_SIZES))
     return search
 
@@ -65,8 +65,8 @@ def gain(search: Search, workload: Workload) -> dict[str, Any]:
     steps = {"tuned": result.block_sizes, "defaults": search.defaults, "512s": result.given.sizes}
     distinct = list(dict.fromkeys(steps.values()))
     rounds = [
-        [search.bench.run(search.job(x)).ms for x in distinct]
-        for _ in range(ROUNDS if search.bench.method == "measured" else 1)
+        [search.runner.run(search.job(x)).ms for x in distinct]
+        for _ in range(ROUNDS if search.runner.method == "measured" else 1)
     ]
     ms = dict(zip(distinct, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     return {
@@ -104,15 +104,15 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*meant for a TPU")
     with (
         concurrent.futures.ThreadPoolExecutor(len(SHAPES)) as threads,
-        open_bench(options.chip, options.jobs, TRIAL_TIMEOUT_S, options.method) as bench,
+        open_runner(options.chip, options.jobs, TRIAL_TIMEOUT_S, options.method) as runner,
     ):
         record = {
             "versions": versions(),
-            "device": bench.device_kind,
-            "method": bench.method,
+            "device": runner.device_kind,
+            "method": runner.method,
             "trials": options.trials,
         }
-        running = {name: threads.submit(explored, bench, x, options.trials) for name, x in SHAPES.items()}
+        running = {name: threads.submit(explored, runner, x, options.trials) for name, x in SHAPES.items()}
         concurrent.futures.wait(running.values())
         shapes = {}
         for name, future in running.items():
@@ -120,7 +120,7 @@ def main() -> None:
                 print(f"{name} failed: {error}", flush=True)
                 continue
             shapes[name] = gain(future.result(), SHAPES[name])
-            files.write_json(options.results / f"tuner_gain_{bench.chip}.json", record | {"shapes": shapes})
+            files.write_json(options.results / f"tuner_gain_{runner.chip}.json", record | {"shapes": shapes})
     print(table(shapes))
 
 

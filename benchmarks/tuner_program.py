@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tuner.run.bench import versions
+from tuner.run.runners import versions
 from tuner.support import files
 
 

@@ -25,15 +25,15 @@ import numpy as np
 from benchmarks import model_accuracy, model_data
 from benchmarks.reporting import markdown
 from splash_attn import BlockSizes
+from splash_attn.backends import defaults
 from splash_attn.core.backend import Kernel
-from splash_attn.dispatch import defaults
 from tuner import Workload
 from tuner.api.tables import WORKLOADS
 from tuner.libraries.fields import step_kernels
 from tuner.offline.model import timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench, versions
+from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_compiling_runner, versions
 from tuner.search import proposals, selection
 from tuner.search.space import Space, space_of
 from tuner.search.stages import Limits, Search
@@ -75,10 +75,10 @@ def spaces(programs: AttentionPrograms) -> list[Space]:
 def run_sweeps(named: dict[str, AttentionPrograms], jobs: str | None, path: Path) -> None:
     """Saves each sweep as it ends, so that a run which is cut short keeps those before."""
     chip = next(iter(named.values())).chip
-    with open_compiling_bench("a sweep", chip, jobs, TRIAL_TIMEOUT_S) as bench:
+    with open_compiling_runner("a sweep", chip, jobs, TRIAL_TIMEOUT_S) as runner:
         running = {
             name: [
-                (space.kernel, values, bench.submit(Job(programs, sizes, space.kernel)))
+                (space.kernel, values, runner.submit(Job(programs, sizes, space.kernel)))
                 for space in spaces(programs)
                 for values, sizes in zip(space.candidates, space.configurations, strict=True)
             ]
@@ -99,7 +99,7 @@ def total_ms(times: dict[Kernel, float], sweep: Sweep) -> float:
     return sum(times.values()) - counted_twice
 
 
-class Recorded(Bench):
+class Recorded(Runner):
     """Answers from a sweep, and counts what it is asked."""
 
     method = "recorded"
@@ -123,9 +123,9 @@ class Recorded(Bench):
 class Replayed(Search):
     """Takes its starts and candidates from the sweep, which may be older than the back end's own."""
 
-    def __init__(self, bench: Recorded, programs: AttentionPrograms, limits: Limits) -> None:
-        super().__init__(bench, programs, open_storage(IN_MEMORY), limits)
-        self._sweep, forms = bench.sweep, (False,) if programs.forward_only else (True, False)
+    def __init__(self, runner: Recorded, programs: AttentionPrograms, limits: Limits) -> None:
+        super().__init__(runner, programs, open_storage(IN_MEMORY), limits)
+        self._sweep, forms = runner.sweep, (False,) if programs.forward_only else (True, False)
         self._forms = [self._first(fused) for fused in forms]
         self.defaults = self._forms[0]
 
@@ -162,11 +162,11 @@ SEARCHES = {
 
 
 def searched(programs: AttentionPrograms, sweep: Sweep, trials: int, seed: int) -> tuple[float, int]:
-    with Recorded(programs.chip, sweep) as bench:
+    with Recorded(programs.chip, sweep) as runner:
         limits = Limits(trials, seed=seed, layouts=False, front=False)
-        search = Replayed(bench, programs, limits)
+        search = Replayed(runner, programs, limits)
         search.run()
-        return selection.winner(search).outcome.ms, bench.compiles
+        return selection.winner(search).outcome.ms, runner.compiles
 
 
 def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:

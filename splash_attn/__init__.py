@@ -4,11 +4,11 @@ from splash_attn import splash_attention_kernel, splash_attention_mask
 from splash_attn._version import __version__
 from splash_attn.api.context_parallel import context_parallel_attention
 from splash_attn.api.dot_product import dot_product_attention
-from splash_attn.api.explain import explain
 from splash_attn.compat.flax import flax_attention_fn
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.dispatch.residuals import RESIDUAL_CHECKPOINT_NAME
-from splash_attn.dispatch.tuned import use_tuned
+from splash_attn.inspect.explain import explain
+from splash_attn.inspect.tuned import use_tuned
 from splash_attn.masks import (
     CausalMask,
     ChunkedCausalMask,

@@ -131,7 +131,14 @@ def test_commands_have_the_flags_targets_and_extras_that_are_shown(page, capsys)
                 if script != "train.py":
                     assert_takes(script, words)
             case ["make", *targets]:
-                assert set(targets) <= set(re.findall(r"^([\w-]+):", text_of(ROOT / "Makefile"), re.M))
+                assert set(targets) <= set(
+                    re.findall(
+                        r"[\w.-]+",
+                        " ".join(
+                            re.findall(r"^(?:.PHONY|\w+_TARGETS) ?:.*", text_of(ROOT / "Makefile"), re.M)
+                        ),
+                    )
+                )
             case ["pip", "install", *words]:
                 extras = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
                 assert set(re.findall(r"\[(\w+)\]", " ".join(words))) <= extras.keys()

@@ -14,7 +14,7 @@ LAYERS = [
     "api",
     "sharding",
     "dispatch",
-    "calls",
+    "inspect",
     "backends",
     "core",
     "masks",
@@ -23,7 +23,7 @@ LAYERS = [
     "support",
     "_version",
 ]
-BACK_ENDS = {"tpu", "hopper", "xla"}
+BACK_ENDS = {"tpu", "gpu", "xla", "cudnn"}
 
 
 def imports():

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.api import splash_config
+from splash_attn.backends.registry import IMPLEMENTATIONS
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.dispatch.options import Options
+from splash_attn.core.options import Options
 from splash_attn.masks.pattern import FARTHEST, SegmentIds
 from splash_attn.masks.segments import as_int32
 from splash_attn.support import checks
@@ -24,7 +25,6 @@ NUMERIC_MASK_ADVICE = (
     "If it is additive, so that 0 attends, pass `mask == 0`, or pass it as `bias`."
 )
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
-_IMPLEMENTATIONS = {None: None, "tpu": "tpu", "gpu": "gpu", "cudnn": "gpu", "xla": "xla"}
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -184,6 +184,7 @@ def interpret(value: Any) -> Any:
 
 
 def implementation(value: Any) -> Any:
-    if not isinstance(value, str | None) or value not in _IMPLEMENTATIONS:
-        raise ValueError(f'implementation must be None, "tpu", "gpu", "cudnn" or "xla", but it is {value!r}.')
-    return _IMPLEMENTATIONS[value]
+    if value is not None and not (isinstance(value, str) and value in IMPLEMENTATIONS):
+        names = ", ".join(f'"{name}"' for name in IMPLEMENTATIONS)
+        raise ValueError(f"implementation must be None or one of {names}, but it is {value!r}.")
+    return value and IMPLEMENTATIONS[value]

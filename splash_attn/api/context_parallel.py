@@ -14,7 +14,7 @@ from splash_attn.api.dot_product import AnyMask, AxisName, MaskMod, ScoreMod, Wi
 from splash_attn.api.scoring_arguments import scoring_of
 from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.dispatch.target import mesh_of
+from splash_attn.core.target import mesh_of
 from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import SegmentIds
 from splash_attn.sharding import context_parallel
@@ -41,7 +41,7 @@ def context_parallel_attention(
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     local_window_size: Window | None = None,
-    implementation: Literal["tpu", "gpu", "cudnn", "xla"] | None = None,
+    implementation: str | None = None,
     return_residual: bool = False,
     segment_ids: ArrayLike | SegmentIds | None = None,
     logits_soft_cap: float | None = None,

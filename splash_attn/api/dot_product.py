@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: Window | None = None,
-    implementation: Literal["tpu", "gpu", "cudnn", "xla"] | None = None,
+    implementation: str | None = None,
     return_residual: bool = False,
     segment_ids: ArrayLike | SegmentIds | None = None,
     logits_soft_cap: float | None = None,

@@ -13,7 +13,7 @@ from splash_attn.masks.block_mask import BlockMask
 from splash_attn.masks.pattern import KeyIntervals
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.scoring.dropout import Dropout
-from splash_attn.scoring.score_mod import score_function
+from splash_attn.scoring.score_mod import TracedScale, score_function
 from splash_attn.scoring.scoring import Scoring
 from splash_attn.support import checks
 from splash_attn.support.dtypes import sum_dtype
@@ -47,12 +47,15 @@ def scoring_of(
     precision: Any,
     return_max_logits: Any,
 ) -> tuple[jax.Array, Scoring]:
-    """Also returns the queries, which a traced scale goes into."""
-    q, static_scale = _apply_scale(q, scale)
+    """Also returns the queries, through which a traced scale gets its gradient."""
+    q, factor = _apply_scale(q, scale)
+    soft_cap = arguments.soft_cap("logits_soft_cap", logits_soft_cap)
+    is_static = isinstance(factor, float)
+    traced = None if is_static else TracedScale(factor, soft_cap)
     return q, Scoring(
-        scale=static_scale,
-        soft_cap=arguments.soft_cap("logits_soft_cap", logits_soft_cap),
-        function=score_function(_bias(bias, where), score_mod, where, sum_dtype(q.dtype)),
+        scale=factor if is_static else 1.0,
+        soft_cap=soft_cap if is_static else None,
+        function=score_function(_bias(bias, where), score_mod, where, sum_dtype(q.dtype), traced),
         sinks=arguments.sinks(sinks, where.heads, q.dtype),
         dropout=dropout(dropout_rate, dropout_rng, where),
         precision=_precision(precision),
@@ -80,8 +83,9 @@ def dropout(rate: Any, rng: Any, where: Coordinates) -> Dropout | None:
     return Dropout.of(rate, rng, where.batch_rows(), where.head_numbers(), where.queries(), where.keys())
 
 
-def _apply_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
-    """Kernels compile their scale in, so a traced one goes into the queries, for one more rounding."""
+def _apply_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, Any]:
+    """Kernels compile a number in. An array multiplies wide queries, but would round 16-bit ones, whose
+    scores it multiplies instead."""
     if scale is None:
         return q, q.shape[-1] ** -0.5
     if not isinstance(scale, jax.core.Tracer):
@@ -93,7 +97,12 @@ def _apply_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
             f"scale must be one number, but its shape is {scale.shape}. Multiply query by it instead."
         )
     wide = sum_dtype(q.dtype)
-    return (q.astype(wide) * scale.reshape(()).astype(wide)).astype(q.dtype), 1.0
+    scale = scale.reshape(()).astype(wide)
+    if q.dtype == wide:
+        return q * scale, 1.0
+    # The queries are multiplied by exactly 1, which spares the kernels the sum for the scale's gradient.
+    factor = jax.lax.stop_gradient(jnp.where(scale == 0, 1, scale))
+    return (q.astype(wide) * (scale / factor)).astype(q.dtype), factor
 
 
 def _bias(bias: Any, where: Coordinates) -> jax.Array | None:

@@ -65,16 +65,16 @@ def attention(inputs: Inputs) -> Outputs:
         sinks = jnp.broadcast_to(scoring.sinks.astype(logits.dtype)[..., None, None], (*q.shape[:3], 1))
         logits = jnp.concatenate([logits, sinks], axis=-1)
 
-    peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    is_blind = peak == -jnp.inf
-    weights = jnp.exp(logits - jnp.where(is_blind, 0, peak)).astype(dtype)
+    row_max = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    is_blind = row_max == -jnp.inf
+    weights = jnp.exp(logits - jnp.where(is_blind, 0, row_max)).astype(dtype)
     total = jnp.where(is_blind, 1, weights.sum(-1, keepdims=True))
     weights = (weights / total)[..., : k.shape[2]]
     if (dropout := scoring.dropout) is not None:
         kept = dropout.keeps(*_whole((dropout.query_seeds, dropout.key_seeds), pattern.q_len))
         weights = jnp.where(kept, weights * dropout.gain, 0)
     out = jnp.einsum("bhqk,bhkd->bhqd", weights, v, precision="highest")
-    logsumexp = (peak + jnp.log(total))[..., 0].astype(wide)
+    logsumexp = (row_max + jnp.log(total))[..., 0].astype(wide)
     return padding.blank_outputs(inputs, Outputs(out, logsumexp, max_logit=max_logit))
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
 
 from splash_attn.core.block_sizes import BlockSizes, Kernel
 from splash_attn.core.chips import CHIPS, TPU_CHIPS
-from splash_attn.core.inputs import Cotangents, Gradients, Inputs, Outputs
+from splash_attn.core.inputs import Cotangents, Gradients, Inputs, KeyStorage, Outputs
 from splash_attn.core.problem import Problem
 
 __all__ = [
@@ -24,12 +24,17 @@ __all__ = [
     "Inputs",
     "Kernel",
     "KernelBackend",
+    "KeyStorage",
+    "LiveTiles",
     "Outputs",
     "Pass",
     "Problem",
     "Settings",
     "macs_per_pair",
 ]
+
+type LiveTiles = Callable[[int, int], float]
+"""How many of a head's tiles are not empty, by their height and width."""
 
 KERNEL_PRODUCTS = {Kernel.FORWARD: (1, 1), Kernel.FUSED: (3, 2), Kernel.DKV: (2, 2), Kernel.DQ: (2, 1)}
 """The matrix products in a tile: those over the queries' head dim, and those over the values'."""
@@ -47,6 +52,8 @@ class Pass(enum.Enum):
     TRAINING_FORWARD = enum.auto()
     """The forward pass of a call that is differentiated. It also returns `Outputs.out_remainder`."""
     BACKWARD = enum.auto()
+    TANGENT = enum.auto()
+    """Forward mode, which higher derivatives need too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +77,8 @@ class Settings:
 class Backend(Protocol):
     """The functions that each module or package in `splash_attn.backends` exports."""
 
-    def unsupported(self, problem: Problem) -> str | None:
-        """Why the back end cannot run this problem, or None."""
+    def unsupported(self, problem: Problem, chip: str) -> str | None:
+        """Why the back end cannot run this problem, or None. The registry has checked what it declares."""
 
     def resolve_block_sizes(
         self, requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
@@ -98,3 +105,8 @@ class KernelBackend(Backend, Protocol):
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
         """Why this kernel cannot run with `sizes`, by arithmetic alone, or None."""
+
+    def relative_cost(
+        self, kernel: Kernel, sizes: BlockSizes, problem: Problem, live_tiles: LiveTiles, chip: str
+    ) -> float:
+        """Orders a GPU's candidates for a search. The tuner has a whole model of the TPU kernels instead."""

@@ -178,6 +178,12 @@ class BlockSizes:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
+def with_other_backward(sizes: BlockSizes) -> BlockSizes:
+    """Split in place of fused, or the reverse, with the backward pass's sizes left to the back end."""
+    unset: dict[str, Any] = dict.fromkeys((*KERNEL_FIELDS[Kernel.DKV], *KERNEL_FIELDS[Kernel.DQ]))
+    return dataclasses.replace(sizes, use_fused_bwd_kernel=not sizes.use_fused_bwd_kernel, **unset)
+
+
 def _checked(name: str, value: Any) -> Any:
     """The value in its canonical type, so that equal settings hash and print alike."""
     if name.endswith("_layout"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Container
 from typing import Annotated, Any, NamedTuple
 
@@ -13,6 +14,12 @@ from splash_attn.masks.pattern import Pattern
 from splash_attn.scoring.scoring import Scoring
 from splash_attn.support.axes import KV_ROWS, QUERY_ROWS
 from splash_attn.support.dtypes import widened
+
+_ALWAYS_APPLIED = ("q_len", "kv_len", "expected_keys", "scale", "precision")
+
+
+def _is_set(value: Any, default: Any) -> bool:
+    return value is not None if default is None else value != default
 
 
 class Gradients(NamedTuple):
@@ -28,6 +35,12 @@ class Gradients(NamedTuple):
     """
 
 
+class KeyStorage(enum.Enum):
+    """How k and v lie in memory. A back end is handed only those that the registry declares for it."""
+
+    DENSE = "dense keys"
+
+
 class Inputs(NamedTuple):
     """Arrays are `[batch, heads, seq, dim]`. A back end that transposes them undoes the entry point's
     own transposition, and the compiler drops the pair."""
@@ -37,6 +50,20 @@ class Inputs(NamedTuple):
     v: Annotated[jax.Array, KV_ROWS]
     pattern: Pattern
     scoring: Scoring = Scoring()
+
+    @property
+    def key_storage(self) -> KeyStorage:
+        return KeyStorage.DENSE
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The names of the optional fields of the pattern and the scoring that this call uses."""
+        return frozenset(
+            f"{part}.{field.name}"
+            for part, values in (("pattern", self.pattern), ("scoring", self.scoring))
+            for field in dataclasses.fields(values)
+            if field.name not in _ALWAYS_APPLIED and _is_set(getattr(values, field.name), field.default)
+        )
 
     @property
     def needs_remainder(self) -> bool:
@@ -69,7 +96,7 @@ class Outputs(NamedTuple):
     logsumexp: Annotated[jax.Array, QUERY_ROWS]
     """Natural log, before dropout, the sink included. -inf for a row with no key and no sink."""
     remainder: Annotated[Any, QUERY_ROWS] = None
-    """With `Inputs.needs_remainder`, what rounding `logsumexp` lost: `(peak - logsumexp) + log(total)`.
+    """With `Inputs.needs_remainder`, what rounding `logsumexp` lost: `(row_max - logsumexp) + log(total)`.
 
     A weight is `exp((logit - logsumexp) - remainder)`. Under a bias of -1e9 this holds all of `log(total)`.
     It is 0 for an empty row, and a back end that returns None says that it is 0 for all.

@@ -30,7 +30,7 @@ class FunctionType:
 
 @dataclasses.dataclass(frozen=True)
 class CallShape:
-    """The sizes and the dtype of one chip's q, k and v."""
+    """The size of one chip's call."""
 
     batch: int
     q_len: int
@@ -40,6 +40,8 @@ class CallShape:
     head_dim: int
     head_dim_v: int
     dtype: str
+    keys_per_query: int
+    """The mean, as far as it is known before the call runs."""
 
     def shape_fields(self) -> dict[str, Any]:
         """Without those that a subclass adds."""
@@ -48,8 +50,6 @@ class CallShape:
 
 @dataclasses.dataclass(frozen=True)
 class Problem(CallShape):
-    keys_per_query: int
-    """The mean, as far as it is known before the call runs."""
     has_segments: bool = False
     has_intervals: bool = False
     has_stored_tiles: bool = False

@@ -1,12 +1,11 @@
 """Attention's derivatives, once for every back end.
 
 The forward pass's tangent is a linear primitive whose transpose is the backward pass. Reverse mode
-therefore runs the kernels, and whatever needs the tangent itself runs on the XLA path or is refused.
+therefore runs the kernels, and whatever needs the tangent itself runs on the XLA path.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +16,11 @@ from jax.extend import core
 from jax.interpreters import ad, mlir
 
 from splash_attn.backends import xla
-from splash_attn.core import softmax
+from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass, Problem, Settings
-from splash_attn.dispatch import choice, passes, primitives, residuals
+from splash_attn.core.options import Operands, Options
+from splash_attn.dispatch import passes, primitives, residuals
 from splash_attn.dispatch.batching import fold_vmap_into_batch
-from splash_attn.dispatch.options import Operands, Options
-from splash_attn.dispatch.target import Target, expected_target, mesh_of
 from splash_attn.support.modes import library_modes
 from splash_attn.support.varying import vary_together
 
@@ -52,7 +50,7 @@ def _pass_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, options: Options, **_: Any
 ) -> Any:
     operands = tree.unflatten(primals)
-    if operands.is_backward:
+    if operands.kind == Pass.BACKWARD:
         return _jvp_on_xla(_xla_backward, primals, tangents, tree=tree, options=options)
     # `ad.Zero` is itself a pytree in some releases, so None stands for it here.
     inputs, moved = operands.inputs, tree.unflatten(None if _is_zero(x) else x for x in tangents).inputs
@@ -94,39 +92,19 @@ def _tangent_types(*avals: Any, tree: Any, **_: Any) -> list[Any]:
     return list(Operands(tree.unflatten(avals).inputs).results_like()[:2])
 
 
-@dataclasses.dataclass(frozen=True)
-class _NeedsXla:
-    """A check that the target's back end is the XLA path, as a higher derivative needs."""
-
-    options: Options
-    problem: Problem
-
-    def __call__(self, target: Target) -> None:
-        if choice.choose(self.options, target, self.problem).name != "xla":
-            raise NotImplementedError(
-                "The attention kernels have only a first, reverse-mode derivative. For jvp, jacfwd or a "
-                'gradient of a gradient, pass implementation="xla".'
-            )
-
-
-def _on_xla(inputs: Inputs, options: Options) -> tuple[Inputs, Settings]:
-    check = _NeedsXla(options, Problem.of(inputs))
-    if (expected := expected_target(options, mesh_of(inputs))) is None:
-        inputs = inputs._replace(q=primitives.check_at_lowering(inputs.q, check))
-    else:
-        check(expected)
-    return inputs, Settings(xla.resolve_block_sizes(None, None, check.problem, "xla"), "xla")
+def _xla_settings(inputs: Inputs) -> Settings:
+    return Settings(xla.resolve_block_sizes(None, None, Problem.of(inputs), "xla"), "xla")
 
 
 def _xla_backward(operands: Operands, options: Options) -> Sequence[jax.Array]:
     assert operands.outputs is not None and operands.cotangents is not None
-    inputs, settings = _on_xla(operands.inputs, options)
+    inputs, settings = operands.inputs, _xla_settings(operands.inputs)
     outputs = residuals.restore(operands.outputs, options)
     return jax.tree.leaves(xla.backward(inputs, outputs, operands.cotangents, settings))
 
 
 def _xla_tangent(point: _Linearisation, options: Options) -> Sequence[Any]:
-    inputs, settings = _on_xla(point.inputs, options)
+    inputs, settings = point.inputs, _xla_settings(point.inputs)
     return list(xla.tangent(inputs, residuals.restore(point.saved, options), point.tangents, settings))
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import batching
 
+from splash_attn.core.options import Options
 from splash_attn.dispatch import shared_keys
-from splash_attn.dispatch.options import Options
 from splash_attn.support.axes import QUERY_ROWS, Axes, axes_of
 from splash_attn.support.modes import library_modes
 

@@ -15,18 +15,17 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass, Problem
-from splash_attn.dispatch import choice, primitives, recording, residuals, tuned
+from splash_attn.backends import registry
+from splash_attn.backends.registry import Choice
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
+from splash_attn.core.options import PASS_PRIMITIVE, Operands, Options
+from splash_attn.core.target import Target, expected_target, mesh_of, needs_splitting, runs_here
+from splash_attn.dispatch import one_device, primitives, residuals
 from splash_attn.dispatch.batching import fold_vmap_into_batch
-from splash_attn.dispatch.options import Operands, Options
 from splash_attn.dispatch.symbolic_batch import needs_known_batch, row_by_row
-from splash_attn.dispatch.target import Target, expected_target, mesh_of, runs_here
+from splash_attn.inspect import census, recording, tuned
 from splash_attn.support import jax_internals
 from splash_attn.support.varying import vary_together
-
-stand_in = jax.make_user_context()
-"""A function to lower in place of each device's pass. It takes the whole pass's types, its options, and that
-share. It is part of the key of every JAX cache, so that the user's own program never gets that lowering."""
 
 
 def forward(inputs: Inputs, options: Options, kind: Pass = Pass.FORWARD) -> Outputs:
@@ -36,11 +35,6 @@ def forward(inputs: Inputs, options: Options, kind: Pass = Pass.FORWARD) -> Outp
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, options: Options) -> Gradients:
     """As `Backend.backward`. `outputs` may be as `residuals.save` left them."""
     return _results(Operands(inputs, outputs._replace(max_logit=None), cotangents, Pass.BACKWARD), options)
-
-
-def needs_splitting(mesh: Any) -> bool:
-    """Kernels run on one device or, once any mesh axis is manual, only if all are."""
-    return not mesh.are_all_axes_manual if mesh.manual_axes else mesh.size > 1 or bool(mesh.explicit_axes)
 
 
 def _results(operands: Operands, options: Options) -> Any:
@@ -55,32 +49,38 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
     leaves, tree = primitives.flatten(vary_together(operands))
     mesh = mesh_of(leaves)
     expected, call = expected_target(options, mesh), None
-    # Batching and splitting both change the shapes, so a trace of these would be wasted.
-    if expected is not None and not needs_splitting(mesh) and not any(map(jax_internals.is_vmapped, leaves)):
-        chosen = choice.choose(options, expected, Problem.of(operands.inputs))
+    # Transforms and splitting change the pass or its shapes, so a trace of these would be wasted.
+    if (
+        expected is not None
+        and not needs_splitting(mesh)
+        and not any(map(jax_internals.is_transformed, leaves))
+    ):
+        chosen = registry.choose(options, expected, operands)
         call = _trace(tree, chosen, options, expected, leaves)
         chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
         if chosen.assumption is None:
-            choice.note_tuned(chosen, options, operands.inputs, operands.is_backward)
+            tuned.note_use(chosen, options, operands)
     return pass_p.bind(*leaves, tree=tree, options=options, expected=expected, call=call)
 
 
 @functools.lru_cache(primitives.CACHED_CALLS)
-def _flat_pass(tree: Any, chosen: choice.Choice, options: Options, target: Target) -> Any:
+def _flat_pass(tree: Any, chosen: Choice, options: Options, target: Target) -> Any:
     def run_pass(*leaves: jax.Array) -> Outputs | Gradients:
         operands = tree.unflatten(leaves)
-        if operands.is_backward:  # Here, `debug_infs` cannot see it, even where JAX runs step by step.
+        if (
+            operands.outputs is not None
+        ):  # Here, `debug_infs` cannot see it, even where JAX runs step by step.
             operands = operands._replace(outputs=residuals.restore(operands.outputs, options))
-        run = functools.partial(choice.run_pass, chosen, options, target)
-        return row_by_row(run, operands) if needs_known_batch(chosen.name, operands) else run(operands)
+        run = functools.partial(one_device.run_pass, chosen, options, target)
+        return row_by_row(run, operands) if needs_known_batch(chosen.entry.name, operands) else run(operands)
 
     return jax.jit(run_pass, inline=True)
 
 
-def _choose_and_warn(options: Options, target: Target, operands: Operands) -> choice.Choice:
-    chosen = choice.choose(options, target, Problem.of(operands.inputs))
+def _choose_and_warn(options: Options, target: Target, operands: Operands) -> Choice:
+    chosen = registry.choose(options, target, operands)
     chosen.warn()
-    choice.note_tuned(chosen, options, operands.inputs, operands.is_backward)
+    tuned.note_use(chosen, options, operands)
     return chosen
 
 
@@ -92,9 +92,7 @@ def _run(ctx: Any, options: Options, target: Target, operands: Operands) -> Outp
     return _flat_pass(tree, chosen, options, target)(*leaves)
 
 
-def _trace(
-    tree: Any, chosen: choice.Choice, options: Options, expected: Target, leaves: Sequence[jax.Array]
-) -> Any:
+def _trace(tree: Any, chosen: Choice, options: Options, expected: Target, leaves: Sequence[jax.Array]) -> Any:
     types = [primitives.plain_type(jax.typeof(leaf)) for leaf in leaves]
     try:
         with jax_internals.without_vma_checks():
@@ -122,10 +120,15 @@ def _lower(
     types = tree.unflatten(ctx.avals_in)
     if options.interpret or options.implementation == "xla":
         target = expected
-    elif options.implementation not in (None, target.platform) and stand_in.value is None:
-        choice.refuse_platform(options, target, types)
+    elif options.platform not in (None, target.platform) and census.stand_in.value is None:
+        # Faults that the right platform would not cure come first.
+        one_device.settings_for(registry.choose(options, target, types), options, target, types)
+        raise ValueError(
+            f'implementation="{options.implementation}" cannot be compiled for a {target.platform.upper()}. '
+            "Pass interpret=True to run its kernels here, or implementation=None to follow the platform."
+        )
     run: Callable[[Operands], Any] = functools.partial(_run, ctx, options, target)
-    if (observe := stand_in.value) is not None:
+    if (observe := census.stand_in.value) is not None:
         run, call = functools.partial(observe, types, options), None
     split = options.partitioner and options.partitioner(ctx, run, types, mesh_of(types))
     if split is None and call is not None and target == expected and recording.current() is None:
@@ -136,7 +139,7 @@ def _lower(
     )
 
 
-pass_p = core.Primitive("splash_attention")
+pass_p = core.Primitive(PASS_PRIMITIVE)
 pass_p.multiple_results = True
 pass_p.def_effectful_abstract_eval(_types)
 primitives.compile_when_eager(pass_p)

@@ -1,4 +1,4 @@
-"""What the package's JAX primitives share, and one that waits for lowering to learn the target."""
+"""What the package's JAX primitives share."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 
-from splash_attn.dispatch.target import PLATFORMS, Target, lowering_target
+from splash_attn.core.target import PLATFORMS, lowering_target
 from splash_attn.support import jax_internals
 from splash_attn.support.modes import library_modes
 
@@ -38,11 +38,6 @@ def flatten(operands: Any) -> tuple[list[Any], Any]:
     """A primitive's arguments, and its `tree` parameter, which holds the fixed masks."""
     leaves, treedef = jax.tree.flatten(operands)
     return leaves, _structure(treedef)
-
-
-def check_at_lowering(value: jax.Array, check: Callable[[Target], object]) -> jax.Array:
-    """`value`, unchanged. `check` is hashable, and is called with the target once that is known."""
-    return _check_p.bind(value, check=check)
 
 
 def plain_type(aval: Any) -> Any:
@@ -91,16 +86,3 @@ def compile_when_eager(primitive: core.Primitive) -> None:
             return compiled(tuple(params.items()))(*values)
 
     primitive.def_impl(run)
-
-
-def _lower_check(ctx: mlir.LoweringRuleContext, target: Target, value: Any, *, check: Any) -> list[Any]:
-    check(target)
-    return [value]
-
-
-_check_p = core.Primitive("splash_check_target")
-_check_p.def_abstract_eval(lambda aval, check: aval)
-compile_when_eager(_check_p)
-register_for_targets(_check_p, _lower_check)
-ad.deflinear2(_check_p, lambda cotangent, _, check: [cotangent])
-batching.defvectorized(_check_p)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from splash_attn.core.backend import Outputs
-from splash_attn.dispatch.options import Options
+from splash_attn.core.options import Options
 
 RESIDUAL_CHECKPOINT_NAME = "splash_attn_residuals"
 """What a `jax.checkpoint` policy calls the output and logsumexp, unless the caller names them."""

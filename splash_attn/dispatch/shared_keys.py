@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.backends import padding
-from splash_attn.core.backend import Cotangents, Inputs, Outputs
-from splash_attn.dispatch.options import Operands
-from splash_attn.dispatch.target import mesh_of
+from splash_attn.core.backend import Cotangents, Inputs, Outputs, Pass
+from splash_attn.core.options import Operands
+from splash_attn.core.target import mesh_of
 from splash_attn.masks.lowering import with_intervals
 from splash_attn.masks.pattern import Lengths, Pattern
 from splash_attn.support.axes import Axes, Axis, axes_of, map_with_axes
@@ -42,7 +42,7 @@ def saves_memory(types: Any, dims: Dims, size: Any) -> bool:
 
     A backward pass owes each mapped row its own dk and dv. On a mesh, the rows are about to be dealt out.
     """
-    if not isinstance(types, Operands) or types.is_backward or (dims[1], dims[2]) != (None, None):
+    if not isinstance(types, Operands) or types.kind == Pass.BACKWARD or (dims[1], dims[2]) != (None, None):
         return False
     mesh, (q, k, v, *others) = mesh_of(types), jax.tree.leaves(types)
     is_whole = all(mesh.shape[axis] == 1 or axis in mesh.manual_axes for axis in mesh.axis_names)

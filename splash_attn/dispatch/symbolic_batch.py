@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.dispatch.options import Operands, Pass
+from splash_attn.core.options import Operands, RunPass
 from splash_attn.support.dtypes import widened
 
 
@@ -22,7 +22,7 @@ def needs_known_batch(backend: str, operands: Operands) -> bool:
     return backend != "tpu" or bool(jax.tree.leaves((inputs.pattern, inputs.scoring)))
 
 
-def row_by_row(run: Pass, operands: Operands) -> Any:
+def row_by_row(run: RunPass, operands: Operands) -> Any:
     """The gradient of an array that the rows share is summed as they go."""
 
     def own_row(row: jax.Array, array: jax.Array) -> jax.Array:

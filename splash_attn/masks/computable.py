@@ -179,8 +179,7 @@ class ChunkedCausalMask(IntervalMask):
         return queries - queries % self.chunk_size, queries + 1
 
 
-# The names that JAX gives the first, and that the first release gave both.
-_ComputableMask, _IntervalMask = ComputableMask, IntervalMask
+_ComputableMask = ComputableMask  # JAX's name for it.
 
 
 def _checked_positions(name: str, sequence: Any, length: int) -> np.ndarray:

@@ -114,15 +114,19 @@ class Step(NamedTuple):
     """Earlier steps, by number."""
     value: float | int | bool | None = None
 
-    # As text, -0.0 differs from 0.0, and a NaN equals itself.
+    @property
+    def _text(self) -> str:
+        """As text, -0.0 differs from 0.0, and a NaN equals itself."""
+        return "" if self.value is None else str(float(self.value))
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Step) and self[:3] == other[:3] and str(self.value) == str(other.value)
+        return isinstance(other, Step) and self[:3] == other[:3] and self._text == other._text
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash((self[:3], str(self.value)))
+        return hash((self[:3], self._text))
 
 
 @dataclasses.dataclass(frozen=True)

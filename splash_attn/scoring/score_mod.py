@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,22 @@ _BIAS_KINDS = {
 }
 
 
+class TracedScale(NamedTuple):
+    """A scale that `Scoring` cannot hold, and the soft cap that must follow it."""
+
+    factor: Any
+    soft_cap: float | None
+
+    def apply(self, score: jax.Array, factor: jax.Array) -> jax.Array:
+        cap = self.soft_cap
+        return score * factor if cap is None else cap * jnp.tanh(score * factor / cap)
+
+
 def score_function(
-    bias: jax.Array | None, score_mod: Any, where: Coordinates, dtype: Any
+    bias: jax.Array | None, score_mod: Any, where: Coordinates, dtype: Any, scale: TracedScale | None = None
 ) -> PairFunction | None:
     """`bias` has four axes, and scores are of `dtype`."""
-    if bias is None and score_mod is None:
+    if bias is None and score_mod is None and scale is None:
         return None
     score = Node(jax.core.ShapedArray((), dtype), Source.SCORE)
     result, nodes, terms = score, [], []
@@ -47,15 +58,16 @@ def score_function(
     result, score, *inputs = graph.detached([result, score, *nodes], [score, *nodes])
     (result,) = graph.rewritten([result], with_plain_erf)
     arguments = [Node(node.aval, Source.SCORE, given_span=node.span) for node in (score, *nodes)]
-    biased = bias is not None
+    biased, scaling = bias is not None, scale and scale._replace(factor=None)
 
     def on_scalars(value: jax.Array, *values: jax.Array) -> jax.Array:
         given = {node: _as_type_of(node, x) for node, x in zip(inputs, values, strict=False)}
+        value = scaling.apply(value, values[len(inputs)]) if scaling else value
         given[score] = value + values[-1].astype(dtype) if biased else value
         return jnp.asarray(graph.evaluate([result], given)[0], dtype)
 
-    if bias is not None:
-        terms.append(_bias_term(bias, dtype))
+    for array in jax.tree.leaves((scale and scale.factor.reshape(1, 1, 1, 1), bias)):
+        terms.append(_bias_term(array, dtype))
         arguments.append(Node(score.aval, Source.SCORE))
     try:
         return PairFunction(_program(on_scalars, result, arguments), tuple(terms))

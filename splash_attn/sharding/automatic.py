@@ -15,9 +15,9 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from splash_attn.core.backend import Gradients
-from splash_attn.dispatch.options import Operands, Pass
-from splash_attn.dispatch.passes import needs_splitting
+from splash_attn.core.backend import Gradients, Pass
+from splash_attn.core.options import Operands, RunPass
+from splash_attn.core.target import needs_splitting
 from splash_attn.sharding.annotations import read_annotations
 from splash_attn.sharding.devices import map_over_devices
 from splash_attn.sharding.inference import infer_axes
@@ -33,7 +33,9 @@ class AutomaticSplit:
     stated: tuple[MeshAxes, MeshAxes] | None = None
     """The automatic axes of the batch and of the heads, if the caller named them."""
 
-    def __call__(self, ctx: mlir.LoweringRuleContext, run: Pass, types: Operands, mesh: Any) -> Pass | None:
+    def __call__(
+        self, ctx: mlir.LoweringRuleContext, run: RunPass, types: Operands, mesh: Any
+    ) -> RunPass | None:
         devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
         if not (devices > 1 if mesh.empty else needs_splitting(mesh)):
             return None
@@ -59,17 +61,17 @@ class AutomaticSplit:
                 "batch_axis_name and head_axis_name; () is none."
             )
         specs = placement.specs(types)
-        out_specs = specs.inputs.differentiated if types.is_backward else placement.rows_spec()
+        out_specs = specs.inputs.differentiated if types.kind == Pass.BACKWARD else placement.rows_spec()
         on_shard = functools.partial(_run_shard, run, placement, out_specs)
         return map_over_devices(on_shard, mesh, (specs,), out_specs, check_vma=False)
 
 
-def _run_shard(run: Pass, placement: Placement, out_specs: Any, operands: Operands) -> Any:
+def _run_shard(run: RunPass, placement: Placement, out_specs: Any, operands: Operands) -> Any:
     inputs = operands.inputs
     results: Any = placement.with_own_masks(
         lambda own: run(operands._replace(inputs=own)), placement.with_own_kv(inputs)
     )
-    if not operands.is_backward:
+    if operands.kind != Pass.BACKWARD:
         return results
     if placement.group:
 

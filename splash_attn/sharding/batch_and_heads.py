@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.core.options import Options
+from splash_attn.core.target import mesh_of
 from splash_attn.dispatch import autodiff, shared_keys
-from splash_attn.dispatch.options import Options
-from splash_attn.dispatch.target import mesh_of
 from splash_attn.sharding.automatic import AutomaticSplit
 from splash_attn.sharding.devices import map_over_devices, without_own_residuals
 from splash_attn.sharding.placement import MeshAxes, Placement, as_axes, stated_axes

@@ -7,7 +7,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from splash_attn.dispatch.options import Options
+from splash_attn.core.options import Options
 from splash_attn.masks.pattern import Pattern
 from splash_attn.sharding.balance import SequenceSplit
 from splash_attn.sharding.placement import MeshAxes, Placement

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from splash_attn.core import softmax
+from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.dispatch import residuals
 from splash_attn.masks.pattern import SegmentIds

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core import softmax
+from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.dispatch import passes
 from splash_attn.sharding import blocks, cutting

@@ -9,6 +9,7 @@ try:
     from jax._src.config import _check_vma
     from jax._src.core import ShardingTypeError as ShardingTypeError
     from jax._src.core import get_axis_env
+    from jax._src.interpreters.ad import JVPTracer, LinearizeTracer
     from jax._src.interpreters.batching import BatchTracer
 except ImportError as error:
     raise ImportError(
@@ -17,8 +18,10 @@ except ImportError as error:
     ) from error
 
 
-def is_vmapped(value: object) -> bool:
-    return isinstance(value, BatchTracer) and value.batch_dim is not None
+def is_transformed(value: object) -> bool:
+    """Whether `vmap` or a derivative will replace an operation on this value with others."""
+    is_vmapped = isinstance(value, BatchTracer) and value.batch_dim is not None
+    return is_vmapped or isinstance(value, JVPTracer | LinearizeTracer)
 
 
 def vmapped_mesh_axes() -> frozenset[Any]:

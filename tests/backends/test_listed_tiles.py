@@ -14,7 +14,7 @@ from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Band
 from splash_attn.pair_functions.tracing import Coordinates
 from tests import helpers
-from tests.backends.hopper.cases import Case
+from tests.backends.gpu.cases import Case
 from tests.backends.tpu.cases import random_pattern, run
 from tests.masks.listing import list_every_mask
 

@@ -10,8 +10,8 @@ import pytest
 import splash_attn
 from splash_attn import masks
 from splash_attn.core.backend import Inputs
+from splash_attn.core.options import Options
 from splash_attn.dispatch import autodiff, passes
-from splash_attn.dispatch.options import Options
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from tests import helpers
 from tests.api import support

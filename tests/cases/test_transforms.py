@@ -106,11 +106,7 @@ def test_jvp_and_second_derivatives(route):
             *qkv(SHAPE[0], heads=1),
             **options,
         )
-        if route.backend == "xla":
-            check()
-        else:
-            with pytest.raises(NotImplementedError, match='implementation="xla"'):
-                check()
+        check()
 
 
 @support.on_each_backend

@@ -9,7 +9,8 @@ import pytest
 
 import splash_attn
 from splash_attn import BlockSizes, CausalMask, LocalMask, SegmentIds
-from splash_attn.backends import hopper, tpu
+from splash_attn.backends import tpu
+from splash_attn.backends.gpu import sm90
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.masks import schedule
 from splash_attn.masks.pattern import Pattern
@@ -48,7 +49,7 @@ def test_query_blocks_off_the_lanes(route, q_len, block):
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_every_back_end_settles_the_sizes_that_jax_takes(chip, q_len, block, is_fused):
     backend, problem = (
-        hopper if chip == "h100" else tpu,
+        sm90 if chip == "h100" else tpu,
         Problem(1, q_len, 1024, 8, 2, 128, 128, "bfloat16", 512),
     )
     sizes = backend.resolve_block_sizes(
@@ -275,3 +276,21 @@ def test_work_falls_with_the_documents(order):
         return schedule.schedule_by_query(pattern, 128, 128).live_tiles
 
     assert np.max(live_tiles(documents(16384, order)[:, None])) < 128 * 128 / 12
+
+
+@pytest.mark.parametrize("soft_cap", [None, 30.0])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_learned_scale_is_as_exact_as_a_fixed_one(dtype, soft_cap):
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 256, 2, 64))
+    q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+
+    def attend(scale, wide=dtype):
+        qkv = (x.astype(wide) for x in (q, k, v))
+        return splash_attn.dot_product_attention(*qkv, scale=scale, logits_soft_cap=soft_cap).astype("f")
+
+    exact = attend(100.0, jnp.float32)
+    assert abs(jax.jit(attend)(100.0) - exact).max() <= 1.1 * abs(attend(100.0) - exact).max()
+    slope = jax.jit(jax.grad(lambda scale, wide: (attend(scale, wide) ** 2).sum()), static_argnums=1)
+    for scale in (0.0, 10.0):
+        np.testing.assert_allclose(slope(scale, dtype), slope(scale, jnp.float32), rtol=0.03, atol=0.02)

@@ -10,8 +10,8 @@ import pytest
 import splash_attn
 from splash_attn.backends import reference
 from splash_attn.core.backend import Inputs
+from splash_attn.core.options import Options
 from splash_attn.dispatch import autodiff
-from splash_attn.dispatch.options import Options
 from splash_attn.masks.pattern import Band, Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring
 from tests import helpers
@@ -126,11 +126,3 @@ def test_higher_derivatives_work_by_default_on_a_cpu(derivative):
     ours = derivative(loss)
     plain = derivative(lambda *x: jnp.square(plain_attention(*x, is_causal=True)[0]).sum())
     np.testing.assert_allclose(jax.jit(ours)(*arrays), jax.jit(plain)(*arrays), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("derivative", [jvp, grad_of_grad, jax.jacfwd, jax.hessian])
-@pytest.mark.parametrize(("how", "platform"), [slow({"interpret": True}, "cpu"), ({}, "tpu")])
-def test_kernels_refuse_higher_derivatives(derivative, how, platform):
-    function = jax.jit(derivative(functools.partial(loss, **how)))
-    with pytest.raises(NotImplementedError, match='implementation="xla"'):
-        function.trace(*operands(2, batch=1, dtype=jnp.bfloat16)).lower(lowering_platforms=(platform,))

@@ -1,5 +1,6 @@
 """Which back end and chip a call gets, and how often its kernels are traced."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -9,7 +10,8 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 import splash_attn
-from splash_attn.backends import hopper, tpu
+from splash_attn.backends import registry, tpu
+from splash_attn.backends.gpu import sm90
 from splash_attn.core.backend import Outputs
 from splash_attn.support.warn import warn_once
 from tests.sharding.meshes import kernels_in, make_mesh, operands, tpu_devices
@@ -26,7 +28,7 @@ def traced(monkeypatch):
         calls.append((name, rest[-1].chip))
         return inputs.differentiated if rest[:-1] else Outputs(inputs.q, inputs.q[..., 0].astype(jnp.float32))
 
-    for package in (tpu, hopper):
+    for package in (tpu, sm90):
         for name in ("forward", "backward"):
             monkeypatch.setattr(package, name, functools.partial(record, name))
     jax.clear_caches()
@@ -63,7 +65,6 @@ def test_only_the_platform_being_compiled_for_is_traced(traced, platform, chips)
         ("TPU7x", "tpu", "7x"),
         ("TPU7", "tpu", "7x"),
         ("TPU8i", "tpu", "7x"),
-        ("TPU v3", "tpu", "v4"),
         ("NVIDIA H200", "gpu", "h100"),
     ],
 )
@@ -111,7 +112,7 @@ def looks_up_the_score(score, batch, head, q, kv):
 @pytest.mark.parametrize(
     ("kind", "how", "cause"),
     [
-        ("NVIDIA A100-SXM4-40GB", {}, "Hopper GPU, not NVIDIA A100"),
+        ("Tesla T4", {}, "cannot run on a Tesla T4"),
         ("NVIDIA H100 80GB HBM3", {"score_mod": looks_up_the_score}, "score_mod"),
     ],
 )
@@ -126,6 +127,20 @@ def test_falling_back_warns_once_and_a_named_back_end_refuses(traced, kind, how,
         with pytest.raises(ValueError, match=f'{cause}.*implementation="xla"'):
             jax.make_jaxpr(step(**how, implementation="gpu"))(*shapes(8))
     assert len(caught) == 1 and cause in str(caught[0].message)
+    assert not traced
+
+
+def test_an_early_tpu_takes_the_xla_path(traced):
+    with on_device("TPU v3", "tpu"), pytest.warns(UserWarning, match="cannot run on a TPU v3"):
+        jax.make_jaxpr(step())(*ARRAYS)
+    assert not traced
+
+
+def test_an_operand_that_the_kernels_do_not_declare_never_reaches_them(traced, monkeypatch):
+    entries = [dataclasses.replace(x, features=x.features - {"scoring.soft_cap"}) for x in registry.KERNELS]
+    monkeypatch.setattr(registry, "KERNELS", entries)
+    with on_device("TPU v5", "tpu"), pytest.warns(UserWarning, match="lack scoring.soft_cap"):
+        jax.make_jaxpr(step(logits_soft_cap=3.0))(*ARRAYS)
     assert not traced
 
 
@@ -152,8 +167,8 @@ def test_an_assumed_chip_is_said_and_can_be_named(traced, monkeypatch, how):
 
 
 def test_a_hopper_card_gives_its_own_count_of_multiprocessors(traced, monkeypatch):
-    seen, forward = [], hopper.forward
-    monkeypatch.setattr(hopper, "forward", lambda *x: seen.append(x[1].multiprocessors) or forward(*x))
+    seen, forward = [], sm90.forward
+    monkeypatch.setattr(sm90, "forward", lambda *x: seen.append(x[1].multiprocessors) or forward(*x))
     with on_device("NVIDIA H100 PCIe", "gpu", cores=114):
         jax.make_jaxpr(step())(*ARRAYS)
     assert seen == [114]

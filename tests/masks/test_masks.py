@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as theirs
 
 from splash_attn import splash_attention_mask as ours
-from splash_attn.masks import computable, tiles, to_pattern
+from splash_attn.masks import tiles, to_pattern
 from splash_attn.masks.pattern import Band, TileKind
 
 SHAPE = (200, 300)
@@ -219,24 +219,12 @@ class Prefix(ours.IntervalMask):
         return 0, np.maximum(queries + 1, self.prefix)
 
 
-class PrefixUnderFormerNames(computable._IntervalMask):
-    _parameters = ("interval",)
-
-    def __init__(self, shape, interval):
-        super().__init__(shape, 1)
-        self.interval = interval
-
-    def _interval(self, queries):
-        return 0 * queries, np.maximum(queries + 1, self.interval)
-
-
-@pytest.mark.parametrize("kind", [Prefix, PrefixUnderFormerNames])
-def test_an_interval_mask_needs_only_its_intervals(kind):
+def test_an_interval_mask_needs_only_its_intervals():
     expected = ours.make_causal_mask(SHAPE) | (np.arange(SHAPE[1]) < 16)
-    np.testing.assert_array_equal(kind(SHAPE, 16)[:, :], expected)
-    np.testing.assert_array_equal(pairs_of(to_pattern(kind(SHAPE, 16))), expected)
-    assert kind(SHAPE, 16) == kind(SHAPE, 16) != kind(SHAPE, 17)
-    assert kind((2**20, 2**20), 16).key_intervals().stop[[0, -1]].tolist() == [16, 2**20]
+    np.testing.assert_array_equal(Prefix(SHAPE, 16)[:, :], expected)
+    np.testing.assert_array_equal(pairs_of(to_pattern(Prefix(SHAPE, 16))), expected)
+    assert Prefix(SHAPE, 16) == Prefix(SHAPE, 16) != Prefix(SHAPE, 17)
+    assert Prefix((2**20, 2**20), 16).key_intervals().stop[[0, -1]].tolist() == [16, 2**20]
 
 
 @pytest.mark.parametrize("mask", [ours.CausalMask(SHAPE), ours._ComputableMask(SHAPE, np.greater_equal)])

@@ -5,12 +5,12 @@ import pytest
 from splash_attn.core.backend import Kernel
 from tuner.libraries.fields import block, inner_tile, step_kernels
 from tuner.programs.jobs import Outcome
-from tuner.run.bench import Bench
+from tuner.run.runners import Runner
 
 MIB = 1 << 20
 
 
-class PretendBench(Bench):
+class PretendRunner(Runner):
     """A chip in a formula: blocks of 1024 x 2048 with tiles of 512 are fastest, and fusing trades memory."""
 
     method, chip = "estimated", "v6e"
@@ -51,7 +51,7 @@ class PretendBench(Bench):
 
 @pytest.fixture
 def pretend():
-    return PretendBench
+    return PretendRunner
 
 
 @pytest.fixture(autouse=True)

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
-from splash_attn.core.backend import TPU_CHIPS
 from splash_attn.core.block_sizes import FORMAT_VERSION, LAYOUT_FIELDS, BlockSizes, QKVLayout
 from tuner.libraries import LIBRARIES
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms, Programs
 from tuner.programs.copies import Copy
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.bench import TRIAL_TIMEOUT_S, Bench, open_compiling_bench
 from tuner.run.pool import dumps
+from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_compiling_runner
 from tuner.support import files
+from tuner.support.chips import entry_for
 from tuner.support.errors import TunerError
 from tuner.support.units import choice
 from tuner.support.waiting import finished
@@ -102,22 +102,24 @@ def relayout(
     The other arguments are `tune`'s.
     """
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
-    with open_compiling_bench("finding copies with relayout", chip, jobs, trial_timeout) as bench:
+    with open_compiling_runner("finding copies with relayout", chip, jobs, trial_timeout) as runner:
         if isinstance(program, Workload):
             attention = AttentionPrograms(
-                program.per_chip(kernel), bench.chip, kernel, producer, forward_only
+                program.per_chip(kernel), runner.chip, kernel, producer, forward_only
             )
-            return compare(bench, attention, block_sizes or attention.library.defaults(), progress)
+            return compare(runner, attention, block_sizes or attention.library.defaults(), progress)
         if (kernel, producer) != (LIBRARIES[0], PRODUCERS[0]):
             raise TunerError("kernel and producer apply to a Workload; a function brings its own.")
         function = FunctionPrograms(_sendable(program), jax.tree.map(_described, args), forward_only)
         blank = [x for x in jax.tree.leaves(function.args) if isinstance(x, jax.ShapeDtypeStruct)]
-        if bench.method == "measured" and not all(jnp.issubdtype(x.dtype, jnp.floating) for x in blank):
+        if runner.method == "measured" and not all(jnp.issubdtype(x.dtype, jnp.floating) for x in blank):
             raise TunerError("args need values for their integers and booleans, which may shape a mask.")
-        return compare(bench, function, block_sizes or _PLAIN_SIZES, progress)
+        return compare(runner, function, block_sizes or _PLAIN_SIZES, progress)
 
 
-def compare(bench: Bench, programs: Programs, sizes: BlockSizes, progress: bool = False) -> list[LayoutCost]:
+def compare(
+    runner: Runner, programs: Programs, sizes: BlockSizes, progress: bool = False
+) -> list[LayoutCost]:
     combinations: list[dict[str, Any]] = [
         dict(zip(LAYOUT_FIELDS, layouts, strict=True)) for layouts in itertools.product(QKVLayout, repeat=3)
     ]
@@ -125,14 +127,14 @@ def compare(bench: Bench, programs: Programs, sizes: BlockSizes, progress: bool 
 
     def run_all(use_cost_model: bool) -> list[Outcome]:
         futures = [
-            bench.submit(Job(programs, each, None, use_cost_model, find_copies=True)) for each in variants
+            runner.submit(Job(programs, each, None, use_cost_model, find_copies=True)) for each in variants
         ]
         return [
             finished(future).result()
-            for future in tqdm.tqdm(futures, bench.chip, unit="layout", disable=not progress)
+            for future in tqdm.tqdm(futures, runner.chip, unit="layout", disable=not progress)
         ]
 
-    outcomes, estimator = run_all(False), "replay" if bench.method == "estimated" else None
+    outcomes, estimator = run_all(False), "replay" if runner.method == "estimated" else None
     if unread := next((outcome for outcome in outcomes if outcome.replay_failed), None):
         warnings.warn(
             f"{unread.failure}. A plain cost model gives the times instead; they are rough.", stacklevel=3
@@ -140,8 +142,8 @@ def compare(bench: Bench, programs: Programs, sizes: BlockSizes, progress: bool 
         outcomes, estimator = run_all(True), "cost model"
     if all(outcome.failure for outcome in outcomes):
         raise TunerError(f"every layout failed. The first: {outcomes[0].failure}")
-    if bench.chip not in TPU_CHIPS:
-        warnings.warn("the Hopper kernels ignore layouts, so these times differ only by noise.", stacklevel=3)
+    if not entry_for(runner.chip).has_layouts:
+        warnings.warn("the GPU kernels ignore layouts, so these times differ only by noise.", stacklevel=3)
     if not any(outcome.kernel_ms for outcome in outcomes):
         warnings.warn("no attention kernel was found, so kernel_ms is 0 and not a measurement.", stacklevel=3)
     costs = []
@@ -151,7 +153,7 @@ def compare(bench: Bench, programs: Programs, sizes: BlockSizes, progress: bool 
             continue
         copies = tuple(Copy(**copy) for copy in outcome.copies)
         figures = (outcome.ms, outcome.kernel_ms, outcome.temp_hbm_bytes)
-        costs.append(LayoutCost(variant, *figures, copies, bench.method, estimator))
+        costs.append(LayoutCost(variant, *figures, copies, runner.method, estimator))
     return sorted(costs, key=lambda cost: cost.ms)
 
 

@@ -9,20 +9,20 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from splash_attn.calls import call as call_files
-from splash_attn.calls.call import Call
-from splash_attn.calls.signature import Signature
-from splash_attn.core.backend import TPU_CHIPS, Problem
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.dispatch import census, choice
-from splash_attn.dispatch.options import Options
-from splash_attn.dispatch.target import Target
+from splash_attn.core.chips import platform_of
+from splash_attn.core.options import Operands
+from splash_attn.core.target import Target
+from splash_attn.inspect import call as call_files
+from splash_attn.inspect import census
+from splash_attn.inspect.call import Call
+from splash_attn.inspect.signature import Signature
 from splash_attn.support.text import one_line
 from tuner.api.result import ProgramResult
 from tuner.api.tasks import Task, limits_of, run_tasks
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
-from tuner.support.chips import chip_name
+from tuner.run.runners import TRIAL_TIMEOUT_S, open_runner
+from tuner.support.chips import chip_name, entry_for
 from tuner.support.errors import TunerError
 from tuner.workload.recorded import attention_of, with_full_cache
 
@@ -80,18 +80,18 @@ def tune_calls(
     listed = _load(calls) if isinstance(calls, str | os.PathLike) else calls
     if not listed:
         raise TunerError("the program makes no call to splash_attn, so there is nothing to tune.")
-    with open_bench(chip, jobs, trial_timeout, method) as bench:
+    with open_runner(chip, jobs, trial_timeout, method) as runner:
         alike: dict[Signature, list[Call]] = {}
         left_out = []
         for call in listed:
-            if reason := _why_untunable(call, bench.chip):
+            if reason := _why_untunable(call, runner.chip):
                 left_out.append(f"{one_line(call.signature)}: {one_line(reason, 300)}")
             else:
                 alike.setdefault(call.signature, []).append(call)
         if not alike:
-            raise TunerError(f"no call runs on the {bench.chip} kernels. The first is {left_out[0]}.")
-        tasks = [_task(each, bench.chip, bench.interpret) for each in alike.values()]
-        return ProgramResult.ranked(run_tasks(bench, tasks, limits, storage, progress), left_out)
+            raise TunerError(f"no call runs on the {runner.chip} kernels. The first is {left_out[0]}.")
+        tasks = [_task(each, runner.chip, runner.interpret) for each in alike.values()]
+        return ProgramResult.ranked(run_tasks(runner, tasks, limits, storage, progress), left_out)
 
 
 def _load(path: str | os.PathLike[str]) -> list[Call]:
@@ -106,10 +106,11 @@ def _load(path: str | os.PathLike[str]) -> list[Call]:
 
 
 def _why_untunable(call: Call, chip: str) -> str | None:
-    target = Target.of_chip(chip)
-    if call.implementation not in (None, target.platform):
+    entry = entry_for(chip)
+    if call.implementation not in (None, entry.name, platform_of(chip)):
         return f'it asks for implementation="{call.implementation}"'
-    return choice.choose(Options(), target, Problem.of(call.inputs)).fallback_reason
+    obstacle = entry.obstacle(Operands(call.inputs), chip)
+    return obstacle and f"the {entry.label.upper()} kernels cannot run this call ({obstacle})"
 
 
 def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
@@ -130,7 +131,7 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
         call.forward_passes,
         call.backward_passes,
         given=_as_run(programs, call.block_sizes),
-        split_only=asks_for_split and chip not in TPU_CHIPS,
+        split_only=asks_for_split and not entry_for(chip).fused_backward_repeats,
         assumptions=tuple(assumptions),
         full_cache=dataclasses.replace(programs, attention=full, mixture=()) if full else None,
     )

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from splash_attn.calls.signature import Signature
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.inspect.signature import Signature
 from splash_attn.support.text import table
 from tuner.api import result_file
 from tuner.search.studies import Trial

@@ -1,4 +1,4 @@
-"""Makes the tables of defaults that `splash_attn.dispatch.defaults` reads."""
+"""Makes the tables of defaults that `splash_attn.backends.defaults` reads."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from splash_attn.support import json_files
 from tuner.api.tasks import conclude
 from tuner.libraries.ours import Kernels
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import Bench, versions
+from tuner.run.runners import Runner, versions
 from tuner.search.space import Space
 from tuner.search.stages import Limits, Search
 from tuner.support import files
@@ -29,7 +29,7 @@ from tuner.support.errors import TunerError
 from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 
-SHIPPED = Path(str(resources.files("splash_attn.dispatch.defaults")))
+SHIPPED = Path(str(resources.files("splash_attn.backends.defaults")))
 FILE = files.json_kind("a table of defaults", lambda table: {"chip", "entries"} <= table.keys())
 
 _REMEDY = "move it away, or give another --out"
@@ -66,7 +66,7 @@ class _EntrySearch(Search):
     def best(self, workload: Workload, tuned: BlockSizes | None) -> tuple[BlockSizes, float]:
         """The fastest sizes and their ms, starting from `tuned` or else from the rule of thumb."""
         self.defaults = self._as_defaults(tuned)
-        if self.bench.chip in TPU_CHIPS:
+        if self.runner.chip in TPU_CHIPS:
             # With no budget to hold and no noise, a whole step would only compile its kernels again.
             self._open_studies([self.defaults], [0])
             self._search_kernels(dict.fromkeys(self.studies, 1.0), 0)
@@ -96,7 +96,7 @@ class _EntrySearch(Search):
 
 
 def make_table(
-    bench: Bench, names: Sequence[str], limits: Limits, storage: optuna.storages.BaseStorage, path: Path
+    runner: Runner, names: Sequence[str], limits: Limits, storage: optuna.storages.BaseStorage, path: Path
 ) -> None:
     """Saves each entry as it is found.
 
@@ -104,11 +104,11 @@ def make_table(
     So does the form of a TPU's backward pass, where fusing always saves two matmuls.
     """
     entries = entries_in(path)
-    limits = limits._replace(layouts=False, both_forms=bench.chip not in TPU_CHIPS, front=False)
+    limits = limits._replace(layouts=False, both_forms=runner.chip not in TPU_CHIPS, front=False)
     saving = threading.Lock()
 
     done: dict[str, int] = {}
-    bar = tqdm.tqdm(total=len(names) * limits.trials, desc=bench.chip, unit="trial", mininterval=5)
+    bar = tqdm.tqdm(total=len(names) * limits.trials, desc=runner.chip, unit="trial", mininterval=5)
 
     def show_progress(name: str, trials: int) -> None:
         with saving:
@@ -116,9 +116,9 @@ def make_table(
             bar.update(sum(done.values()) - bar.n)
 
     def make(name: str) -> None:
-        workload = workloads_for(bench.chip)[name]
-        programs = AttentionPrograms(workload.per_chip(), bench.chip)
-        search = _EntrySearch(bench, programs, storage, limits)
+        workload = workloads_for(runner.chip)[name]
+        programs = AttentionPrograms(workload.per_chip(), runner.chip)
+        search = _EntrySearch(runner, programs, storage, limits)
         search.on_progress = functools.partial(show_progress, name)
         # Never from another workload's entry: a table half made may have nothing near.
         sizes, ms = search.best(workload, entries[name][0] if name in entries else None)
@@ -129,14 +129,14 @@ def make_table(
             table = json_files.parse(old, path, FORMAT_VERSION, _REMEDY)["entries"] if old.strip() else {}
             ordered = dict(sorted((table | {name: entry}).items()))
             return json_files.dumps(
-                {"format_version": FORMAT_VERSION, "chip": bench.chip, "entries": ordered}
+                {"format_version": FORMAT_VERSION, "chip": runner.chip, "entries": ordered}
             )
 
         with saving:
             FILE.update(path, with_entry)
-            print(f"{bench.chip} {name}: {ms:.3f} ms ({bench.method})", flush=True)
+            print(f"{runner.chip} {name}: {ms:.3f} ms ({runner.method})", flush=True)
 
-    threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
+    threads = concurrent.futures.ThreadPoolExecutor(runner.jobs)
     try:
         futures = {name: threads.submit(make, name) for name in names}
         errors = {name: finished(future).exception() for name, future in futures.items()}
@@ -171,7 +171,7 @@ def _entry(search: _EntrySearch, sizes: BlockSizes, ms: float) -> dict[str, Any]
         "problem": dataclasses.asdict(search.programs.attention.problem),
         "block_sizes": sizes.to_dict(),
         "ms": round(ms, 4),
-        "method": search.bench.method,
+        "method": search.runner.method,
         "trials": search.trials_made(),
         "versions": {name: version for name, version in versions().items() if name in ("jax", "libtpu")},
     }

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import optuna
 import tqdm
 
-from splash_attn.calls.signature import Signature
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.inspect.signature import Signature
 from tuner.api.result import Result, TunedCall
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import Bench, versions
+from tuner.run.runners import Runner, versions
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
@@ -69,16 +69,16 @@ def limits_of(
 
 
 def run_tasks(
-    bench: Bench,
+    runner: Runner,
     tasks: Sequence[Task],
     limits: Limits,
     storage: str | os.PathLike[str] | None,
     progress: bool,
 ) -> list[TunedCall]:
     """In the order of `tasks`. The defaults are timed first, and the trials then follow the time."""
-    total, opened = limits.trials or TRIALS * (len(tasks) + 1) // 2, _storage_for(bench, storage)
-    searches = [Search(bench, x.programs, opened, limits._replace(split_only=x.split_only)) for x in tasks]
-    bar = tqdm.tqdm(total=total, desc=bench.chip, unit="trial", disable=not progress)
+    total, opened = limits.trials or TRIALS * (len(tasks) + 1) // 2, _storage_for(runner, storage)
+    searches = [Search(runner, x.programs, opened, limits._replace(split_only=x.split_only)) for x in tasks]
+    bar = tqdm.tqdm(total=total, desc=runner.chip, unit="trial", disable=not progress)
     done: dict[Search, int] = {}
     counting = threading.Lock()
 
@@ -92,7 +92,7 @@ def run_tasks(
         search.on_progress = functools.partial(show_progress, search)
         explore(search, task.given)
 
-    threads = concurrent.futures.ThreadPoolExecutor(bench.jobs)
+    threads = concurrent.futures.ThreadPoolExecutor(runner.jobs)
     try:
         weights = [1.0]
         if len(tasks) > 1:
@@ -151,10 +151,10 @@ def decide(
         block_sizes=best.sizes,
         ms=best.outcome.ms,
         hbm_bytes=best.outcome.hbm_bytes,
-        method=search.bench.method,
-        estimator=estimator if search.bench.method == "estimated" else None,
+        method=search.runner.method,
+        estimator=estimator if search.runner.method == "estimated" else None,
         compiler_flags=tuple(f"--{name}={value}" for name, value in best.outcome.compiler_options.items()),
-        chip=search.bench.chip,
+        chip=search.runner.chip,
         workload=workload,
         kernel=search.programs.library_name,
         producer=search.programs.producer,
@@ -172,9 +172,9 @@ def decide(
     )
 
 
-def _storage_for(bench: Bench, location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
+def _storage_for(runner: Runner, location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
     """Modelled trials are quicker to make again than to store, so they stay out of the cache."""
-    return open_storage(IN_MEMORY if location is None and bench.method == "modelled" else location)
+    return open_storage(IN_MEMORY if location is None and runner.method == "modelled" else location)
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:

@@ -6,12 +6,12 @@ import dataclasses
 import os
 import warnings
 
-from splash_attn.calls.signature import Signature
+from splash_attn.inspect.signature import Signature
 from tuner.api.result import ProgramResult, Result
 from tuner.api.tasks import Task, limits_of, run_tasks
 from tuner.libraries import LIBRARIES
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import TRIAL_TIMEOUT_S, open_bench
+from tuner.run.runners import TRIAL_TIMEOUT_S, open_runner
 from tuner.support.errors import TunerError
 from tuner.support.units import choice
 from tuner.workload.description import Workload
@@ -65,12 +65,12 @@ def tune(
         raise TunerError(f"workload must be a tuner.Workload, not {type(workload).__name__}.")
     limits = limits_of(trials, hbm_budget, timeout, seed)
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
-    with open_bench(chip, jobs, trial_timeout, method) as bench:
+    with open_runner(chip, jobs, trial_timeout, method) as runner:
         tasks: dict[str, Task] = {}
         left_out = []
         calls_made = ((x, count, step) for x, count in workload.each_layer() for step in x.each_step(kernel))
         for layer, count, attention in calls_made:
-            programs = AttentionPrograms(attention, bench.chip, kernel, producer, forward_only)
+            programs = AttentionPrograms(attention, runner.chip, kernel, producer, forward_only)
             if tasks and (reason := _why_untunable(programs)):
                 left_out.append(f"{Signature.of(programs.attention.inputs)}: {reason}")
                 warnings.warn(f"a kind of layer is left out. {left_out[-1]}", stacklevel=2)
@@ -81,7 +81,7 @@ def tune(
             tasks[programs.fingerprint] = task._replace(
                 forward_passes=passes, backward_passes=0 if forward_only else passes
             )
-        first, *_ = calls = run_tasks(bench, list(tasks.values()), limits, storage, progress)
+        first, *_ = calls = run_tasks(runner, list(tasks.values()), limits, storage, progress)
     model = ProgramResult.ranked(calls, left_out) if len(calls) + len(left_out) > 1 else None
     return dataclasses.replace(first.result, workload=workload, model=model)
 

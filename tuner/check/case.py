@@ -46,7 +46,7 @@ class Form(NamedTuple):
 
 
 _DEFAULT = Form("default sizes")
-_HOPPER_FORMS = Form("fused backward", is_fused=True), Form("split backward", is_fused=False)
+_GPU_FORMS = Form("fused backward", is_fused=True), Form("split backward", is_fused=False)
 # A TPU's default block holds all of a case's keys. Small ones take many grid steps, and carry dq through HBM.
 _TPU_FORMS = _DEFAULT, Form("small blocks, fused", True, True), Form("small blocks, split", False, True)
 
@@ -80,7 +80,7 @@ class Case:
     def forms(self, chip: str) -> tuple[Form, ...]:
         if self.forward_only:
             return (_DEFAULT, Form("small blocks", None, True)) if chip in TPU_CHIPS else (_DEFAULT,)
-        return _TPU_FORMS if chip in TPU_CHIPS else _HOPPER_FORMS
+        return _TPU_FORMS if chip in TPU_CHIPS else _GPU_FORMS
 
     def shrunk(self) -> Case:
         """For an interpreter."""

@@ -15,9 +15,8 @@ import numpy as np
 
 import splash_attn
 from splash_attn import BlockSizes, QKVLayout
-from splash_attn.core.block_sizes import LAYOUT_FIELDS
-from splash_attn.dispatch.choice import with_other_backward
-from splash_attn.dispatch.target import Target as DispatchTarget
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, with_other_backward
+from splash_attn.core.target import Target as DispatchTarget
 from tuner.check import accuracy, calls
 from tuner.check.case import Case, Form, Operands
 from tuner.check.results import Result, Status

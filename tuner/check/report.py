@@ -6,7 +6,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from tuner.check.contenders import OURS
+from tuner.check.baselines import OURS
 from tuner.check.results import Findings, Result, Status, Timing
 from tuner.support import files
 

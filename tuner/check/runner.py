@@ -14,14 +14,14 @@ import tqdm
 
 import splash_attn
 from splash_attn.core.chips import CHIPS, TPU_CHIPS, find_chip
-from splash_attn.dispatch.target import CHIP_VARIABLE
+from splash_attn.core.target import CHIP_VARIABLE
 from tuner.check import device
+from tuner.check.baselines import Baseline, baselines
 from tuner.check.case import Case, Form
-from tuner.check.contenders import Contender, contenders
-from tuner.check.crew import Crew, Lane
 from tuner.check.results import Findings, Result, Status, impersonal
+from tuner.check.workers import Lane, Workers
 from tuner.programs.jobs import Outcome
-from tuner.run import bench, measure
+from tuner.run import measure, runners
 from tuner.run.pool import WorkerError
 from tuner.support.errors import TunerError
 from tuner.workload.description import Workload
@@ -61,14 +61,16 @@ def check(settings: Settings) -> Findings:
     """Once the device has opened, an interruption too returns what was found."""
     started, chip = time.monotonic(), settings.interpreted_chip
     jobs = settings.jobs or _default_jobs(settings)
-    with Crew(jobs, _environment(chip, jobs), settings.case_timeout_s) as crew:
-        kind, devices = _open(crew)
+    with Workers(jobs, _environment(chip, jobs), settings.case_timeout_s) as workers:
+        kind, devices = _open(workers)
         if (chip := chip or find_chip(kind)) is None:
             raise TunerError(f"{kind} has no kernels: they run on {', '.join(CHIPS)}. {_TRY_THE_CPU}")
         run = _Run(settings, device.Target(chip, bool(settings.interpreted_chip)), kind, devices, started)
         with run.until_interrupted():
-            run.check_cases(crew, [case for case in run.cases if run.target.interpret or not case.needs_mesh])
-            run.time_contenders(crew)
+            run.check_cases(
+                workers, [case for case in run.cases if run.target.interpret or not case.needs_mesh]
+            )
+            run.time_baselines(workers)
     on_a_mesh = [case for case in run.cases if case.needs_mesh]
     if on_a_mesh and not run.target.interpret and not run.findings.was_interrupted:
         with run.until_interrupted():
@@ -83,16 +85,16 @@ class _Run:
         self.findings = Findings(
             target.chip, kind, devices, target.interpret, settings.selection, settings.repeats, _versions()
         )
-        self._contenders = list(contenders(settings.workloads, *target))
+        self._baselines = list(baselines(settings.workloads, *target))
         self._results = {
             (case.name, form.name): Result(case.name, form.name, Status.NOT_RUN)
             for case in self.cases
             for form in case.forms(target.chip)
         }
-        total = len(self._results) + len(self._contenders)
+        total = len(self._results) + len(self._baselines)
         self._bar = tqdm.tqdm(desc=f"Checking {target.chip}", total=total, disable=not settings.progress)
 
-    def check_cases(self, crew: Crew, cases: Sequence[Case]) -> None:
+    def check_cases(self, workers: Workers, cases: Sequence[Case]) -> None:
         def check_batch(lane: Lane, batch: tuple[Case, ...]) -> None:
             if len(batch) > 1 and self._has_time:
                 lane.call_ahead(device.prepare, [(case, self.target) for case in batch])
@@ -100,7 +102,7 @@ class _Run:
                 for form in case.forms(self.target.chip):
                     self._check(lane, case, form)
 
-        crew.deal(check_batch, itertools.batched(cases, self._threads(crew)))
+        workers.deal(check_batch, itertools.batched(cases, self._threads(workers)))
 
     def check_on_a_mesh(self, cases: Sequence[Case]) -> None:
         """In one worker, since the collectives of several could wait for each other's devices."""
@@ -109,32 +111,32 @@ class _Run:
             return
         # The workers so far were shown one chip of a TPU host, so only a new one can count the devices.
         if is_tpu or self.findings.devices > 1:
-            environment = {"JAX_PLATFORMS": "tpu,cpu"} if is_tpu else bench.device_environment(1)
-            with Crew(1, environment, self._settings.case_timeout_s) as crew:
+            environment = {"JAX_PLATFORMS": "tpu,cpu"} if is_tpu else runners.device_environment(1)
+            with Workers(1, environment, self._settings.case_timeout_s) as workers:
                 try:
-                    _, self.findings.devices = crew.lanes[0].call(device.describe)
+                    _, self.findings.devices = workers.lanes[0].call(device.describe)
                 except WorkerError as error:
                     reason = f"the devices did not open together, as on one host of several: {error}"
                 else:
                     if self.findings.devices > 1:
-                        return self.check_cases(crew, cases)
+                        return self.check_cases(workers, cases)
         for case in cases:
             for form in case.forms(self.target.chip):
                 self._record(Result(case.name, form.name, Status.SKIPPED, impersonal(reason)))
 
-    def time_contenders(self, crew: Crew) -> None:
+    def time_baselines(self, workers: Workers) -> None:
         """All compile first, so that each is then timed with the device and the host to itself."""
         holders: dict[int, Lane] = {}
 
         def compile_batch(lane: Lane, numbers: tuple[int, ...]) -> None:
             holders.update(dict.fromkeys(numbers, lane))
-            calls = [(str(number), self._contenders[number].job) for number in numbers]
+            calls = [(str(number), self._baselines[number].job) for number in numbers]
             if self._has_time:
                 lane.call_ahead(measure.prepare, calls)
 
-        crew.deal(compile_batch, itertools.batched(range(len(self._contenders)), self._threads(crew)))
-        for number, contender in enumerate(self._contenders):
-            self._time(holders[number], str(number), contender)
+        workers.deal(compile_batch, itertools.batched(range(len(self._baselines)), self._threads(workers)))
+        for number, baseline in enumerate(self._baselines):
+            self._time(holders[number], str(number), baseline)
 
     @contextlib.contextmanager
     def until_interrupted(self) -> Iterator[None]:
@@ -159,16 +161,16 @@ class _Run:
                 ends = (status for status in (Status.HUNG, Status.CRASHED) if str(error).startswith(status))
                 self._record(Result(case.name, form.name, next(ends, Status.ERROR), impersonal(str(error))))
 
-    def _time(self, lane: Lane, key: str, contender: Contender) -> None:
+    def _time(self, lane: Lane, key: str, baseline: Baseline) -> None:
         outcome = Outcome(failure="the check ran out of time")
         if self._has_time:
             try:
-                lane.call(measure.prepare, key, contender.job)
-                outcome = lane.call(measure.time_prepared, key, contender.job, self.target.chip)
+                lane.call(measure.prepare, key, baseline.job)
+                outcome = lane.call(measure.time_prepared, key, baseline.job, self.target.chip)
             except WorkerError as error:
                 outcome = Outcome(failure=impersonal(str(error)))
         ms = None if outcome.failure else outcome.ms
-        self.findings.timings.append(dataclasses.replace(contender.timing, ms=ms, failure=outcome.failure))
+        self.findings.timings.append(dataclasses.replace(baseline.timing, ms=ms, failure=outcome.failure))
         self._bar.update()
 
     def _record(self, result: Result) -> None:
@@ -178,10 +180,10 @@ class _Run:
         self._bar.set_postfix_str(result.case, refresh=False)
         self._bar.update()
 
-    def _threads(self, crew: Crew) -> int:
+    def _threads(self, workers: Workers) -> int:
         """With which each worker compiles. That is how a TPU's one process gets the host's other cores."""
-        is_alone = len(crew.lanes) == 1 and not self.target.interpret
-        return min(bench.core_count(), device.MOST_CASES_AHEAD) if is_alone else 1
+        is_alone = len(workers.lanes) == 1 and not self.target.interpret
+        return min(runners.core_count(), device.MOST_CASES_AHEAD) if is_alone else 1
 
     @property
     def _has_time(self) -> bool:
@@ -189,29 +191,29 @@ class _Run:
 
 
 def _default_jobs(settings: Settings) -> int:
-    if not settings.interpreted_chip and bench.has_tpu():
+    if not settings.interpreted_chip and runners.has_tpu():
         return 1
-    return min(bench.core_count(), _MOST_DEFAULT_JOBS, len(settings.cases))
+    return min(runners.core_count(), _MOST_DEFAULT_JOBS, len(settings.cases))
 
 
 def _environment(interpreted_chip: str | None, jobs: int) -> Mapping[str, str | None]:
     if interpreted_chip:
         return _INTERPRETER | {CHIP_VARIABLE: interpreted_chip}
-    if not bench.has_tpu() and not bench.has_gpu():
+    if not runners.has_tpu() and not runners.has_gpu():
         raise TunerError(f"no TPU or GPU is attached. {_TRY_THE_CPU}")
-    return bench.device_environment(jobs)
+    return runners.device_environment(jobs)
 
 
-def _open(crew: Crew) -> tuple[str, int]:
+def _open(workers: Workers) -> tuple[str, int]:
     try:
-        return crew.on_each(lambda lane: lane.call(device.describe))[0]
+        return workers.on_each(lambda lane: lane.call(device.describe))[0]
     except WorkerError as error:
-        advice = "Stop any other program that holds it" + ", or pass --jobs 1" * (len(crew.lanes) > 1)
+        advice = "Stop any other program that holds it" + ", or pass --jobs 1" * (len(workers.lanes) > 1)
         raise TunerError(f"the device did not open ({error}). {advice}.") from None
 
 
 def _versions() -> dict[str, str]:
-    found = bench.versions() | {"splash-attn": splash_attn.__version__}
+    found = runners.versions() | {"splash-attn": splash_attn.__version__}
     for name in ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12", "tokamax"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)

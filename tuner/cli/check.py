@@ -8,7 +8,7 @@ import sys
 
 from splash_attn.support import json_files
 from tuner.check import cases, report, results, runner
-from tuner.check.contenders import WORKLOADS
+from tuner.check.baselines import WORKLOADS
 from tuner.support import files
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError

@@ -16,7 +16,7 @@ from splash_attn.support import json_files
 from tuner.api import layouts, program, result_file, tables, tasks, tuning
 from tuner.api.result import ProgramResult
 from tuner.report import page, summary
-from tuner.run.bench import TRIAL_TIMEOUT_S, open_compiling_bench
+from tuner.run.runners import TRIAL_TIMEOUT_S, open_compiling_runner
 from tuner.search.stages import Limits
 from tuner.search.storage import file_of, open_storage
 from tuner.support import files
@@ -77,10 +77,10 @@ def defaults(options: argparse.Namespace) -> None:
     storage = open_storage(flag("storage"))
     for chip, path in paths.items():
         workers = flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)
-        with open_compiling_bench("making a table of defaults", chip, *workers) as bench:
+        with open_compiling_runner("making a table of defaults", chip, *workers) as runner:
             names = asked or list(tables.workloads_for(chip))
             wanted = names if flag("afresh") else tables.unfinished(path, names, limits.trials)
-            tables.make_table(bench, wanted, limits, storage, path)
+            tables.make_table(runner, wanted, limits, storage, path)
 
 
 def _split(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
+from splash_attn.backends import defaults
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs, Pass
-from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
-from splash_attn.dispatch import autodiff, choice, defaults, passes
-from splash_attn.dispatch.options import Options
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes, with_other_backward
+from splash_attn.core.options import Operands, Options
+from splash_attn.dispatch import autodiff, passes
 from tuner.libraries.fields import inner_tile
+from tuner.support.chips import entry_for
 from tuner.support.errors import TunerError
 from tuner.workload.attention import Attention
 
@@ -24,14 +25,11 @@ from tuner.workload.attention import Attention
 class Kernels:
     def __init__(self, attention: Attention, chip: str, interpret: bool) -> None:
         self._problem, self._chip = attention.problem, chip
-        is_tpu = chip in TPU_CHIPS
-        self.vmem_limit = vmem.capacity_bytes(chip) if is_tpu else 0
-        self._backend: Any = importlib.import_module(
-            "splash_attn.backends.tpu" if is_tpu else "splash_attn.backends.hopper"
-        )
-        if obstacle := self._backend.unsupported(self._problem):
+        entry = entry_for(chip)
+        self.vmem_limit = vmem.capacity_bytes(chip) if chip in TPU_CHIPS else 0
+        if obstacle := entry.obstacle(Operands(attention.inputs), chip):
             raise TunerError(f"the {chip} kernels cannot run this workload: {obstacle}.")
-        self._options = Options(implementation="tpu" if is_tpu else "gpu", interpret=interpret)
+        self._backend, self._options = entry.backend, Options(implementation=entry.name, interpret=interpret)
 
     def defaults(self) -> BlockSizes:
         return self._resolve(None)
@@ -48,7 +46,7 @@ class Kernels:
         if sizes.use_fused_bwd_kernel == fused:
             return sizes
         try:
-            other = self._resolve(choice.with_other_backward(sizes))
+            other = self._resolve(with_other_backward(sizes))
         except ValueError:
             return None
         return other if other.use_fused_bwd_kernel == fused else None

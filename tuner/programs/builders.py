@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.core.backend import TPU_CHIPS, Gradients, Inputs, Kernel, Outputs, macs_per_pair
+from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs, macs_per_pair
 from splash_attn.core.block_sizes import BlockSizes
 from tuner import libraries
 from tuner.libraries.fields import step_kernels
+from tuner.support.chips import entry_for
 from tuner.workload import producers
 from tuner.workload.attention import Attention
 
@@ -91,7 +92,7 @@ class AttentionPrograms:
 
     def as_given(self, array: Any) -> Any:
         """Between `[batch, heads, seq, ...]` and the order that the chip's kernels read directly."""
-        if self.chip in TPU_CHIPS:
+        if entry_for(self.chip).has_layouts:
             return array
         if isinstance(array, jax.ShapeDtypeStruct):
             batch, heads, seq, dim = array.shape
@@ -128,7 +129,7 @@ class AttentionPrograms:
     def _kernel(
         self, library: libraries.Library, sizes: BlockSizes, kernel: Kernel
     ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """The compiler drops whichever backward kernel's results are not returned. On Hopper dkv needs
+        """The compiler drops whichever backward kernel's results are not returned. On a GPU dkv needs
         dq's `delta`, so each of its trials also pays for the same dq kernel."""
 
         def run(rest: Any, *arrays: jax.Array) -> Any:

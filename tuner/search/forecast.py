@@ -10,6 +10,7 @@ from splash_attn.core.backend import TPU_CHIPS
 from tuner.offline.model import StepModel
 from tuner.programs.builders import AttentionPrograms
 from tuner.search.space import Space
+from tuner.support.chips import entry_for
 
 
 def cost(ms: float, hbm_bytes: float, budget: float) -> float:
@@ -29,9 +30,9 @@ def _for_one_mask(
 ) -> np.ndarray:
     candidates = space.configurations
     if programs.chip not in TPU_CHIPS:
-        from tuner.offline.model import hopper  # Mosaic GPU takes a second to import.
-
-        return np.log([hopper.relative_cost(programs.attention, space.kernel, sizes) for sizes in candidates])
+        attention, relative_cost = programs.attention, entry_for(programs.chip).backend.relative_cost
+        call = attention.problem, lambda *tile: attention.tile_counts(*tile).live, programs.chip
+        return np.log([relative_cost(space.kernel, sizes, *call) for sizes in candidates])
     model = StepModel(programs)
     outcomes = [model.outcome(sizes, space.kernel) for sizes in candidates]
     rest = max(step_hbm_bytes - outcomes[0].hbm_bytes, 0)

@@ -9,7 +9,7 @@ import statistics
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.bench import DeviceBench
+from tuner.run.runners import DeviceRunner
 from tuner.search.stages import Search
 from tuner.search.studies import Trial
 from tuner.support.errors import NothingFits, TunerError
@@ -33,7 +33,7 @@ def winner(
         ranked = _no_slower(search, ranked, holder, full_cache)
     if search.model and holder and not search.model.is_surely_faster(ranked[0].outcome, holder.outcome):
         return holder
-    if not isinstance(search.bench, DeviceBench):
+    if not isinstance(search.runner, DeviceRunner):
         return ranked[0]
     close = [
         trial for trial in ranked[:_FINALISTS] if trial.outcome.ms <= _CONTENDS_WITHIN * ranked[0].outcome.ms
@@ -43,7 +43,7 @@ def winner(
         finalists = _timed_in_turn(search, finalists)
     for trial in sorted(finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes in holders else 1)):
         bare = dataclasses.replace(search.programs, producer="none")
-        if (wrong := search.bench.check(Job(bare, trial.sizes))) is None:
+        if (wrong := search.runner.check(Job(bare, trial.sizes))) is None:
             return trial
         search.step_study.add(trial.sizes, Outcome(failure=wrong))
     return winner(search, given, full_cache)
@@ -55,7 +55,7 @@ def _no_slower(
     """Without those that beat the holder, but lose to it on `programs`."""
 
     def ms(trial: Trial) -> float:
-        outcome = search.bench.run(dataclasses.replace(search.job(trial.sizes), programs=programs))
+        outcome = search.runner.run(dataclasses.replace(search.job(trial.sizes), programs=programs))
         return math.inf if outcome.failure else outcome.ms
 
     place = ranked.index(holder)
@@ -66,7 +66,7 @@ def _no_slower(
 
 def _timed_in_turn(search: Search, finalists: list[Trial]) -> list[Trial]:
     """So that a drift in the device's clock or temperature falls on all alike."""
-    rounds = [[search.bench.run(search.job(trial.sizes)) for trial in finalists] for _ in range(_ROUNDS)]
+    rounds = [[search.runner.run(search.job(trial.sizes)) for trial in finalists] for _ in range(_ROUNDS)]
     timed = []
     for trial, outcomes in zip(finalists, zip(*rounds, strict=True), strict=True):
         outcome = next((outcome for outcome in outcomes if outcome.failure), None)

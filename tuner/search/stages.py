@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import optuna
 
-from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
 from tuner.libraries.fields import step_kernels
 from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.bench import Bench, versions
+from tuner.run.runners import Runner, versions
 from tuner.search.forecast import forecast
 from tuner.search.space import Space, space_of
 from tuner.search.studies import (
@@ -31,6 +31,7 @@ from tuner.search.studies import (
     study_name,
     timing_revisions,
 )
+from tuner.support.chips import entry_for
 
 _SHARES = {Kernel.FORWARD: 3.0, Kernel.FUSED: 3.0, Kernel.DKV: 2.5, Kernel.DQ: 1.5}
 """Of the trials. The form of the backward pass that starts behind gets a third as many."""
@@ -55,17 +56,21 @@ class Limits(NamedTuple):
 
 class Search:
     def __init__(
-        self, bench: Bench, programs: AttentionPrograms, storage: optuna.storages.BaseStorage, limits: Limits
+        self,
+        runner: Runner,
+        programs: AttentionPrograms,
+        storage: optuna.storages.BaseStorage,
+        limits: Limits,
     ) -> None:
-        self.bench, self.programs, self.limits = bench, programs, limits
+        self.runner, self.programs, self.limits = runner, programs, limits
         self.on_progress: Callable[[int], object] = lambda trials_done: None
         self.uses_cost_model = False
         self._storage, self._library = storage, programs.library
         self.defaults = (limits.split_only and self._library.start(fused=False)) or self._library.defaults()
-        self.model = StepModel(programs) if bench.method == "modelled" else None
+        self.model = StepModel(programs) if runner.method == "modelled" else None
         """Set when its word is final, because nothing will compile or run the result."""
         *self._outdated_revisions, self._revision = timing_revisions(
-            bench.chip, bench.method, programs.library_name
+            runner.chip, runner.method, programs.library_name
         )
         self.step_study = StepStudy(storage, self._study_name("step"))
         self.studies: dict[Kernel, KernelStudy] = {}
@@ -99,7 +104,7 @@ class Search:
         """Compiles those that the study does not hold yet."""
         wanted = list(dict.fromkeys(wanted))
         known = {trial.sizes for trial in self.step_study.trials()}
-        running = {self.bench.submit(self.job(sizes)): sizes for sizes in wanted if sizes not in known}
+        running = {self.runner.submit(self.job(sizes)): sizes for sizes in wanted if sizes not in known}
         for future in concurrent.futures.as_completed(running):
             self.step_study.add(running[future], future.result())
         trials = {trial.sizes: trial for trial in self.step_study.trials()}
@@ -142,7 +147,7 @@ class Search:
 
     def _open_studies(self, forms: Sequence[BlockSizes], step_hbm_bytes: Sequence[int]) -> None:
         goal = Goal(
-            self.limits.hbm_budget, self.limits.seed, 3 * self.bench.timeout_s, self.model is not None
+            self.limits.hbm_budget, self.limits.seed, 3 * self.runner.timeout_s, self.model is not None
         )
         for base, hbm_bytes in zip(forms, step_hbm_bytes, strict=True):
             for kernel in self._kernels(base):
@@ -161,11 +166,11 @@ class Search:
 
     def _choose_layouts(self, start: BlockSizes) -> tuple[BlockSizes, int]:
         """On the whole step, since layouts act mostly through the copies around the kernels."""
-        if not self.limits.layouts or self.bench.chip not in TPU_CHIPS:
+        if not self.limits.layouts or not entry_for(self.runner.chip).has_layouts:
             return start, 0
         flipped = [_flip(start, operands) for operands in _LAYOUT_FLIPS[: self.limits.trials // 10]]
         tried = self.steps([start])
-        for batch in itertools.batched(flipped, self.bench.jobs):
+        for batch in itertools.batched(flipped, self.runner.jobs):
             if self._time_used() < 0.25:
                 tried += self.steps(batch)
                 self.on_progress(len(tried) - 1)
@@ -186,7 +191,7 @@ class Search:
                 kernel = self._next_kernel(shares, spent_before, len(running))
                 if kernel is not None:
                     sizes, finish = self.studies[kernel].ask()
-                    running[self.bench.submit(self.job(sizes, kernel))] = finish
+                    running[self.runner.submit(self.job(sizes, kernel))] = finish
                 elif running:
                     future = next(concurrent.futures.as_completed(running))
                     outcome = future.result()
@@ -199,7 +204,7 @@ class Search:
 
     def _next_kernel(self, shares: dict[Kernel, float], spent_before: int, running: int) -> Kernel | None:
         """None if no trial may start now."""
-        if running >= self.bench.jobs:
+        if running >= self.runner.jobs:
             return None
         progress = {kernel: study.progress() for kernel, study in self.studies.items()}
         total = spent_before + sum(each.spent for each in progress.values())
@@ -259,7 +264,7 @@ class Search:
 
     def _identity(self) -> tuple[object, ...]:
         libraries = {name: version for name, version in versions().items() if name in ("jax", "libtpu")}
-        how = (self.bench.method, self.bench.device_kind, self.uses_cost_model)
+        how = (self.runner.method, self.runner.device_kind, self.uses_cost_model)
         if self.model is not None:
             return self.programs.fingerprint, how, timing.fits(), self.defaults
         return self.programs.fingerprint, libraries, how

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from splash_attn.core.chips import CHIPS, find_chip, tpu_info
+from splash_attn.backends import registry
+from splash_attn.core.chips import CHIPS, GPUS, find_chip, tpu_info
 from tuner.support.errors import TunerError
 
 MIB = 1 << 20
@@ -56,9 +57,16 @@ def chip_name(text: str) -> str:
     return chip
 
 
+def entry_for(chip: str) -> registry.Entry:
+    """The kernels that are tuned and checked on a chip."""
+    if (entry := registry.tunable_for(chip)) is None:
+        raise TunerError(f"no kernels with block sizes run on the {chip}.")
+    return entry
+
+
 def peak_macs_per_s(chip: str) -> float:
     """No timing can beat this."""
     if chip not in TPUS:
-        return 0.55e15
+        return GPUS[chip].most_macs_per_s
     tpu = TPUS[chip]
     return tpu.cores * tpu.matrix_macs_per_cycle * tpu.clock_hz

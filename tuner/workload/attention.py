@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from splash_attn.calls import known_mask
 from splash_attn.core.backend import Inputs, Problem
+from splash_attn.inspect import known_mask
 from splash_attn.masks.pattern import Pattern
 from tuner.workload.tile_counts import TileCounter, TileCounts
 

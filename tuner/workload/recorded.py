@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.calls import codec, known_mask
-from splash_attn.calls.call import Call
+from splash_attn.inspect import codec, known_mask
+from splash_attn.inspect.call import Call
 from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, SegmentIds
 from splash_attn.pair_functions.terms import Term
 from tuner.workload.attention import Attention

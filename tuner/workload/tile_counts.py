@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splash_attn.calls import known_mask
+from splash_attn.inspect import known_mask
 from splash_attn.masks import tiles
 from splash_attn.masks.pattern import KeyIntervals, Pattern, TileKind
 from splash_attn.support.rounding import tile_count

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from splash_attn.backends.tile import softmax
 from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
@@ -29,7 +30,6 @@ from splash_attn.backends.tpu.tile_math import (
 from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
-from splash_attn.core import softmax
 from splash_attn.core.backend import Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.core.block_sizes import QKVLayout
 from splash_attn.scoring.scoring import Scoring
@@ -60,9 +60,9 @@ class _Statistics(NamedTuple):
     """One value for each query. Those that the call does not need are None."""
 
     logsumexp: Any
-    peak: Any
+    row_max: Any
     total: Any
-    """This and `peak` take the logsumexp's place where its remainder is needed too."""
+    """This and `row_max` take the logsumexp's place where its remainder is needed too."""
     max_logit: Any
 
 
@@ -110,6 +110,7 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
     out_shape = jax.ShapeDtypeStruct((*leading, *out_axes), inputs.q.dtype)
     keeps_remainder = settings.is_training and inputs.q.dtype == jnp.bfloat16
     shapes = out_shape, out_shape if keeps_remainder else None
+    out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
     *stored, statistics = grid.call(
         body,
         _Operands(
@@ -131,7 +132,8 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
         ),
         out_shape=_Results(*shapes, statistics),
         out_specs=_Results(
-            *jax.tree.map(lambda _: grid.queries(problem.head_dim_v, sizes.v_layout), shapes),
+            out_spec,
+            out_spec if keeps_remainder else None,
             jax.tree.map(lambda _: grid.statistics(), statistics),
         ),
         scratch=_Running(
@@ -142,9 +144,11 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
             mask.scratch,
         ),
     )
-    logsumexp, peak, total, max_logit = jax.tree.map(lambda rows: rows[:, :, 0, : problem.q_len], statistics)
+    logsumexp, row_max, total, max_logit = jax.tree.map(
+        lambda rows: rows[:, :, 0, : problem.q_len], statistics
+    )
     logsumexp, remainder = (
-        softmax.logsumexp_and_remainder(peak, total) if with_remainder else (logsumexp, None)
+        softmax.logsumexp_and_remainder(row_max, total) if with_remainder else (logsumexp, None)
     )
     out, out_remainder = jax.tree.map(lambda x: layouts.restored(x, problem.q_len, sizes.v_layout), stored)
     return Outputs(out, logsumexp, remainder, max_logit, out_remainder)
@@ -246,7 +250,7 @@ class _Forward:
                 lost = (out - rounded_to_bfloat16(out, self.settings)) - out * excess
                 Block(self.results.out_remainder, layout).write(head, queries, lost)
             if statistics.logsumexp is None:
-                statistics.peak[at], statistics.total[at] = maximum, total
+                statistics.row_max[at], statistics.total[at] = maximum, total
             else:
                 statistics.logsumexp[at] = maximum + jnp.log(total)
 

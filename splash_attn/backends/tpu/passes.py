@@ -16,17 +16,12 @@ from splash_attn.backends.tpu.backward_fused import backward_fused
 from splash_attn.backends.tpu.backward_tile import BackwardPass
 from splash_attn.backends.tpu.layouts import pad_to
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
-from splash_attn.pair_functions.program import GeneralProgram
 from splash_attn.support.rounding import round_up
 
 _DIM_MULTIPLE = 8
 
 
-def unsupported(problem: Problem) -> str | None:
-    if problem.dtype not in ("bfloat16", "float16", "float32"):
-        return f"the TPU kernels take bfloat16, float16 or float32, not {problem.dtype}"
-    if problem.score_function and isinstance(program := problem.score_function.program, GeneralProgram):
-        return program.obstacle
+def unsupported(problem: Problem, chip: str) -> None:
     return None
 
 

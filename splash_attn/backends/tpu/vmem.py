@@ -50,6 +50,7 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
             per_query += 2 * q + sum_qk
         if kernel != Kernel.DQ:
             per_key += 2 * (k + v) + sum_qk + sum_v
+    per_query += 2 * v * (problem.dtype == "bfloat16")  # The output's remainder.
     has_remainder = problem.score_function is not None or problem.dtype == "float32"
     per_query += 2 * statistic * (has_remainder + (problem.returns_max_logit and kernel == Kernel.FORWARD))
     blocks = tiling.heads * tiling.block_q * per_query + tiling.kv_heads * tiling.block_kv * per_key

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.backends import padding
+from splash_attn.backends.tile import softmax
 from splash_attn.backends.xla.tile_walk import fold_tiles
-from splash_attn.core import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.support.dtypes import widened
@@ -23,7 +23,7 @@ from splash_attn.support.varying import vary_together
 _PRECISION = {"bfloat16": jax.lax.Precision.DEFAULT, "float16": jax.lax.Precision.HIGH}
 
 
-def unsupported(problem: Problem) -> None:
+def unsupported(problem: Problem, chip: str) -> None:
     return None
 
 
@@ -40,16 +40,16 @@ def resolve_block_sizes(
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
     def step(state: Any, logits: jax.Array, times_values: Callable[[jax.Array], jax.Array]) -> Any:
-        out, total, peak = state
-        new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-        weights, decay = (_exp_below(x, softmax.finite(new_peak)) for x in (logits, peak))
-        return out * decay + times_values(weights), total * decay + weights.sum(-1, keepdims=True), new_peak
+        out, total, row_max = state
+        new_max = jnp.maximum(row_max, logits.max(-1, keepdims=True))
+        weights, decay = (_exp_below(x, softmax.finite(new_max)) for x in (logits, row_max))
+        return out * decay + times_values(weights), total * decay + weights.sum(-1, keepdims=True), new_max
 
     wide = _widened(vary_together(inputs))
     out, total = _zero_sums(wide)
-    out, total, peak = fold_tiles(step, (out, total, total - jnp.inf), wide, settings, _precision(inputs))
-    statistics = softmax.logsumexp_and_remainder(peak[..., 0], total[..., 0])
-    found = Outputs(out / jnp.where(total == 0, 1, total), *statistics, peak[..., 0])
+    out, total, row_max = fold_tiles(step, (out, total, total - jnp.inf), wide, settings, _precision(inputs))
+    statistics = softmax.logsumexp_and_remainder(row_max[..., 0], total[..., 0])
+    found = Outputs(out / jnp.where(total == 0, 1, total), *statistics, row_max[..., 0])
     found = softmax.with_sinks(found, inputs.scoring)
     return padding.blank_outputs(inputs, found.rounded(inputs.q.dtype, keep_remainder=settings.is_training))
 

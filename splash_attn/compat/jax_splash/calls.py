@@ -11,7 +11,7 @@ import numpy as np
 
 from splash_attn.api import arguments, shapes
 from splash_attn.core.backend import Inputs, Outputs
-from splash_attn.dispatch.options import Options
+from splash_attn.core.options import Options
 from splash_attn.masks import lowering, shards
 from splash_attn.masks.base import is_mask
 from splash_attn.masks.pattern import Pattern

@@ -24,7 +24,7 @@ from splash_attn.compat.jax_splash.calls import (
 )
 from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.dispatch.options import Options
+from splash_attn.core.options import Options
 from splash_attn.masks.base import Mask
 from splash_attn.masks.pattern import Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring

@@ -14,7 +14,7 @@ from splash_attn.api import arguments, splash_config
 from splash_attn.api.splash_config import SplashConfig
 from splash_attn.compat.jax_splash import calls
 from splash_attn.core.backend import Inputs, Outputs
-from splash_attn.dispatch.options import Options
+from splash_attn.core.options import Options
 from splash_attn.masks.pattern import Pattern
 from splash_attn.scoring.scoring import Scoring
 from splash_attn.support import checks
@@ -72,8 +72,8 @@ class KernelSettings:
         out, sinks = outputs.out.squeeze(0), inputs.scoring.sinks
         if not self.save_residuals:
             return out
-        peak = outputs.max_logit if sinks is None else jnp.maximum(outputs.max_logit, sinks[..., None])
-        stats = jax.lax.stop_gradient({"logsumexp": outputs.logsumexp, "max_logits": peak})
+        row_max = outputs.max_logit if sinks is None else jnp.maximum(outputs.max_logit, sinks[..., None])
+        stats = jax.lax.stop_gradient({"logsumexp": outputs.logsumexp, "max_logits": row_max})
         return out, jax.tree.map(lambda x: jnp.where(x == -jnp.inf, self.mask_value, x).squeeze(0), stats)
 
 

@@ -15,7 +15,7 @@ from splash_attn.api.splash_config import SplashConfig
 from splash_attn.compat.jax_splash.calls import DEFAULT_MASK_VALUE, check_divides
 from splash_attn.compat.tokamax.calls import KernelSettings, SplashCustomReturnType, lower_mask
 from splash_attn.core.backend import Inputs
-from splash_attn.dispatch.target import mesh_of
+from splash_attn.core.target import mesh_of
 from splash_attn.masks import foreign
 from splash_attn.masks.base import Mask, is_mask
 from splash_attn.masks.computable import ComputableMask

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 from splash_attn import BlockSizes, QKVLayout
-from splash_attn.backends import tpu
+from splash_attn.backends import defaults, tpu
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Kernel, Problem
 from splash_attn.core.problem import FunctionType
-from splash_attn.dispatch import defaults
 from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Pattern
 from splash_attn.pair_functions.program import Program

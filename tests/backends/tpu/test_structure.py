@@ -9,12 +9,11 @@ import pytest
 from jax.experimental import pallas as pl
 
 from splash_attn import BlockSizes, QKVLayout, SegmentIds
-from splash_attn.backends import tpu
+from splash_attn.backends import defaults, tpu
 from splash_attn.backends.tpu import vmem
 from splash_attn.backends.tpu.grid import Grid
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Problem, Settings
-from splash_attn.dispatch import defaults
 from splash_attn.masks.pattern import Band, Blocks, Pattern
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.scoring.dropout import Dropout

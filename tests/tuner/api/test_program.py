@@ -14,9 +14,8 @@ import pytest
 import splash_attn
 import tuner
 from splash_attn import BlockSizes, dot_product_attention, explain, use_tuned
-from splash_attn.calls import tuned_file
 from splash_attn.core.backend import Kernel
-from splash_attn.dispatch import census
+from splash_attn.inspect import census, tuned_file
 from tuner.api import tasks
 from tuner.cli import main
 from tuner.offline.model import StepModel, timing
@@ -136,9 +135,9 @@ def test_sizes_that_serve_a_local_and_a_global_mask_are_timed_on_both():
 
 
 def test_relayout_measures_no_mask_of_made_up_values(pretend, monkeypatch):
-    bench = pretend()
-    bench.method = "measured"
-    monkeypatch.setattr("tuner.api.layouts.open_compiling_bench", lambda *_: bench)
+    runner = pretend()
+    runner.method = "measured"
+    monkeypatch.setattr("tuner.api.layouts.open_compiling_runner", lambda *_: runner)
     with pytest.raises(tuner.TunerError, match="args need values"):
         tuner.relayout(dot_product_attention, X, COUNTS)
 
@@ -172,20 +171,22 @@ def test_the_model_keeps_a_programs_own_sizes_that_beat_the_defaults_by_a_little
 
 
 def test_a_gpu_call_that_asks_for_the_split_backward_is_tuned_split(pretend, monkeypatch):
-    bench = pretend()
-    bench.chip = "h100"
-    monkeypatch.setattr("tuner.api.program.open_bench", lambda *_: bench)
+    runner = pretend()
+    runner.chip = "h100"
+    monkeypatch.setattr("tuner.api.program.open_runner", lambda *_: runner)
     result = tuner.tune_program(train_step, X, IDS, chip="h100", trials=6, storage=":memory:")
     assert (
-        bench.ran and not any(job.sizes.use_fused_bwd_kernel for job in bench.ran) and len(result.calls) == 2
+        runner.ran
+        and not any(job.sizes.use_fused_bwd_kernel for job in runner.ran)
+        and len(result.calls) == 2
     )
 
 
 def test_no_winner_is_picked_while_another_call_is_still_searched(pretend, monkeypatch):
-    bench, pick, trials_before = pretend(jobs=2), selection.winner, []
+    runner, pick, trials_before = pretend(jobs=2), selection.winner, []
 
     def winner(*arguments):
-        trials_before.append(len(bench.ran))
+        trials_before.append(len(runner.ran))
         return pick(*arguments)
 
     monkeypatch.setattr(selection, "winner", winner)
@@ -194,9 +195,9 @@ def test_no_winner_is_picked_while_another_call_is_still_searched(pretend, monke
         tasks.Task(AttentionPrograms(workload.per_chip(), "v6e"), passes, passes)
         for workload, passes in zip(workloads, (100, 1), strict=True)
     ]
-    with bench:
-        tasks.run_tasks(bench, calls, Limits(24, layouts=False), IN_MEMORY, progress=False)
-    assert trials_before == [len(bench.ran)] * 2
+    with runner:
+        tasks.run_tasks(runner, calls, Limits(24, layouts=False), IN_MEMORY, progress=False)
+    assert trials_before == [len(runner.ran)] * 2
 
 
 def test_a_script_is_recorded_and_tuned_from_the_command_line(tmp_path, capsys):

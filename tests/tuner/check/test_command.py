@@ -9,10 +9,10 @@ import pytest
 
 from tests.tuner.check import sabotage
 from tests.tuner.check.sabotage import tiny
-from tuner.check import cases, crew, device, runner
+from tuner.check import cases, device, runner, workers
 from tuner.check.results import Result, Status
 from tuner.cli import main
-from tuner.run import bench, pool
+from tuner.run import pool, runners
 
 
 @pytest.fixture(autouse=True)
@@ -60,14 +60,14 @@ def test_a_wrong_kernel_a_hang_a_crash_and_an_error_are_recorded_and_the_rest_go
         tiny("skipped", sabotage.look_up_by_score),
         tiny("passed"),
     ]
-    call = crew.Lane.call
+    call = workers.Lane.call
 
     def impatient_with_the_hang(lane, function, *args):
         if args[:1] == (suite[1].shrunk(),):
             lane._worker._timeout_s = 1
         return call(lane, function, *args)
 
-    monkeypatch.setattr(crew.Lane, "call", impatient_with_the_hang)
+    monkeypatch.setattr(workers.Lane, "call", impatient_with_the_hang)
     monkeypatch.setattr(cases, "CASES", suite)
     status, found, report = check("--interpret", "--jobs", "1")
     assert status == 1 and report.startswith("## splash-tune check: failed")
@@ -108,10 +108,10 @@ class PretendWorker:
 
 @pytest.fixture
 def on_a_tpu(monkeypatch):
-    monkeypatch.setattr(crew, "Worker", PretendWorker)
+    monkeypatch.setattr(workers, "Worker", PretendWorker)
     monkeypatch.setattr(PretendWorker, "log", [])
-    monkeypatch.setattr(bench, "has_tpu", lambda: True)
-    monkeypatch.setattr(bench, "core_count", lambda: 24)
+    monkeypatch.setattr(runners, "has_tpu", lambda: True)
+    monkeypatch.setattr(runners, "core_count", lambda: 24)
     yield PretendWorker
     assert PretendWorker.alive == 0
 
@@ -125,8 +125,8 @@ def test_a_tpu_gets_one_process_at_a_time_which_compiles_in_threads_and_then_a_m
 
 
 def test_one_gpu_skips_the_mesh_cases_and_says_why(on_a_tpu, monkeypatch):
-    monkeypatch.setattr(bench, "has_tpu", lambda: False)
-    monkeypatch.setattr(bench, "has_gpu", lambda: True)
+    monkeypatch.setattr(runners, "has_tpu", lambda: False)
+    monkeypatch.setattr(runners, "has_gpu", lambda: True)
     monkeypatch.setattr(PretendWorker, "kind", "NVIDIA H100 80GB HBM3")
     monkeypatch.setattr(PretendWorker, "devices", 1)
     status, found, report = check("--quick", "--jobs", "1")
@@ -164,7 +164,7 @@ def test_an_interruption_keeps_what_was_found(on_a_tpu, monkeypatch):
     [
         ("", "no TPU or GPU is attached. --interpret"),
         ("--chip v6e", "add --interpret"),
-        ("--interpret --chip a100", "'a100' is unknown"),
+        ("--interpret --chip t4", "'t4' is unknown"),
         ("--cases dropuot", "did you mean 'dropout'"),
         ("--cases ,", "names no case"),
         ("--repeats 0", "--repeats must be"),
@@ -173,8 +173,8 @@ def test_an_interruption_keeps_what_was_found(on_a_tpu, monkeypatch):
     ],
 )
 def test_bad_flags_are_refused_at_once(flags, message, monkeypatch, capsys):
-    monkeypatch.setattr(bench, "has_tpu", lambda: False)
-    monkeypatch.setattr(bench, "has_gpu", lambda: False)
+    monkeypatch.setattr(runners, "has_tpu", lambda: False)
+    monkeypatch.setattr(runners, "has_gpu", lambda: False)
     assert main(["check", *flags.split()]) == 2
     assert message in capsys.readouterr().err and not os.listdir()
 

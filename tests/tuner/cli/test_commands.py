@@ -10,7 +10,7 @@ import pytest
 
 from splash_attn import BlockSizes
 from tuner.cli import arguments, commands, main
-from tuner.run import bench
+from tuner.run import runners
 
 SHAPE = "--seq 256 --q-heads 2 --head-dim 128"
 
@@ -43,12 +43,12 @@ def test_tunes_offline_without_setting_up_the_callers_jax_and_resumes(tmp_path, 
 
     before = out.read_text()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bench.OfflineBench, "_run", lambda *_: pytest.fail("compiled again"))
+        patch.setattr(runners.OfflineRunner, "_run", lambda *_: pytest.fail("compiled again"))
         assert main(flags) == 0 and out.read_text() == before
 
 
 def test_exits_with_1_and_writes_nothing_when_nothing_fits(pretend, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("tuner.api.tuning.open_bench", lambda *_: pretend())
+    monkeypatch.setattr("tuner.api.tuning.open_runner", lambda *_: pretend())
     flags = f"{SHAPE} --kernel jax --trials 2 --hbm-budget 1MiB --storage :memory: --quiet".split()
     assert main([*flags, "--out", str(tmp_path / "tuned.json")]) == 1
     assert "the smallest that would is 150 MiB" in capsys.readouterr().err and not os.listdir(tmp_path)
@@ -89,8 +89,8 @@ def test_exits_with_1_and_writes_nothing_when_nothing_fits(pretend, monkeypatch,
     ],
 )
 def test_a_mistake_gets_one_line(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr(bench, "has_gpu", lambda: False)
-    monkeypatch.setattr(bench.glob, "glob", lambda pattern: [])
+    monkeypatch.setattr(runners, "has_gpu", lambda: False)
+    monkeypatch.setattr(runners.glob, "glob", lambda pattern: [])
     assert main(flags.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and "secret" not in line

@@ -127,8 +127,8 @@ def test_a_table_keeps_the_entries_that_another_command_adds_meanwhile(pretend):
     def interfere(job):
         path.write_text(shipped)
 
-    with pretend(interfere=interfere) as bench:
-        tables.make_table(bench, ["dit-full"], Limits(2), open_storage(IN_MEMORY), path)
+    with pretend(interfere=interfere) as runner:
+        tables.make_table(runner, ["dit-full"], Limits(2), open_storage(IN_MEMORY), path)
     assert tables.entries_in(path).keys() == tables.WORKLOADS.keys() and path.read_text() != shipped
 
 

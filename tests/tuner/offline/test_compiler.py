@@ -22,7 +22,7 @@ from tuner.programs import copies, hlo
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
 from tuner.report import summary
-from tuner.run.bench import OfflineBench
+from tuner.run.runners import OfflineRunner
 from tuner.support.chips import TPUS
 from tuner.workload import producers
 
@@ -30,9 +30,9 @@ SMALL = Workload(batch=2, seq=384, q_heads=2, kv_heads=1, head_dim=128)
 
 
 @pytest.fixture(scope="module")
-def bench():
-    with OfflineBench("v5e", jobs=1) as bench:
-        yield bench
+def runner():
+    with OfflineRunner("v5e", jobs=1) as runner:
+        yield runner
 
 
 @pytest.fixture
@@ -91,10 +91,10 @@ def test_a_wrong_layout_shows_as_copies_of_its_tensors():
 
 
 @pytest.mark.libtpu
-def test_a_producer_counts_towards_time_and_memory(bench):
+def test_a_producer_counts_towards_time_and_memory(runner):
     bare = AttentionPrograms(SMALL.per_chip(), "v5e", forward_only=True)
     alone, inside = (
-        bench.run(Job(dataclasses.replace(bare, producer=producer), bare.library.defaults()))
+        runner.run(Job(dataclasses.replace(bare, producer=producer), bare.library.defaults()))
         for producer in ("none", "qk_norm_rope")
     )
     assert inside.failure is None and inside.ms - inside.kernel_ms > alone.ms - alone.kernel_ms
@@ -123,10 +123,10 @@ def test_a_function_that_cannot_be_sent_is_refused(monkeypatch):
 
 
 @pytest.mark.libtpu
-def test_jaxs_kernel_replays_and_the_cost_model_is_near(bench):
+def test_jaxs_kernel_replays_and_the_cost_model_is_near(runner):
     programs = AttentionPrograms(dataclasses.replace(SMALL, chunk=256).per_chip(), "v5e", "jax")
     job = Job(programs, programs.library.defaults())
-    replayed, modelled = bench.run(job), bench.run(dataclasses.replace(job, use_cost_model=True))
+    replayed, modelled = runner.run(job), runner.run(dataclasses.replace(job, use_cost_model=True))
     assert (replayed.failure, modelled.failure) == (None, None)
     assert replayed.hbm_bytes == modelled.hbm_bytes and 0.4 < modelled.ms / replayed.ms < 2.5
 
@@ -141,7 +141,7 @@ def test_listings_are_found_under_each_libtpus_file_names(pattern, tmp_path):
 
 
 @pytest.mark.libtpu
-def test_the_replay_checks_its_matrix_work(bench):
+def test_the_replay_checks_its_matrix_work(runner):
     @dataclasses.dataclass(frozen=True)
     class Overstated(AttentionPrograms):
         def build(self, sizes, kernel=None):
@@ -149,7 +149,7 @@ def test_the_replay_checks_its_matrix_work(bench):
 
     pytest.importorskip("cloudpickle")
     programs = Overstated(SMALL.per_chip(), "v5e", "jax", forward_only=True)
-    outcome = bench.run(Job(programs, programs.library.defaults()))
+    outcome = runner.run(Job(programs, programs.library.defaults()))
     assert outcome.replay_failed and "of the matrix work" in outcome.failure
 
 
@@ -166,8 +166,8 @@ def test_each_table_is_whole_and_each_entry_is_what_its_workload_gets(chip):
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", TPU_CHIPS)
 def test_the_defaults_compile_with_no_flags(chip):
-    with OfflineBench(chip, jobs=1) as bench:
+    with OfflineRunner(chip, jobs=1) as runner:
         for name, workload in tables.WORKLOADS.items():
             programs = AttentionPrograms(workload.per_chip(), chip)
-            outcome = bench.run(Job(programs, programs.library.defaults()))
+            outcome = runner.run(Job(programs, programs.library.defaults()))
             assert (outcome.failure, outcome.compiler_options) == (None, {}), name

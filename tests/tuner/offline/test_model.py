@@ -14,7 +14,7 @@ from tuner import Workload
 from tuner.cli import main
 from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
-from tuner.run import bench
+from tuner.run import runners
 from tuner.support.chips import peak_macs_per_s
 
 SMALL = Workload(seq=512, q_heads=2, head_dim=128)
@@ -24,7 +24,7 @@ FLAGS = ["--chip", "v6e", "--seq", "256", "--q-heads", "2", "--head-dim", "128"]
 
 @pytest.fixture
 def no_libtpu(monkeypatch):
-    monkeypatch.setattr(bench, "has_libtpu", lambda: False)
+    monkeypatch.setattr(runners, "has_libtpu", lambda: False)
 
 
 def test_it_ranks_picks_and_bounds_memory_on_the_recorded_results():

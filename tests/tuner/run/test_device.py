@@ -6,13 +6,12 @@ import jax
 import pytest
 
 from splash_attn import BlockSizes, dot_product_attention
-from splash_attn.dispatch import census
+from splash_attn.inspect import census
 from tuner import Workload
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
-from tuner.run import accuracy, measure
-from tuner.run import bench as benches
-from tuner.run.bench import DeviceBench
+from tuner.run import accuracy, measure, runners
+from tuner.run.runners import DeviceRunner
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
@@ -34,10 +33,10 @@ def test_a_missing_or_impossible_timing_fails(ms):
 
 def test_times_profiles_and_checks_in_a_worker():
     job = Job(PROGRAMS, PROGRAMS.library.defaults(), find_copies=True)
-    with DeviceBench(1, interpret="v5e") as bench:
-        outcome = bench.run(job)
+    with DeviceRunner(1, interpret="v5e") as runner:
+        outcome = runner.run(job)
         assert outcome.failure is None and outcome.ms > 0 and outcome.hbm_bytes >= 8 * 128 * 128 * 2
-        assert bench.check(job) is None
+        assert runner.check(job) is None
 
 
 @pytest.mark.parametrize("spoiled", ["the output", "dk"])
@@ -59,9 +58,9 @@ def test_the_check_notices_a_wrong_result(spoiled):
 
 
 def test_finalists_are_timed_in_turn_and_a_wrong_winner_is_passed_over(pretend):
-    class Device(pretend, DeviceBench):
+    class Device(pretend, DeviceRunner):
         def __init__(self):
-            super(DeviceBench, self).__init__(1, {}, 60)
+            super(DeviceRunner, self).__init__(1, {}, 60)
             self.ran = []
 
         def interfere(self, job):
@@ -70,21 +69,21 @@ def test_finalists_are_timed_in_turn_and_a_wrong_winner_is_passed_over(pretend):
         def check(self, job):
             return "dq differs" if job.sizes.use_fused_bwd_kernel else None
 
-    with Device() as bench:
+    with Device() as runner:
         programs = AttentionPrograms(WORKLOAD.per_chip(), "v6e", "jax")
-        search = Search(bench, programs, open_storage(IN_MEMORY), Limits(0))
+        search = Search(runner, programs, open_storage(IN_MEMORY), Limits(0))
         search.run()
         assert not selection.winner(search).sizes.use_fused_bwd_kernel
-    assert [job.sizes.use_fused_bwd_kernel for job in bench.ran[2:]] == [True, False] * 3
+    assert [job.sizes.use_fused_bwd_kernel for job in runner.ran[2:]] == [True, False] * 3
     assert [trial.outcome.failure for trial in search.trials() if trial.outcome.failure] == ["dq differs"]
 
 
 def test_a_worker_on_one_host_of_a_slice_takes_one_chip_and_waits_for_no_other(monkeypatch):
-    monkeypatch.setattr(benches, "has_tpu", lambda: True)
+    monkeypatch.setattr(runners, "has_tpu", lambda: True)
     of_slice = {"TPU_VISIBLE_CHIPS": "2,3", "TPU_PROCESS_BOUNDS": "2,2,1", "MEGASCALE_NUM_SLICES": "2"}
     for name, value in of_slice.items():
         monkeypatch.setenv(name, value)
-    environment = benches.device_environment(jobs=1)
+    environment = runners.device_environment(jobs=1)
     assert [environment[name] for name in of_slice] == ["2", "1,1,1", None]
     assert environment["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "1,1,1" and environment["TPU_WORKER_ID"] == "0"
 

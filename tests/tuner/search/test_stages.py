@@ -13,8 +13,8 @@ import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 from splash_attn import BlockSizes, QKVLayout
+from splash_attn.backends import defaults
 from splash_attn.core.backend import Kernel
-from splash_attn.dispatch import defaults
 from tuner import NothingFits, TunerError, Workload
 from tuner.api import tables
 from tuner.api.tasks import conclude
@@ -29,24 +29,24 @@ MIB = 1 << 20
 WORKLOAD = Workload(seq=8192, q_heads=8, head_dim=128)
 
 
-def run(bench, trials=48, storage=None, forward_only=False, **limits):
+def run(runner, trials=48, storage=None, forward_only=False, **limits):
     programs = AttentionPrograms(WORKLOAD.per_chip(), "v6e", "jax", forward_only=forward_only)
-    with bench:
-        search = Search(bench, programs, storage or open_storage(IN_MEMORY), Limits(trials, **limits))
+    with runner:
+        search = Search(runner, programs, storage or open_storage(IN_MEMORY), Limits(trials, **limits))
         return conclude(search, WORKLOAD)
 
 
-def kernel_jobs(bench):
-    return [(job.kernel, job.sizes) for job in bench.ran if job.kernel]
+def kernel_jobs(runner):
+    return [(job.kernel, job.sizes) for job in runner.ran if job.kernel]
 
 
 @pytest.mark.parametrize(("seed", "jobs"), [(0, 1), (1, 1), (2, 3)])
 def test_finds_the_best_sizes_and_layouts(pretend, seed, jobs):
-    bench = pretend(jobs)
-    result = run(bench, seed=seed)
+    runner = pretend(jobs)
+    result = run(runner, seed=seed)
     layouts = (QKVLayout.SEQ_MINOR, QKVLayout.SEQ_MINOR, QKVLayout.HEAD_DIM_MINOR)
     assert result.block_sizes == BlockSizes(1024, 2048, 512, 1024, 2048, 512, 512, 512, True, *layouts)
-    assert len(set(kernel_jobs(bench))) == len(kernel_jobs(bench)) == 48 - 4
+    assert len(set(kernel_jobs(runner))) == len(kernel_jobs(runner)) == 48 - 4
     assert {result.form(trial) for trial in result.front} == {"fused", "split"}
 
 
@@ -98,11 +98,11 @@ def test_an_unreadable_listing_is_announced_and_the_cost_model_ranks(pretend):
 
 def test_with_no_model_the_sampler_searches_and_its_seed_repeats(pretend, monkeypatch):
     monkeypatch.setattr(stages, "forecast", lambda programs, space, *_: np.zeros(len(space.candidates)))
-    benches = [pretend() for _ in range(3)]
-    for bench, seed in zip(benches, (5, 5, 7), strict=True):
-        result = run(bench, trials=12, seed=seed, forward_only=True, layouts=False)
+    runners = [pretend() for _ in range(3)]
+    for runner, seed in zip(runners, (5, 5, 7), strict=True):
+        result = run(runner, trials=12, seed=seed, forward_only=True, layouts=False)
         assert result.ms < result.default.outcome.ms
-    assert kernel_jobs(benches[0]) == kernel_jobs(benches[1]) != kernel_jobs(benches[2])
+    assert kernel_jobs(runners[0]) == kernel_jobs(runners[1]) != kernel_jobs(runners[2])
 
 
 def test_the_model_leads_until_its_order_stops_gaining(pretend, monkeypatch):
@@ -112,16 +112,16 @@ def test_the_model_leads_until_its_order_stops_gaining(pretend, monkeypatch):
         slowest.extend(space.configurations[row] for row in forecast.argsort()[:6])
         return forecast
 
-    slowest, bench = [], pretend()
+    slowest, runner = [], pretend()
     monkeypatch.setattr(stages, "forecast", backwards)
-    result = run(bench, trials=20, forward_only=True, layouts=False)
-    assert [sizes for _, sizes in kernel_jobs(bench)[1:7]] == slowest
+    result = run(runner, trials=20, forward_only=True, layouts=False)
+    assert [sizes for _, sizes in kernel_jobs(runner)[1:7]] == slowest
     assert result.ms < result.default.outcome.ms
 
 
 def test_a_timeout_still_gives_a_result(pretend):
-    bench = pretend()
-    assert run(bench, timeout_s=1e-9).ms < math.inf and not kernel_jobs(bench)
+    runner = pretend()
+    assert run(runner, timeout_s=1e-9).ms < math.inf and not kernel_jobs(runner)
 
 
 def test_resumes_after_an_interrupt_and_after_a_kill(pretend, tmp_path):
@@ -147,10 +147,10 @@ def test_resumes_after_an_interrupt_and_after_a_kill(pretend, tmp_path):
 
 
 def test_two_searches_share_the_trials_of_one_storage(pretend):
-    benches, storage = [pretend(), pretend()], open_storage(IN_MEMORY)
+    runners, storage = [pretend(), pretend()], open_storage(IN_MEMORY)
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda bench: run(bench, trials=30, storage=storage, layouts=False), benches))
-    assert 30 <= sum(len(kernel_jobs(bench)) for bench in benches) <= 31
+        list(threads.map(lambda runner: run(runner, trials=30, storage=storage, layouts=False), runners))
+    assert 30 <= sum(len(kernel_jobs(runner)) for runner in runners) <= 31
 
 
 def test_what_jax_users_paste(pretend):
@@ -167,9 +167,9 @@ def test_what_jax_users_paste(pretend):
 
 def test_tables_resume_and_serve_their_neighbours(pretend, tmp_path, monkeypatch):
     path, names = tmp_path / "v6e.json", ["gpt2-d64", "oss-window"]
-    with pretend() as bench:
-        tables.make_table(bench, names, Limits(4), open_storage(IN_MEMORY), path)
-    assert len(bench.ran) == 8 and {job.kernel for job in bench.ran} == {Kernel.FORWARD, Kernel.FUSED}
+    with pretend() as runner:
+        tables.make_table(runner, names, Limits(4), open_storage(IN_MEMORY), path)
+    assert len(runner.ran) == 8 and {job.kernel for job in runner.ran} == {Kernel.FORWARD, Kernel.FUSED}
     assert tables.unfinished(path, [*names, "dit-full"], 4) == ["dit-full"]
     assert tables.unfinished(path, names, 5) == names
 
@@ -183,6 +183,6 @@ def test_tables_resume_and_serve_their_neighbours(pretend, tmp_path, monkeypatch
 
 def test_a_table_cut_short_by_the_timeout_is_unfinished(pretend, tmp_path):
     path = tmp_path / "v6e.json"
-    with pretend() as bench:
-        tables.make_table(bench, ["dit-full"], Limits(4, timeout_s=1e-9), open_storage(IN_MEMORY), path)
+    with pretend() as runner:
+        tables.make_table(runner, ["dit-full"], Limits(4, timeout_s=1e-9), open_storage(IN_MEMORY), path)
     assert tables.unfinished(path, ["dit-full"], 0) == [] != tables.unfinished(path, ["dit-full"], 1)

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. `stored/` holds their files, made against `PretendBench`."""
+"""What earlier releases stored still opens. `stored/` holds their files, made against `PretendRunner`."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from splash_attn import BlockSizes
 from tuner import Workload
 from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
-from tuner.run.bench import OfflineBench, versions
+from tuner.run.runners import OfflineRunner, versions
 from tuner.search import stages, studies
 from tuner.search.storage import open_storage
 
@@ -30,10 +30,12 @@ def storage(tmp_path, monkeypatch):
     return open_storage(tmp_path / "studies.db")
 
 
-def resume(bench, storage, trials):
+def resume(runner, storage, trials):
     programs = AttentionPrograms(WORKLOAD.per_chip(), "v6e")
-    with bench:
-        return conclude(stages.Search(bench, programs, storage, stages.Limits(trials, front=False)), WORKLOAD)
+    with runner:
+        return conclude(
+            stages.Search(runner, programs, storage, stages.Limits(trials, front=False)), WORKLOAD
+        )
 
 
 def test_a_result_file_loads_and_its_keys_are_still_written(pretend, storage):
@@ -41,11 +43,12 @@ def test_a_result_file_loads_and_its_keys_are_still_written(pretend, storage):
     assert resume(pretend(), storage, 6).to_dict().keys() >= RESULT.keys()
 
 
-def test_a_study_resumes_though_the_defaults_have_changed(pretend, storage):
-    names, bench = optuna.get_all_study_names(storage), pretend()
-    result = resume(bench, storage, 6)
+def test_a_study_resumes_though_the_defaults_have_changed(pretend, storage, monkeypatch):
+    monkeypatch.delitem(studies.RETIMINGS, "the output's remainder")
+    names, runner = optuna.get_all_study_names(storage), pretend()
+    result = resume(runner, storage, 6)
     assert result.default.sizes.to_dict() != RESULT["default"]["block_sizes"]
-    assert [(job.kernel, job.sizes) for job in bench.ran] == [(None, result.default.sizes)]
+    assert [(job.kernel, job.sizes) for job in runner.ran] == [(None, result.default.sizes)]
     assert len(result.trials) == RESULT["trials"] + 1 and result.ms <= RESULT["ms"]
 
     resume(more := pretend(), storage, 9)
@@ -58,9 +61,9 @@ def test_outdated_times_are_kept_and_their_winner_starts_the_new_study(pretend, 
         return {study.study_name: study.n_trials for study in optuna.get_all_study_summaries(storage)}
 
     before = counts()
-    result = resume(bench := pretend(), storage, 6)
-    assert bench.ran[0].sizes.to_dict() == RESULT["block_sizes"] and result.ms <= RESULT["ms"]
-    assert sum(job.kernel is not None for job in bench.ran) == 6
+    result = resume(runner := pretend(), storage, 6)
+    assert runner.ran[0].sizes.to_dict() == RESULT["block_sizes"] and result.ms <= RESULT["ms"]
+    assert sum(job.kernel is not None for job in runner.ran) == 6
     assert before.items() < counts().items()
 
     resume(again := pretend(), storage, 6)
@@ -92,8 +95,8 @@ def test_stored_times_are_still_what_the_kernels_take(key):
     if any(versions()[name] != recorded["versions"][name] for name in ("jax", "libtpu")):
         pytest.skip("studies are not shared between versions of JAX or libtpu")
     case, head_dim, layouts = key.rsplit(":", 2)
-    with OfflineBench(case.partition(":")[0], jobs=1) as bench:
-        now = relayout.measure(bench, case, int(head_dim), layouts)
+    with OfflineRunner(case.partition(":")[0], jobs=1) as runner:
+        now = relayout.measure(runner, case, int(head_dim), layouts)
     assert now["kernel_ms"] == pytest.approx(recorded["results"][key]["kernel_ms"], rel=0.01), (
         "Stored trials are outdated: add the change to RETIMINGS, and run `benchmarks.relayout --afresh`."
     )

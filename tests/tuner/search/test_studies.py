@@ -33,9 +33,9 @@ PROGRAMS = AttentionPrograms(WORKLOAD.per_chip(), "v6e", "jax", forward_only=Tru
     ],
 )
 def test_failures_that_need_not_recur_are_tried_again_for_free(pretend, failure, is_retried):
-    def search(bench):
-        with bench:
-            return conclude(Search(bench, PROGRAMS, storage, Limits(4, layouts=False)), WORKLOAD)
+    def search(runner):
+        with runner:
+            return conclude(Search(runner, PROGRAMS, storage, Limits(4, layouts=False)), WORKLOAD)
 
     storage = open_storage(IN_MEMORY)
     assert len(search(pretend(interfere=lambda job: job.kernel and Outcome(failure=failure))).failures) == 4

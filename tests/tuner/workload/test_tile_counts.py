@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from splash_attn.backends.reference import dense_mask
-from splash_attn.calls import known_mask
+from splash_attn.inspect import known_mask
 from splash_attn.masks.pattern import Band, Lengths, Pattern, SegmentIds
 from tuner.workload.tile_counts import TileCounter
 

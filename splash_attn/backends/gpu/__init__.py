@@ -1,0 +1,1 @@
+"""What the kernels of every NVIDIA architecture share. Each architecture has a folder of its own."""

@@ -1,0 +1,275 @@
+"""The schedule and the mask, as a kernel reads them from global memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from splash_attn.backends.gpu import mask_bits
+from splash_attn.backends.gpu.fragments import ROWS, STRIP, load_across
+from splash_attn.backends.gpu.mods.masks import BlockWords, MaskFunction
+from splash_attn.backends.gpu.mods.terms import Grid, Place
+from splash_attn.backends.gpu.operands import pad_axis
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.gpu.smem import Matrix, Ref
+from splash_attn.core.backend import Kernel
+from splash_attn.masks import schedule as schedules
+from splash_attn.masks.pattern import Array, Band, Lengths, Pattern, SegmentIds, array_module
+
+
+class Steps(NamedTuple):
+    """One row of the schedule, as scalars."""
+
+    batch: jax.Array
+    head: jax.Array
+    row: jax.Array
+    start: jax.Array
+    full_start: jax.Array
+    full_stop: jax.Array
+    stop: jax.Array
+    lengths: Lengths
+    """This batch row's, as scalars."""
+
+    def share(self, split: jax.Array, splits: int) -> Steps:
+        if splits == 1:
+            return self
+        count = self.stop - self.start
+        start, stop = (self.start + lax.div(count * edge, np.int32(splits)) for edge in (split, split + 1))
+        return self._replace(start=start, stop=stop)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    """Arrays outside a kernel, and refs inside. Rows are whichever the plan holds: keys or queries."""
+
+    plan: Plan = dataclasses.field(metadata={"static": True})
+    band: Band = dataclasses.field(metadata={"static": True})
+    q_len: int = dataclasses.field(metadata={"static": True})
+    ragged_kv_len: int | None = dataclasses.field(metadata={"static": True})
+    ragged_q_len: int | None = dataclasses.field(metadata={"static": True})
+    """Only for a backward pass with a score function, which may be NaN past the last query."""
+    all_full: bool = dataclasses.field(metadata={"static": True})
+    bounds: Any
+    columns: Any
+    intervals: Any
+    segments: Any
+    stored: Any
+    """A fixed mask's partial tiles, as `mask_bits` packs them."""
+    words: Any
+    """A mask array, packed likewise."""
+    blocks: BlockWords | None
+    function: MaskFunction | None
+    lengths: Lengths
+    """Not part of `intervals`, nor of `bounds` unless there are `columns`: a kernel applies them itself."""
+
+    @classmethod
+    def of(cls, pattern: Pattern, plan: Plan) -> Tables:
+        blocks, lengths = (plan.block_q, plan.block_kv), pattern.lengths or Lengths()
+        words, kinds = (None, None) if pattern.dense is None else mask_bits.pack_array(pattern.dense, plan)
+        schedule = _schedule(dataclasses.replace(pattern, dense=None), kinds, plan)
+        bounds = array_module(*schedule).stack(schedule[:4], axis=-1).astype(np.int32)
+        is_fixed = isinstance(bounds, np.ndarray) and pattern.lengths is None
+        pattern = dataclasses.replace(pattern, dense=None, lengths=None)
+        all_full = is_fixed and np.array_equal(bounds[..., 0::2], bounds[..., 1::2])
+        intervals, segments = pattern.key_intervals(), pattern.segments
+        if intervals is not None:
+            intervals = jax.tree.map(lambda bound: pad_axis(bound, -1, plan.block_q), intervals)
+        if segments is not None:
+            q_ids, kv_ids = (pad_axis(ids, -1, block) for ids, block in zip(segments, blocks, strict=True))
+            segments = SegmentIds(q_ids, kv_ids)
+        if (stored := schedule.stored or schedules.stored_tiles(pattern, *blocks)) is not None:
+            index = stored.index.swapaxes(-1, -2) if plan.holds_keys and not schedule.stored else stored.index
+            stored = schedules.StoredTiles(mask_bits.pack(stored.tiles, plan), index)
+        band = pattern.band.within(pattern.q_len, pattern.kv_len)
+        ragged_kv_len = pattern.kv_len if pattern.kv_len % plan.block_kv else None
+        sums_function = plan.features.program is not None and plan.kernel != Kernel.FORWARD
+        ragged_q_len = pattern.q_len if sums_function and pattern.q_len % plan.block_q else None
+        grid = Grid(plan, pattern.q_len, pattern.kv_len)
+        programmed = BlockWords.of(pattern, grid), MaskFunction.of(pattern, grid)
+        arrays = bounds, schedule.columns, intervals, segments, stored, words, *programmed, lengths
+        return cls(
+            plan, band, pattern.q_len, ragged_kv_len, ragged_q_len, all_full and ragged_q_len is None, *arrays
+        )
+
+    @property
+    def step_counts(self) -> Any:
+        return self.bounds[..., 3] - self.bounds[..., 0]
+
+    def steps(self, batch: jax.Array, head: jax.Array, row: jax.Array) -> Steps:
+        bounds = _for_head(self.bounds, batch, head)
+        lengths = jax.tree.map(lambda table: jnp.maximum(_for_head(table, batch, head)[...], 0), self.lengths)
+        start, full_start, full_stop, stop = (bounds[row, field] for field in range(4))
+        steps = Steps(batch, head, row, start, full_start, full_stop, stop, lengths)
+        return steps if self.columns is not None else self._within_lengths(steps)
+
+    def _within_lengths(self, steps: Steps) -> Steps:
+        axes = zip(steps.lengths, map(np.int32, (self.plan.block_q, self.plan.block_kv)), strict=True)
+        (rows, height), (columns, width) = list(axes)[:: -1 if self.plan.holds_keys else 1]
+        full_stop, stop = steps.full_stop, steps.stop
+        if columns is not None:
+            full_stop = jnp.minimum(full_stop, lax.div(columns, width))
+            stop = jnp.minimum(stop, lax.div(jnp.minimum(columns, stop * width) + width - 1, width))
+        if rows is not None:
+            full_stop = jnp.where(rows < (steps.row + 1) * height, 0, full_stop)
+            stop = jnp.where(rows <= steps.row * height, steps.start, stop)
+        return steps._replace(
+            full_stop=full_stop, stop=stop if columns is None else jnp.maximum(stop, steps.start)
+        )
+
+    def seen_from(self, steps: Steps, first: jax.Array) -> Steps:
+        """Leaves out end steps in which the 64 queries from `first` on see no key, but keeps one."""
+        if self.plan.block_q == ROWS:
+            return steps
+        start, stop, width = steps.start, steps.stop, np.int32(self.plan.block_kv)
+        if self.band.low is not None and self.columns is None:
+            start = jnp.clip(lax.div(first + self.band.low, width), start, stop - 1)
+        if self.band.high is not None and self.columns is None:
+            stop = jnp.clip(lax.div(first + (ROWS - 1 + self.band.high), width) + 1, start + 1, stop)
+        has_idle_rows = -self.q_len % self.plan.block_q >= ROWS
+        if (q_len := _shorter(steps.lengths.q, self.q_len if has_idle_rows else None)) is not None:
+            stop = jnp.where(first < q_len, stop, start + 1)
+        return steps._replace(start=start, stop=stop)
+
+    def meets_band(self, steps: Steps, step: jax.Array, first: jax.Array) -> jax.Array:
+        """Whether the band lets any query of a step see any of the 64 keys from `first` on."""
+        distance, (low, high) = (
+            first - self.column(steps, step) * self.plan.block_q,
+            dataclasses.astuple(self.band),
+        )
+        return jnp.logical_and(
+            low is None or distance + (ROWS - 1) >= low,
+            high is None or distance - (self.plan.block_q - 1) <= high,
+        )
+
+    def blank_streamed(self, steps: Steps, step: jax.Array, *tiles: Matrix) -> None:
+        """Zeroes what lies past the length, since a weight of 0 does not cancel a NaN."""
+        if (length := steps.lengths.q if self.plan.holds_keys else steps.lengths.kv) is not None:
+            for tile in tiles:
+                tile.keep_rows(length - self.column(steps, step) * tile.height)
+
+    def blank_resident(self, steps: Steps, first: jax.Array, *tiles: Matrix) -> None:
+        if (length := steps.lengths.kv if self.plan.holds_keys else steps.lengths.q) is not None:
+            for tile in tiles:
+                tile.keep_rows(length - first)
+
+    def column(self, steps: Steps, step: jax.Array) -> jax.Array:
+        if self.columns is None:
+            return step
+        return _for_head(self.columns, steps.batch, steps.head)[0 if self._is_one_list else steps.row, step]
+
+    @property
+    def _is_one_list(self) -> bool:
+        """Whether all the rows share one list of steps, as those of a long and sparse mask do."""
+        return self.columns is not None and self.columns.shape[2] < self.bounds.shape[2]
+
+    def apply(self, scores: jax.Array, steps: Steps, step: jax.Array, offset: Any) -> jax.Array:
+        """Sets masked pairs to -inf. `scores` are the rows of a tile from `offset` on."""
+        if self.all_full:
+            return scores
+
+        def masked() -> jax.Array:
+            allowed = self._allowed(steps, step, offset, scores.shape[1])
+            return (
+                jnp.where(functools.reduce(operator.and_, allowed), scores, -jnp.inf) if allowed else scores
+            )
+
+        is_partial = (step < steps.full_start) | (step >= steps.full_stop)
+        if self.ragged_q_len is not None:
+            q_tile = self.column(steps, step) if self.plan.holds_keys else steps.row
+            is_partial |= q_tile == self.ragged_q_len // self.plan.block_q
+        return lax.cond(is_partial, masked, lambda: scores)
+
+    def _allowed(self, steps: Steps, step: jax.Array, offset: Any, width: int) -> list[jax.Array]:
+        plan, column = self.plan, self.column(steps, step)
+        rows = _Axis(0, steps.row * (plan.block_kv if plan.holds_keys else plan.block_q) + offset, width)
+        columns = _Axis(1, column * width, width)
+        queries, keys = (columns, rows) if plan.holds_keys else (rows, columns)
+        band = self.band.transposed() if plan.holds_keys else self.band
+
+        def of_head(table: Ref) -> Ref:
+            return _for_head(table, steps.batch, steps.head)
+
+        allowed = []
+        # Each strip's bound differs by a constant, so a pair costs one comparison and no register.
+        distance = lax.optimization_barrier(columns.strip() - rows.strip())
+        if band.low is not None:
+            allowed.append(_join([distance >= band.low - left for left in range(0, width, STRIP)]))
+        if band.high is not None:
+            allowed.append(_join([distance <= band.high - left for left in range(0, width, STRIP)]))
+        if self.intervals is not None:
+            start, stop = (queries.values(of_head(bound)) for bound in self.intervals)
+            positions = keys.positions()
+            allowed += [positions >= start, positions < stop]
+        q_length = _shorter(steps.lengths.q, self.ragged_q_len)
+        kv_length = _shorter(steps.lengths.kv, self.ragged_kv_len if self.intervals is None else None)
+        allowed += [
+            axis.below(end) for axis, end in ((queries, q_length), (keys, kv_length)) if end is not None
+        ]
+        if self.segments is not None:
+            allowed.append(queries.values(of_head(self.segments.q)) == keys.values(of_head(self.segments.kv)))
+        if self.stored is not None:
+            number = of_head(self.stored.index)[(0, step) if self._is_one_list else (steps.row, column)]
+            allowed.append(mask_bits.allowed(self.stored.tiles.at[number], offset, plan))
+        if self.words is not None:
+            tile = of_head(self.words).at[(column, steps.row) if plan.holds_keys else (steps.row, column)]
+            allowed.append(mask_bits.allowed(tile, offset, plan))
+        place = Place(steps.batch, steps.head, rows.first)
+        return allowed + [part.allowed(place, columns.first) for part in (self.blocks, self.function) if part]
+
+
+def _schedule(pattern: Pattern, array_kinds: Array | None, plan: Plan) -> schedules.Schedule:
+    """Leaves the lengths out where it is made of ranges, which a kernel shortens for itself."""
+    blocks = plan.block_q, plan.block_kv
+    if array_kinds is not None:
+        return schedules.schedule_within(array_kinds, pattern, *blocks, by_key=plan.holds_keys)
+    build = schedules.schedule_by_key if plan.holds_keys else schedules.schedule_by_query
+    if not jax.tree.leaves(unpadded := dataclasses.replace(pattern, lengths=None)):
+        schedule = build(unpadded, *blocks)
+        if schedule.columns is None or pattern.lengths is None:
+            return schedule
+    return build(pattern, *blocks)
+
+
+class _Axis(NamedTuple):
+    """The rows or the columns of a warpgroup's scores, which begin at position `first`."""
+
+    number: int
+    first: jax.Array
+    width: int
+
+    def strip(self) -> jax.Array:
+        return self.first + plgpu.broadcasted_iota(
+            jnp.int32, (ROWS, STRIP), self.number, layout=plgpu.Layout.WGMMA
+        )
+
+    def positions(self) -> jax.Array:
+        strip = lax.optimization_barrier(self.strip())  # Or every position is kept in a register for good.
+        return _join([strip + left * self.number for left in range(0, self.width, STRIP)])
+
+    def below(self, end: Any) -> jax.Array:
+        room = lax.optimization_barrier(end - self.strip())
+        return _join([room > left * self.number for left in range(0, self.width, STRIP)])
+
+    def values(self, table: Ref) -> jax.Array:
+        return load_across(table, self.first, self.number, self.width)
+
+
+def _shorter(length: Any, other: int | None) -> Any:
+    return length if other is None else other if length is None else jnp.minimum(length, other)
+
+
+def _join(strips: list[jax.Array]) -> jax.Array:
+    return lax.concatenate(strips, 1)
+
+
+def _for_head(table: Ref, batch: jax.Array, head: jax.Array) -> Ref:
+    return table.at[batch if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0]

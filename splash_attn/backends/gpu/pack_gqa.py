@@ -1,0 +1,107 @@
+"""Packs a GQA group's few queries into one tile: its heads become one head with more queries."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.backends.gpu.fragments import ROWS
+from splash_attn.backends.gpu.mods.features import Features
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.core.backend import Inputs, Problem
+from splash_attn.masks.pattern import Blocks, KeyIntervals, Lengths, Pattern, array_module
+from splash_attn.pair_functions.terms import PairFunction, Term, TermKind, on_pairs
+from splash_attn.scoring.scoring import Scoring
+from splash_attn.support.rounding import round_up
+
+_MOST_REPEATED_ROWS = 128
+"""With more, a term that packing turns into an array of pairs would outweigh the keys and values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    group: int
+    q_len: int
+
+    def suits(self, inputs: Inputs) -> bool:
+        blocks, mask_function = inputs.pattern.blocks, inputs.pattern.function
+        if blocks is not None and blocks.allowed.shape[2] > 1:
+            return False
+        if mask_function and TermKind.PAIR in map(self._kind, mask_function.terms):
+            return False
+        is_small = self.group * self.q_len <= _MOST_REPEATED_ROWS
+        return is_small or TermKind.PAIR not in map(self._kind, inputs.scoring.terms)
+
+    def scoring(self, scoring: Scoring) -> Scoring:
+        if (dropout := scoring.dropout) is not None:
+            dropout = dataclasses.replace(dropout, query_seeds=self._term(dropout.query_seeds))
+        return dataclasses.replace(scoring, function=self.function(scoring.function), dropout=dropout)
+
+    def function(self, function: PairFunction | None) -> PairFunction | None:
+        return function and PairFunction(function.program, tuple(map(self._term, function.terms)))
+
+    def blocks(self, blocks: Blocks | None) -> Blocks | None:
+        return blocks and Blocks(blocks.allowed, (self.group * self.q_len, blocks.shape[1]))
+
+    def _kind(self, term: Term) -> TermKind:
+        if term.kind in (TermKind.SCALAR, TermKind.KEY) and term.values.shape[1] == 1:
+            return term.kind
+        if term.kind == TermKind.DISTANCE and term.values.shape[1] == self.q_len == 1:
+            return TermKind.KEY
+        return TermKind.QUERY if term.kind in (TermKind.SCALAR, TermKind.QUERY) else TermKind.PAIR
+
+    def _term(self, term: Term) -> Term:
+        if (kind := self._kind(term)) in (TermKind.SCALAR, TermKind.KEY):
+            return dataclasses.replace(term, kind=kind)
+        values: jax.Array = on_pairs(term.kind, term.values, self.q_len)
+        batch, heads, _, keys = values.shape
+        values = jnp.broadcast_to(values, (batch, max(heads, self.group), self.q_len, keys))
+        values = values.reshape(batch, -1, self.group * self.q_len, keys)
+        return Term(values if kind == TermKind.PAIR else values[..., 0], kind)
+
+
+def packed_if_possible[P: Plan](inputs: Inputs, plan: P) -> tuple[Inputs, P]:
+    problem = Problem.of(inputs)
+    packing = Packing(problem.group, problem.q_len)
+    if not (_can_pack(problem) and packing.suits(inputs)):
+        return inputs, plan
+    packed = _pack_groups(inputs, packing)
+    block_q = min(round_up(packed.pattern.q_len, ROWS), plan.row_blocks * ROWS)
+    features = Features.of(plan.kernel, Problem.of(packed))
+    # Packing can turn a vector into a bias, whose tiles take the room of some stages.
+    for stages in range(plan.stages, min(plan.stages, 2) - 1, -1):
+        changed = dataclasses.replace(plan, heads=1, block_q=block_q, features=features, stages=stages)
+        if changed.shared_bytes <= plan.shared_limit:
+            return packed, changed
+    return inputs, plan
+
+
+def _can_pack(problem: Problem) -> bool:
+    same_keys = problem.group > 1 and not problem.mask_varies_by_head and not problem.has_stored_tiles
+    return same_keys and problem.q_len <= ROWS // 2
+
+
+def _pack_groups(inputs: Inputs, packing: Packing) -> Inputs:
+    """Each group's heads become one head with that many times the queries."""
+    batch, _, q_len, dim = inputs.q.shape
+    pattern, group = inputs.pattern, packing.group
+    q_lengths, kv_lengths = pattern.lengths or Lengths()
+    by_query = dataclasses.replace(pattern, lengths=None if q_lengths is None else Lengths(q=q_lengths))
+    intervals = None
+    if by_query.has_intervals or not pattern.band.within(q_len, pattern.kv_len).is_open:
+        intervals = KeyIntervals(
+            *(array_module(bound).tile(bound, group) for bound in by_query.visible_keys())
+        )
+    pattern = Pattern(
+        group * q_len,
+        pattern.kv_len,
+        intervals=intervals,
+        segments=pattern.segments and pattern.segments._replace(q=jnp.tile(pattern.segments.q, group)),
+        lengths=None if kv_lengths is None else Lengths(kv=kv_lengths),
+        blocks=packing.blocks(pattern.blocks),
+        function=packing.function(pattern.function),
+    )
+    q = inputs.q.reshape(batch, -1, group * q_len, dim)
+    return inputs._replace(q=q, pattern=pattern, scoring=packing.scoring(inputs.scoring))

@@ -1,0 +1,66 @@
+"""What the forward and dq kernels share: an item's queries are resident, in blocks of 64 rows."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+
+from splash_attn.backends.gpu.fragments import ROWS
+from splash_attn.backends.gpu.mods.terms import Place
+from splash_attn.backends.gpu.operands import Corner, Operand, bytes_per_head
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.gpu.smem import PANEL, Matrix
+from splash_attn.backends.gpu.tile_scheduler import Item, Order, divide
+from splash_attn.support.rounding import tile_count
+
+
+class Share(NamedTuple):
+    """One warpgroup's part of every item: a block of rows, and some columns of their result."""
+
+    block: Any
+    first_panel: Any
+    width: int
+
+    @classmethod
+    def of(cls, plan: Plan, warpgroup: jax.Array) -> Share:
+        width = plan.group_width(*plan.result_dims)
+        group, block = (0, warpgroup) if plan.column_groups == 1 else divide(warpgroup, plan.row_blocks)
+        return cls(block, group * (width // PANEL), width)
+
+    def columns(self, tile: Matrix) -> Matrix:
+        return tile.columns(self.first_panel, self.width)
+
+
+class Queries(NamedTuple):
+    """One of an item's blocks of 64 rows."""
+
+    batch: jax.Array
+    head: jax.Array
+    first: jax.Array
+    offset: Any
+    """From the start of the tile."""
+
+    @classmethod
+    def of(cls, plan: Plan, item: Item, block: Any) -> Queries:
+        split = divmod if isinstance(block, int) else divide
+        head, block = split(block, plan.block_q // ROWS)
+        return cls(item.batch, item.head + head, item.row * plan.block_q + block * ROWS, block * ROWS)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.batch, self.head, self.first)
+
+    def corner(self, operand: Operand, first_panel: Any = 0) -> Corner:
+        return operand.at(self.batch, self.head, self.first, first_panel * PANEL)
+
+
+def key_corner(plan: Plan, item: Item, operand: Operand, column: jax.Array, q_heads: int) -> Corner:
+    kv_head, _ = divide(item.head, q_heads // operand.shape[2])
+    return operand.at(item.batch, kv_head, column * plan.block_kv)
+
+
+def order_of(plan: Plan, q: Operand, k: Operand) -> Order:
+    batch, q_len, q_heads, _ = q.shape
+    streamed = bytes_per_head(plan, k.shape[1]) * plan.heads * k.shape[2] // q_heads
+    return Order.of(plan, (batch, q_heads, tile_count(q_len, plan.block_q)), streamed)

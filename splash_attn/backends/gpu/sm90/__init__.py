@@ -1,0 +1,17 @@
+"""Kernels for Hopper (compute capability 9.0), on WGMMA and TMA: the `KernelBackend` functions."""
+
+from splash_attn.backends.gpu.passes import Passes
+from splash_attn.backends.gpu.sizes import Sizes
+from splash_attn.backends.gpu.sm90 import fwd
+from splash_attn.backends.gpu.sm90.bwd import dkv, dq, fused
+from splash_attn.backends.gpu.sm90.config import cost, default_sizes
+from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
+
+_PASSES = Passes(HopperPlan, fwd.forward, dq.dq, dkv.dkv, fused.gradients)
+_SIZES = Sizes(
+    "the Hopper kernels", HopperPlan, 512, (2, 3, 4), default_sizes.candidates, default_sizes.fuses
+)
+
+forward, backward = _PASSES.forward, _PASSES.backward
+unsupported, resolve_block_sizes = _SIZES.unsupported, _SIZES.resolve_block_sizes
+search_space, why_invalid, relative_cost = _SIZES.search_space, _SIZES.why_invalid, cost.relative_cost

@@ -1,0 +1,1 @@
+"""The backward kernels: dq and dkv, or the fused one."""

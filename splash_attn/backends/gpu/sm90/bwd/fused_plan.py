@@ -1,0 +1,61 @@
+"""What the fused backward settles beyond its block sizes: how to cut its items, and who finds `delta`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from splash_attn.backends.gpu.fragments import ROWS
+from splash_attn.backends.gpu.key_rows import heads_in_l2, order_of
+from splash_attn.backends.gpu.mask_tables import Tables
+from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
+from splash_attn.backends.gpu.tile_scheduler import time_to_finish
+from splash_attn.core.backend import Inputs
+
+_FEW_WAVES = 8  # With more items than this for each block, the last wave's idle blocks hardly matter.
+_ADDING_STEPS = 2  # What an item pays to add its dk and dv in float32, in steps.
+_MOST_SPLITS = 16
+_LONG_ROW = 4096
+_FEWEST_VALUES = (
+    2**22
+)  # In q. With fewer, every SM would start and end by waiting for the pre- and postprocessing.
+_FEWEST_KEYS = 512  # For a query. With fewer, the spare warps cannot keep up with the tensor cores.
+
+
+def spread(plan: HopperPlan, inputs: Inputs) -> HopperPlan:
+    """Cuts items into fewer heads, and then into parts, where there are too few to keep every SM busy.
+
+    Long causal rows are also cut until their heads fit in L2, which saves more than adding dk and dv costs.
+    """
+    (batch, q_heads, q_len, _), pattern = inputs.q.shape, inputs.pattern
+    queries, fitting = (batch, q_len, q_heads), heads_in_l2(plan)
+    is_causal = pattern.band.low is None and pattern.band.high is not None and pattern.segments is None
+    if is_causal and q_len >= _LONG_ROW and plan.heads > fitting:
+        heads = max(heads for heads in range(1, fitting + 1) if plan.heads % heads == 0)
+        plan = dataclasses.replace(plan, heads=heads).in_splits(1)
+    if order_of(plan, queries, pattern.kv_len).count >= _FEW_WAVES * plan.multiprocessors:
+        return plan
+    steps = Tables.of(pattern.host_part, plan).step_counts
+    cuts = [(heads, 1) for heads in range(plan.heads - 1, 0, -1) if plan.heads % heads == 0]
+    cuts += [(1, splits) for splits in range(2, min(_MOST_SPLITS, int(steps.max())) + 1)]
+
+    def time(plan: HopperPlan) -> float:
+        costs = order_of(plan, queries, pattern.kv_len).costs(steps) + plan.partial_results * _ADDING_STEPS
+        if len(costs) >= _FEW_WAVES * plan.multiprocessors:
+            return float(costs.sum() / plan.multiprocessors + costs.mean() / 2)
+        return time_to_finish(np.sort(costs)[::-1], plan.multiprocessors)
+
+    return min(
+        [plan, *(dataclasses.replace(plan, heads=heads).in_splits(splits) for heads, splits in cuts)],
+        key=time,
+    )
+
+
+def with_prepostprocess(plan: HopperPlan, inputs: Inputs) -> HopperPlan:
+    """Has the kernel find `delta`, and zero and cast dq, where it can and where that pays."""
+    can = inputs.q.dtype == plan.dtype and inputs.pattern.kv_len > plan.block_kv and not plan.interpret
+    can = can and not plan.features.shares_bias  # Its chores go in another order than such a call's items.
+    can = can and inputs.pattern.q_len >= ROWS
+    pays = inputs.q.size >= _FEWEST_VALUES and inputs.pattern.keys_per_query() >= _FEWEST_KEYS
+    return dataclasses.replace(plan, sums_delta=can and pays)

@@ -1,0 +1,175 @@
+"""How one kernel divides its tiles among warpgroups, and what that takes of registers and shared memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from splash_attn.backends.gpu.fragments import ROWS, WIDEST
+from splash_attn.backends.gpu.mods.features import Features
+from splash_attn.backends.gpu.plan import Plan, heads_to_pack, parts_of
+from splash_attn.backends.gpu.smem import PANEL, Matrix, panel_width
+from splash_attn.core.backend import Kernel, Problem
+
+_SCALAR_REGISTERS = 26
+_FEW_KEYS = 512  # For a query. With more, ping-pong gains more than skipping a band's corners does.
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperPlan(Plan):
+    """Warpgroups are specialised: one copies, the others compute, and blocks are persistent."""
+
+    resident_slots: int = 1
+    staging_slots: int = 1
+    passes_weights: bool = False
+    """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
+    keeps_max: bool = False
+    """Whether the forward kernel finds a tile's maximum only once its weights prove too large without."""
+    drifts: bool = False
+    """Whether the dkv kernel does without ping-pong, so that each warpgroup gains from what it skips."""
+
+    def completed(self, problem: Problem, stages: int | None) -> Self:
+        plan, kernel, block_kv = self, self.kernel, self.block_kv
+        # A window's first tile leaves some rows without a max, which a narrow one never makes up for.
+        is_narrow_window = (
+            problem.keys_per_query <= 2 * block_kv and 2 * problem.keys_per_query < problem.kv_len
+        )
+        if kernel == Kernel.FORWARD and may_keep_max(problem) and not is_narrow_window:
+            plan = dataclasses.replace(plan, keeps_max=True)
+        if kernel == Kernel.DKV and not plan.shares_keys and problem.keys_per_query <= _FEW_KEYS:
+            plan = dataclasses.replace(plan, drifts=True)
+        if kernel == Kernel.FUSED and plan.heads < problem.group:
+            plan = plan.in_splits(1)
+        plan = dataclasses.replace(plan, stages=stages) if stages else plan.grown(stages=2)
+        if kernel == Kernel.DQ and plan.column_groups == 1 and problem.dtype != "float32":
+            plan = dataclasses.replace(plan, sums_delta=True)
+        if (
+            kernel == Kernel.DKV
+            and plan.shares_keys
+            and plan.parts == 1
+            and plan.features == Features(kernel)
+        ):
+            plan = plan.grown(passes_weights=True)
+        plan = plan.grown(resident_slots=2).grown(staging_slots=2)
+        plan = plan if stages else plan.grown(stages=3).grown(stages=4)
+        return plan.grown(resident_slots=3) if kernel == Kernel.FORWARD else plan
+
+    @property
+    def tracks_rounding(self) -> bool:
+        return self.is_training and self.keeps_max
+
+    @property
+    def weight_gain(self) -> float:
+        """A weight waits for its cotangent as a float16, and this keeps a small one out of the subnormals."""
+        return 2.0**15 if self.dtype == "bfloat16" and self.parts == 1 else 1.0
+
+    @property
+    def shares_keys(self) -> bool:
+        """Whether one warpgroup sums dv and another dk, for heads too wide for one to hold both."""
+        return self.holds_keys and self.block_kv == ROWS
+
+    @property
+    def warpgroups(self) -> int:
+        """Those that compute scores. One more issues the copies, and the fused kernel has one for dq."""
+        return max(self.row_blocks, 2) if self.holds_keys else self.row_blocks * self.column_groups
+
+    @property
+    def ping_pongs(self) -> bool:
+        # With one stage, or weights to pass on, the warpgroup whose turn it is would wait for the next.
+        can = self.stages > 1 and not (self.passes_weights or self.interpret)
+        is_narrow_dq = (
+            self.kernel == Kernel.DQ and self.head_dim <= PANEL
+        )  # Its products are too short to pay.
+        return can and not (self.drifts or is_narrow_dq)
+
+    @property
+    def has_dq_warpgroup(self) -> bool:
+        return self.kernel == Kernel.FUSED
+
+    @property
+    def register_limit(self) -> int:
+        """For each thread that computes scores, once the other warpgroups have given theirs up."""
+        if self.has_dq_warpgroup:
+            return 208
+        return {1: 240, 2: 240, 3: 160, 4: 112}[self.warpgroups]
+
+    @property
+    def widest_product(self) -> int:
+        """In columns. One instruction must fit the registers that every warpgroup starts with."""
+        return {4: 192, 5: 128}.get(self.warpgroups + 1 + self.has_dq_warpgroup, WIDEST)
+
+    @property
+    def tile_registers(self) -> int:
+        """Those of a thread's registers that hold tiles. A float32 tile takes one for every two columns."""
+        widths = [self.group_width(dim) for dim in self.result_dims]
+        sums = (max(widths) if self.shares_keys else sum(widths)) // 2
+        streamed, sums = self.width, sums + self.features.registers(self.width)
+        if self.parts > 1:  # Each tile's product is added to its sum by hand.
+            return sums + max(widths) // 2 + streamed * (2 + self.parts) // 4
+        return sums + (streamed if self.kernel == Kernel.DQ else streamed * 3 // 4)
+
+    def buffers(self) -> dict[str, Any]:
+        """The shared memory of each of the kernel's pipelines and staging areas."""
+        dims = [self.group_width(dim) * self.column_groups for dim in (self.head_dim, self.head_dim_v)]
+
+        def matrices(*shape: int) -> Matrix:
+            return Matrix.of(shape, self.dtype, parts=self.parts, interpret=self.interpret)
+
+        def staging(dtype: Any, *slots: int) -> Matrix:
+            return Matrix.of((*slots, ROWS, panel_width(dtype)), dtype, interpret=self.interpret)
+
+        buffers: dict[str, Any] = {
+            "tickets": plgpu.SMEM((self.resident_slots,), jnp.int32),
+            "staging": staging(self.result_dtype, self.warpgroups, self.staging_slots),
+            "terms": self.features.buffers(self.stages, self.row_blocks, self.width, self.interpret),
+        }
+        if not self.holds_keys:
+            resident = dims if self.kernel == Kernel.DQ else dims[:1]
+            buffers["resident"] = [
+                matrices(self.resident_slots, self.row_blocks, ROWS, dim) for dim in resident
+            ]
+            buffers["streamed"] = [matrices(self.stages, self.block_kv, dim) for dim in dims]
+            return buffers
+        buffers["resident"] = [matrices(self.resident_slots, self.block_kv, dim) for dim in dims]
+        buffers["streamed"] = [matrices(self.stages, self.block_q, dim) for dim in dims]
+        buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
+        if self.passes_weights:
+            buffers["weights"] = [Matrix.of((2, ROWS, self.block_q), jnp.float16, interpret=self.interpret)]
+        if self.kernel == Kernel.FUSED:
+            buffers["ds"] = [matrices(2, self.block_kv, self.block_q)]
+            buffers["dq_staging"] = staging(jnp.float32, 2 * self.staging_slots)
+        return buffers
+
+    @property
+    def cached_bytes(self) -> int:
+        return super().cached_bytes // (4 if self.has_dq_warpgroup else 1)  # So that dq is cast sooner.
+
+    def obstacle(self) -> str | None:
+        if self.warpgroups > (most := 2 if self.has_dq_warpgroup else 4):
+            return f"need {self.warpgroups} warpgroups, of {most}, for {self.heads} heads a step"
+        if self.column_groups > 1 and self.has_dq_warpgroup:
+            return f"are for the fused kernel, which takes head dims up to {WIDEST}"
+        if self.stages < 2 and self.kernel == Kernel.FORWARD:
+            return "need room for pipeline_stages=2 or more"
+        if (registers := self.tile_registers + _SCALAR_REGISTERS) > self.register_limit:
+            return f"need {registers} registers a thread, of {self.register_limit}"
+        if self.width > (widest := self.features.widest_tile):
+            return f"stream {self.width} tokens a step, and a table by distance allows {widest}"
+        return None
+
+    @classmethod
+    def default_heads(cls, kernel: Kernel, block_q: int, problem: Problem) -> int:
+        is_wide = parts_of(problem) * (problem.head_dim + problem.head_dim_v) > 320
+        if kernel == Kernel.DQ and block_q <= ROWS and not is_wide:
+            return heads_to_pack(problem, 2)
+        return super().default_heads(kernel, block_q, problem)
+
+
+def may_keep_max(problem: Problem) -> bool:
+    """A score function may raise a row's max at every tile, as ALiBi does, and dropout takes the registers
+    that a second try needs."""
+    needs_maximum = parts_of(problem) > 1 or problem.returns_max_logit
+    return not (needs_maximum or problem.score_function or problem.has_dropout)

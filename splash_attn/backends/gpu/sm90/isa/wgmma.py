@@ -1,0 +1,171 @@
+"""Matrix products on the tensor cores, by WGMMA: the asynchronous instruction of a whole warpgroup.
+
+Pallas's own `wgmma` takes only whole swizzled panels, so a head dim of 72 would cost 128. Here the
+contraction goes in steps of 16 and the result in steps of 8, as in the hardware.
+
+A float32 operand comes as bfloat16 parts that sum to it, and its product is the sum of the parts' products.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from splash_attn.backends.gpu import ptx
+from splash_attn.backends.gpu.fragments import DEPTH, ROWS, WIDEST, Parts
+from splash_attn.backends.gpu.ptx import scalars
+from splash_attn.backends.gpu.smem import (
+    PANEL_BYTES,
+    PANELS,
+    SWIZZLE_ROWS,
+    Matrix,
+    address,
+    byte_strides,
+    product_on_host,
+)
+
+# `Layout.WGMMA`, but not in pairs: LLVM would pack a pair into one 64-bit register, and ptxas answers any
+# move of a register in flight by running every product synchronously.
+_IN_FLIGHT = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
+)
+_DESCRIPTOR_UNIT = 16
+_DESCRIPTOR_HIGH_WORD = (
+    1 << 30 | SWIZZLE_ROWS * PANEL_BYTES // _DESCRIPTOR_UNIT
+)  # The swizzle, and its stride.
+
+
+class Product(NamedTuple):
+    """One that has been issued. Its operands must stay as they are until `wait` returns."""
+
+    registers: jax.Array
+    addend: jax.Array | None
+    interpret: bool
+
+    def wait(self, in_flight: int = 0) -> jax.Array:
+        """The float32 result. The `in_flight` products issued last may still be running."""
+        result = self.registers
+        if not self.interpret:
+            returned = plgpu.ShapeDtypeStruct(result.shape, result.dtype, plgpu.Layout.WGMMA)
+            inline = plgpu.inline_mgpu(arg_types=(_IN_FLIGHT,), return_type=returned)
+            result = inline(functools.partial(_wait, in_flight))(result)
+        return result if self.addend is None else result + self.addend
+
+
+def multiply(
+    left: Matrix | Parts,
+    right: Matrix,
+    plus: jax.Array | None = None,
+    *,
+    mirrored: bool = False,
+    widest: int = WIDEST,
+) -> Product:
+    """Issues `left @ right + plus`, for 64 rows of `left`, in instructions of at most `widest` columns.
+
+    A `mirrored` product has the very bits of the unmirrored `(right.T @ left.T).T`.
+    """
+    parts = right.ref.shape[0]
+    # The tensor cores truncate as they add. So small products go first, and the long sums of float32 are
+    # kept by ordinary, rounded additions.
+    pairs = [(i, order - i) for order in reversed(range(parts)) for i in range(order + 1)]
+    pairs = [pair[::-1] for pair in pairs] if mirrored else pairs
+    if right.interpret:
+        return Product(product_on_host(left, right, pairs), plus, interpret=True)
+    initial, addend = ([], plus) if plus is None or parts > 1 else ([plus], None)
+    lefts = [left.ref] if isinstance(left, Matrix) else list(left)
+    left_types = [PANELS if isinstance(left, Matrix) else plgpu.Layout.WGMMA] * len(lefts)
+    depth, width = right.shape
+    shape = _Shape(
+        depth, width, widest, pairs, isinstance(left, Matrix) and left.transposed, not right.transposed
+    )
+    inline = plgpu.inline_mgpu(
+        arg_types=(left_types, PANELS, [plgpu.Layout.WGMMA] * len(initial)),
+        return_type=plgpu.ShapeDtypeStruct((ROWS, width), jnp.dtype(jnp.float32), _IN_FLIGHT),
+    )
+    return Product(
+        inline(functools.partial(_issue, shape))(lefts, right.ref, initial), addend, interpret=False
+    )
+
+
+class _Shape(NamedTuple):
+    depth: int
+    width: int
+    widest: int
+    pairs: Sequence[tuple[int, int]]
+    left_contracts_rows: bool
+    right_contracts_rows: bool
+
+
+def _issue(shape: _Shape, _: Any, lefts: list[Any], right: ir.Value, initial: list[Any]) -> Any:
+    asm = ptx.Assembly(
+        shape.width // 2, scalars(initial[0].to_layout(_IN_FLIGHT.to_mgpu())) if initial else []
+    )
+    in_registers = isinstance(lefts[0], mgpu.FragmentedArray)
+    right_base = asm.operand(_descriptor_base(right))
+    if in_registers:
+        words = [[asm.operand(ptx.as_word(pair)) for pair in part.registers.flat] for part in lefts]
+    else:
+        left_base = asm.operand(_descriptor_base(lefts[0]))
+    dtype = ir.MemRefType(right.type).element_type
+    lines = [".reg .b32 low; .reg .b64 left, right;", "wgmma.fence.sync.aligned;"]
+    for column, (i, j), depth in itertools.product(
+        range(0, shape.width, shape.widest), shape.pairs, range(0, shape.depth, DEPTH)
+    ):
+        lines.append(_describe("right", right_base, right, (j, depth, column), shape.right_contracts_rows))
+        if in_registers:
+            left, transposes = "{" + ", ".join(words[i][depth // 4 : depth // 4 + 4]) + "}", ""
+        else:
+            lines.append(_describe("left", left_base, lefts[0], (i, depth, 0), shape.left_contracts_rows))
+            left, transposes = "left", f"{shape.left_contracts_rows:d}, "
+        width, adds = (
+            min(shape.widest, shape.width - column),
+            bool(initial or depth or (i, j) != shape.pairs[0]),
+        )
+        results = ", ".join(f"${number}" for number in range(column // 2, (column + width) // 2))
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{DEPTH}.f32.{dtype}.{dtype} {{{results}}}, "
+            f"{left}, right, {adds:d}, 1, 1, {transposes}{shape.right_contracts_rows:d};"
+        )
+    lines.append("wgmma.commit_group.sync.aligned;")
+    return _in_flight(asm.run(lines))
+
+
+def _describe(name: str, base: str, ref: ir.Value, place: tuple[int, int, int], contracts_rows: bool) -> str:
+    """PTX that sets a matrix descriptor. `place` is the part, the depth and the result's row or column."""
+    part, row, column = place if contracts_rows else (place[0], place[2], place[1])
+    part_bytes, panel_bytes, *_ = byte_strides(ref)
+    panel, within = divmod(2 * column, PANEL_BYTES)
+    offset = part * part_bytes + panel * panel_bytes + row * PANEL_BYTES + within
+    low = (offset + (panel_bytes << 16 if contracts_rows else 0)) // _DESCRIPTOR_UNIT
+    return f"add.s32 low, {base}, {low}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH_WORD}}};"
+
+
+def _wait(in_flight: int, _: Any, registers: Any) -> Any:
+    """The registers pass through the instruction, so that nothing reads them before it."""
+    values = scalars(registers)
+    waited = ptx.Assembly(len(values), values).run([f"wgmma.wait_group.sync.aligned {in_flight};"])
+    return _in_flight(waited).to_layout(mgpu.WGMMA_LAYOUT)
+
+
+def _in_flight(values: list[ir.Value]) -> Any:
+    layout, registers = _IN_FLIGHT.to_mgpu(), np.empty(len(values), object)
+    for number, value in enumerate(values):
+        registers[number] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
+    registers = registers.reshape(layout.registers_shape((ROWS, 2 * len(values))))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def _descriptor_base(ref: ir.Value) -> ir.Value:
+    """An address in units of 16 bytes, of which a descriptor has 14 bits."""
+    int32 = ir.IntegerType.get_signless(32)
+    return llvm.lshr(llvm.and_(address(ref), mgpu.c(2**18 - 1, int32)), mgpu.c(4, int32))

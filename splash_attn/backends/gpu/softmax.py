@@ -1,0 +1,166 @@
+"""The arithmetic on a warpgroup's tile of scores. Exponents are base 2, as the hardware's are."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from splash_attn.backends.gpu.fragments import STRIP, across_columns, fold, per_row, zeros
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.scoring.scoring import Scoring
+
+LOG2_E = math.log2(math.e)
+HUGE = 1e38
+"""Stands in for infinity where two infinities would otherwise be subtracted."""
+LARGEST_SUMS = {"float16": 2.0**14, "bfloat16": 2.0**32}
+"""Of a thread's weights in one row of a tile. A weight must fit the dtype, and its products a float32."""
+_HEADROOM = 2.0
+"""A row keeps its old max until a logit passes it by this much, so that most steps rescale nothing. With
+more, a weight that is rounded could outweigh the row max's own by far: see `Rounding`."""
+DOMINANT = 2.0
+"""Times the sum of a row's earlier weights, the largest weight whose rounding may go uncounted."""
+_COARSE = 2.0**24
+"""From here on, float32's steps are 2 or more."""
+
+
+def exponent_factor(scoring: Scoring) -> float:
+    """A logit, in base 2, is this times a score. It is positive, and is applied late."""
+    return LOG2_E * scoring.unit
+
+
+def weights_of(scoring: Scoring, scores: jax.Array, shift: jax.Array, remainder: Any = None) -> jax.Array:
+    """`shift` is in base 2. Beside a `remainder`, which is in base 2, it is the natural logsumexp."""
+    if remainder is None:
+        return jnp.exp2(scores * exponent_factor(scoring) - shift)
+    return jnp.exp2(_below(scoring, scores, shift) * LOG2_E - remainder)
+
+
+def _below(scoring: Scoring, scores: jax.Array, row_max: jax.Array) -> jax.Array:
+    """The minimum keeps the product from fusing with the difference, so both passes round a logit alike."""
+    return jnp.minimum(scores * scoring.unit, row_max) - row_max
+
+
+def times_slope(scoring: Scoring, weights: jax.Array, scores: jax.Array) -> jax.Array:
+    """The slope is taken as 0 at a masked score of -inf."""
+    return weights if scoring.is_linear else weights * jnp.maximum(scoring.slope(scores), 0.0)
+
+
+class Rounding(NamedTuple):
+    """What rounding a row's dominant weights to 16 bits has added to their sum, for `Outputs.out_remainder`.
+
+    The weight at the row max is exactly 1. But one far above a kept max is rounded, which scales nearly the
+    whole output. Counting every tile's rounding would cost a sixth of the pass, so few tiles are counted.
+    """
+
+    excess: jax.Array
+    total: jax.Array
+    """The row's sum of weights when it was last counted."""
+
+
+class RunningSoftmax(NamedTuple):
+    """Each row's max in base 2, and its sum of weights, spread over a strip until the end."""
+
+    row_max: jax.Array
+    sums: jax.Array
+    top: jax.Array | None
+    """The largest score, if the call returns it. The row max may lag behind it."""
+    rounding: Rounding | None
+
+    def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+        """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
+        # A fused multiply-add keeps what rounding the row max dropped, which in a huge one would overflow the
+        # exponential. Such a row takes the next power of two as its factor, and its products are exact.
+        factor, top = exponent_factor(scoring), fold(lax.max, scores).max(axis=1)
+        row_max = top * _if_coarse(top * factor, _power_of_two(factor), factor)
+        row_max = jnp.where(row_max > self.row_max + _HEADROOM, row_max, self.row_max)
+        return self._with(
+            top, row_max, _weights_under(row_max, scores, factor), jnp.exp2(self.row_max - row_max)
+        )
+
+    def at_same_max(self, scores: jax.Array, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+        """A tile's weights and their sums, without its maximum. They stand within `LARGEST_SUMS`."""
+        weights = _weights_under(self.row_max, scores, exponent_factor(scoring))
+        return weights, fold(lax.add, weights)
+
+    def _with(
+        self, top: jax.Array, row_max: jax.Array, weights: jax.Array, shrink: jax.Array
+    ) -> tuple[Any, jax.Array, jax.Array]:
+        sums = self.sums * across_columns(shrink, STRIP) + fold(lax.add, weights)
+        largest = None if self.top is None else jnp.maximum(self.top, top)
+        rounding = self.rounding and Rounding(self.rounding.excess * shrink, sums.sum(axis=1))
+        return type(self)(row_max, sums, largest, rounding), weights, shrink
+
+    def with_rounding_of(self, rounded: jax.Array, sums: jax.Array) -> RunningSoftmax:
+        """Counts a tile whose weights, with these `sums`, have been added already."""
+        assert self.rounding is not None
+        excess = (fold(lax.add, rounded.astype(jnp.float32)) - sums).sum(axis=1)
+        return self._replace(rounding=Rounding(self.rounding.excess + excess, self.sums.sum(axis=1)))
+
+    def natural_max(self, scoring: Scoring) -> jax.Array:
+        return self.row_max * _if_coarse(
+            self.row_max, scoring.unit / _power_of_two(exponent_factor(scoring)), 1 / LOG2_E
+        )
+
+    def finish(self, scoring: Scoring, sink: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The factor that normalises each row (0 for one that saw nothing), its natural logsumexp, and
+        what rounding that lost."""
+        row_max, total = self.natural_max(scoring), self.sums.sum(axis=1)
+        shrink: jax.Array | float = 1.0
+        if sink is not None:
+            lower, row_max = jnp.minimum(row_max, sink), jnp.maximum(row_max, sink)
+            ratio = jnp.exp2((lower - row_max) * LOG2_E)
+            shrink = jnp.where(row_max > sink, 1.0, ratio)
+            total = total * shrink + jnp.where(row_max > sink, ratio, 1.0)
+        logsumexp = row_max + jnp.log(total)
+        remainder = jnp.where(total == 0, 0.0, (row_max - logsumexp) + jnp.log(total))
+        return jnp.where(total == 0, 0.0, shrink / total), logsumexp, remainder
+
+
+class ExactSoftmax(RunningSoftmax):
+    """The row max is a natural logit, rounded as in plain attention, for three more instructions a pair."""
+
+    def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+        top = fold(lax.max, scores).max(axis=1)
+        row_max = jnp.maximum(self.row_max, top * scoring.unit)
+        weights = jnp.exp2(_below(scoring, scores, across_columns(row_max, scores.shape[1])) * LOG2_E)
+        return self._with(top, row_max, weights, jnp.exp2((self.row_max - row_max) * LOG2_E))
+
+    def natural_max(self, scoring: Scoring) -> jax.Array:
+        return self.row_max
+
+
+class LogitSoftmax(ExactSoftmax):
+    """For a score function's logits. Those can be too large to multiply before the row max is subtracted."""
+
+    def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
+        top = fold(lax.max, scores).max(axis=1)
+        row_max = jnp.where(top > self.row_max + _HEADROOM / LOG2_E, top, self.row_max)
+        weights = jnp.exp2((scores - across_columns(row_max, scores.shape[1])) * LOG2_E)
+        return self._with(top, row_max, weights, jnp.exp2((self.row_max - row_max) * LOG2_E))
+
+
+def empty_softmax(plan: Plan) -> RunningSoftmax:
+    has_function = plan.features.program is not None
+    kind = ExactSoftmax if plan.is_exact else LogitSoftmax if has_function else RunningSoftmax
+    row_max = per_row(float(np.finfo(np.float32).min) if has_function else -HUGE)
+    sums = zeros(STRIP)
+    top = per_row(-math.inf) if plan.features.returns_max_logit else None
+    return kind(row_max, sums, top, Rounding(per_row(0), per_row(0)) if plan.tracks_rounding else None)
+
+
+def _weights_under(row_max: jax.Array, scores: jax.Array, factor: float) -> jax.Array:
+    factors = across_columns(_if_coarse(row_max, _power_of_two(factor), factor), scores.shape[1])
+    return jnp.exp2(scores * factors - across_columns(row_max, scores.shape[1]))
+
+
+def _if_coarse(logits: jax.Array, coarse: float, otherwise: float) -> jax.Array:
+    return jnp.where(abs(logits) > _COARSE, per_row(coarse), per_row(otherwise))
+
+
+def _power_of_two(least: float) -> float:
+    return 2.0 ** math.ceil(math.log2(least))

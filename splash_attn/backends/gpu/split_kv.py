@@ -1,0 +1,41 @@
+"""Few queries against many keys, as in decoding: too few rows of tiles to fill the card.
+
+A GQA group's queries are then packed into one tile. And, as in Flash-Decoding, the keys are split among
+the SMs, and the results merged by their logsumexps.
+"""
+
+from __future__ import annotations
+
+import jax
+
+from splash_attn.backends.gpu.forward_pass import ForwardKernel, attend
+from splash_attn.backends.gpu.pack_gqa import packed_if_possible
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.tile.softmax import merge
+from splash_attn.core.backend import Inputs, Outputs, Problem
+from splash_attn.support.rounding import tile_count
+
+_FEWEST_STEPS = 4  # In a split. Any fewer, and starting it costs more than it saves.
+_MOST_UNROLLED = 33  # Splits. More would take XLA seconds to compile.
+
+
+def attend_on_every_sm[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: P) -> Outputs:
+    packed, plan = packed_if_possible(inputs, plan)
+    packs = packed is not inputs
+    splits, rows = count_splits(Problem.of(packed), plan), inputs.q.shape[:3]
+    if splits == 1 and not (packs and inputs.scoring.sinks is not None):  # The kernel takes one sink a tile.
+        return jax.tree.map(
+            lambda x: x.reshape(*rows, *x.shape[3:]), attend(kernel, packed, plan, heads_first=packs)
+        )
+    packed = packed._replace(scoring=packed.scoring.for_further_keys())
+    found = attend(kernel, packed, plan.in_splits(splits), heads_first=packs)
+    found = jax.tree.map(lambda x: x.reshape(splits, *rows, *x.shape[3:]), found)
+    merged = merge(found, inputs.scoring, by_element=splits <= _MOST_UNROLLED)
+    return merged.rounded(inputs.q.dtype, keep_remainder=plan.is_training)
+
+
+def count_splits(problem: Problem, plan: Plan) -> int:
+    items = problem.batch * problem.q_heads // plan.heads * tile_count(problem.q_len, plan.block_q)
+    return max(
+        min(plan.multiprocessors // items, problem.keys_per_query // (_FEWEST_STEPS * plan.block_kv)), 1
+    )

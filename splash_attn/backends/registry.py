@@ -1,0 +1,171 @@
+"""The back ends, what each can do, and which of them runs a call on a chip."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from typing import Any, NamedTuple
+
+import jax
+
+from splash_attn.core import chips
+from splash_attn.core.backend import KeyStorage, Pass, Problem
+from splash_attn.core.options import Operands, Options
+from splash_attn.core.target import CHIP_VARIABLE, Target, named_chip
+from splash_attn.pair_functions.program import GeneralProgram
+from splash_attn.support.warn import warn_once
+
+_MASKS = ("band", "fixed", "intervals", "segments", "dense", "lengths", "blocks", "function")
+_SCORING = ("soft_cap", "function", "sinks", "dropout", "returns_max_logit")
+_FEATURES = frozenset([*(f"pattern.{x}" for x in _MASKS), *(f"scoring.{x}" for x in _SCORING)])
+"""Spelled out, so that a new field of `Pattern` or `Scoring` reaches no back end until one declares it."""
+_REVERSE_MODE = frozenset({Pass.FORWARD, Pass.TRAINING_FORWARD, Pass.BACKWARD})
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What a back end declares. It is never handed anything else."""
+
+    name: str
+    """As `implementation` gives it."""
+    label: str
+    """As `explain` shows it."""
+    package: str
+    """In `splash_attn.backends`. It exports the functions of `Backend`, and is imported on first use."""
+    chips: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    features: frozenset[str] = _FEATURES
+    """As `Inputs.features` names them."""
+    passes: frozenset[Pass] = _REVERSE_MODE
+    key_storages: frozenset[KeyStorage] = frozenset({KeyStorage.DENSE})
+    runs_any_function: bool = False
+    """Whether a function of pairs may be a `GeneralProgram`."""
+    is_tunable: bool = True
+    """Whether it exports the functions of `KernelBackend` too."""
+    has_layouts: bool = False
+    """Whether it reads `[batch, heads, seq, dim]` in a `QKVLayout`, and not `[batch, seq, heads, dim]`."""
+    fused_backward_repeats: bool = True
+    """Whether it gives the same bits on every run, as the split backward always does."""
+
+    @property
+    def backend(self) -> Any:
+        return importlib.import_module(f"splash_attn.backends.{self.package}")
+
+    def obstacle(self, operands: Operands, chip: str) -> str | None:
+        """Why it cannot run this pass, or None."""
+        inputs, problem = operands.inputs, Problem.of(operands.inputs)
+        if problem.dtype not in self.dtypes:
+            return f"they take {', '.join(self.dtypes[:-1])} and {self.dtypes[-1]}, not {problem.dtype}"
+        if missing := sorted(inputs.features - self.features):
+            return f"they lack {', '.join(missing)}"
+        if operands.kind not in self.passes:
+            return f"they have no {operands.kind.name.lower()} pass"
+        if inputs.key_storage not in self.key_storages:
+            return f"they cannot read {inputs.key_storage.value}"
+        for function in filter(None, (problem.score_function, problem.mask_function)):
+            if isinstance(function.program, GeneralProgram) and not self.runs_any_function:
+                return function.program.obstacle
+        if jax.export.is_symbolic_dim(problem.batch):  # Where that matters, kernels take one row at a time.
+            problem = dataclasses.replace(problem, batch=1)
+        return self.backend.unsupported(problem, chip)
+
+
+_UP_TO_32_BITS = ("bfloat16", "float16", "float32")
+XLA = Entry(
+    "xla",
+    "xla",
+    "xla",
+    chips=(),
+    dtypes=(*_UP_TO_32_BITS, "float64"),
+    passes=frozenset(Pass),
+    runs_any_function=True,
+    is_tunable=False,
+)
+"""Serves every chip and platform, after its kernels."""
+KERNELS = (
+    Entry("tpu", "tpu", "tpu", chips.TPU_CHIPS, _UP_TO_32_BITS, has_layouts=True),
+    Entry("hopper", "gpu", "gpu.sm90", ("h100",), _UP_TO_32_BITS, fused_backward_repeats=False),
+    Entry("ampere", "ampere", "gpu.sm80", tuple(chips.GPUS), ("bfloat16", "float16")),
+)
+"""Where several serve a chip, the fastest is first."""
+IMPLEMENTATIONS = {entry.name: entry.name for entry in (*KERNELS, XLA)} | {"gpu": "gpu", "cudnn": "gpu"}
+"""What users may pass, and what each means. "gpu" is the fastest kernels for the card, and `jax.nn` calls
+that "cudnn"."""
+_USUAL_CHIPS = {"tpu": "v6e", "gpu": "h100"}
+
+
+class Choice(NamedTuple):
+    entry: Entry
+    chip: str
+    """One of `chips.CHIPS`, or the platform's name on the XLA path."""
+    fallback_reason: str | None = None
+    """Why the chip's fastest kernels were passed over."""
+    assumption: str | None = None
+    """Why `chip` is not known to be the real one."""
+
+    def warn(self) -> None:
+        if self.fallback_reason and self.entry is XLA:
+            warn_once(
+                f"{self.fallback_reason}, so it takes the slower XLA path. "
+                'Pass implementation="xla" to accept that.'
+            )
+        if self.assumption:
+            warn_once(
+                f"{self.assumption}, so the kernels take the sizes for {self.chip}. To name the chip, "
+                f"set {CHIP_VARIABLE} to one of {', '.join(chips.CHIPS)}."
+            )
+
+
+def kernels_for(chip: str | None) -> list[Entry]:
+    return [entry for entry in KERNELS if chip in entry.chips]
+
+
+def tunable_for(chip: str) -> Entry | None:
+    """The kernels whose sizes the tuner searches, and that `splash-tune check` tests."""
+    return next((entry for entry in kernels_for(chip) if entry.is_tunable), None)
+
+
+def choose(options: Options, target: Target, operands: Operands) -> Choice:
+    """The fastest back end that can run the pass. Refuses one that the named kernels cannot."""
+    platform = options.platform or target.platform
+    if platform not in ("tpu", "gpu"):
+        return _on_xla(target, operands)
+    named = next((entry for entry in KERNELS if entry.name == options.implementation), None)
+    chip, assumption = _chip_of(target if target.platform == platform else Target(platform), options, named)
+    reasons: list[str] = []
+    for entry in kernels_for(chip):
+        if named not in (None, entry):
+            continue
+        assert chip is not None
+        if (obstacle := entry.obstacle(operands, chip)) is None:
+            return Choice(entry, chip, "; ".join(reasons) or None, assumption)
+        reasons.append(f"the {entry.label.upper()} kernels cannot run this call ({obstacle})")
+    whose = options.implementation if named else platform.upper()
+    reason = "; ".join(reasons) or f"the {whose} kernels cannot run on a {target.device_kind or chip}"
+    if options.implementation is not None:
+        raise ValueError(f'implementation="{options.implementation}": {reason}. Pass implementation="xla".')
+    return _on_xla(target, operands)._replace(fallback_reason=reason)
+
+
+def _on_xla(target: Target, operands: Operands) -> Choice:
+    if obstacle := XLA.obstacle(operands, target.platform):
+        raise NotImplementedError(f"No back end can run this call ({obstacle}).")
+    return Choice(XLA, target.platform)
+
+
+def _chip_of(target: Target, options: Options, named: Entry | None) -> tuple[str | None, str | None]:
+    """The chip, which is None for a device with no kernels, and any assumption behind it."""
+    platform, kind = target.platform, target.device_kind
+    chip = target.chip if target.chip or target.capability else named_chip(platform)
+    usual = _USUAL_CHIPS[platform]
+    if named is not None and usual not in named.chips:
+        usual = named.chips[0]
+    if options.interpret:  # Any device can stand in, and no speed is at stake.
+        return chip if chip in (named.chips if named else chips.CHIPS) else usual, None
+    if chip or target.capability:
+        return chip, None
+    if kind is None:
+        return usual if platform == "gpu" else chips.nearest_tpu(
+            None
+        ), f"this {platform.upper()} program names no chip"
+    return chips.nearest_tpu(kind) if platform == "tpu" else None, f"there are no tuned sizes for a {kind}"

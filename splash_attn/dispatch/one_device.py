@@ -1,0 +1,42 @@
+"""Runs one pass on one device, on the back end that was chosen for it."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.backends.registry import Choice
+from splash_attn.core.backend import Gradients, Outputs, Pass, Settings
+from splash_attn.core.options import Operands, Options
+from splash_attn.core.target import Target
+from splash_attn.inspect import tuned
+from splash_attn.support.dtypes import sum_dtype
+from splash_attn.support.modes import library_modes
+
+
+def settings_for(choice: Choice, options: Options, target: Target, operands: Operands) -> Settings:
+    sizes, _ = tuned.block_sizes_for(choice, options, operands.inputs)
+    cost, is_training = options.cost_estimates[operands.kind == Pass.BACKWARD], operands.kind != Pass.FORWARD
+    return Settings(sizes, choice.chip, options.interpret, target.multiprocessors, cost, is_training)
+
+
+@library_modes()
+def run_pass(choice: Choice, options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
+    """With results as `Operands.results_like` describes them."""
+    inputs, outputs, cotangents, _ = operands
+    backend, settings = choice.entry.backend, settings_for(choice, options, target, operands)
+    if outputs is not None and cotangents is not None:
+        gradients = backend.backward(inputs, outputs, cotangents, settings)
+        return jax.tree.map(_summed_like, gradients, inputs.differentiated)
+    wanted = jax.tree.map(jax.typeof, operands).results_like()
+    # A back end returns None for a remainder that is 0.
+    return Outputs._make(
+        None if kind is None else jnp.zeros(kind.shape, kind.dtype) if found is None else found
+        for kind, found in zip(wanted, backend.forward(inputs, settings), strict=True)
+    )
+
+
+def _summed_like(gradient: jax.Array, primal: jax.Array) -> jax.Array:
+    if broadcast := [axis for axis in range(2) if primal.shape[axis] != gradient.shape[axis]]:
+        gradient = gradient.sum(broadcast, sum_dtype(gradient.dtype), keepdims=True)
+    return gradient.astype(primal.dtype)

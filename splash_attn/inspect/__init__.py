@@ -1,0 +1,1 @@
+"""A program's attention calls as data: `explain`, recordings, and the tuned files that match calls."""

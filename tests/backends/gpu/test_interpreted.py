@@ -1,0 +1,53 @@
+"""The kernels' values, on the CPU. The interpreter compiles each warpgroup apart, so a case takes a while."""
+
+import jax
+import pytest
+
+from splash_attn.backends.gpu import sm90
+from tests import helpers
+from tests.backends.gpu.cases import CASES
+
+CAN_INTERPRET = jax.__version_info__ >= (0, 12, 1)
+needs_interpreter = pytest.mark.skipif(not CAN_INTERPRET, reason="needs JAX 0.12.1's GPU interpreter")
+
+
+@pytest.mark.skipif(CAN_INTERPRET, reason="this JAX can interpret them")
+def test_an_older_jax_is_told_to_upgrade():
+    with pytest.raises(ValueError, match=r"interpret=True needs JAX 0\.12\.1"):
+        CASES["one-token"].check(fused=False, interpret=True)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(("name", "fused"), [("causal-ragged", False), ("padded-documents", True)])
+def test_accuracy(name, fused):
+    CASES[name].check(fused, interpret=True)
+
+
+@needs_interpreter
+def test_a_peak_that_rises_at_every_tile():
+    case = CASES["rising-peak"]
+    inputs = case.inputs()
+    forward = jax.jit(sm90.forward, static_argnums=1)
+    helpers.assert_passes_accurate(
+        inputs, forward(inputs, case.settings(inputs, fused=False, interpret=True))
+    )
+
+
+@needs_interpreter
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "decode",
+        "mask-for-each-head",
+        "wide-capped",
+        "padded",
+        "uneven-wide",
+        "float32",
+        "band-corners",
+        "output-in-pieces",
+        "traced-mask-half-words",
+    ],
+)
+def test_accuracy_on_rarer_paths(name):
+    CASES[name].check(fused=False, interpret=True)
