@@ -1,0 +1,1 @@
+"""Tile sizes, and what they take of registers and shared memory."""

@@ -1,0 +1,13 @@
+from splash_attn.core.backend import Kernel
+
+
+def candidates(kernel, problem, chip):
+    if kernel == Kernel.FUSED:
+        return []
+    if kernel == Kernel.DKV:
+        return [(64, 128), (32, 128), (32, 64), (16, 64)]
+    return [(128, 128), (128, 64), (64, 64), (64, 32), (64, 16)]
+
+
+def relative_cost(*a):
+    return 1

@@ -1,0 +1,98 @@
+"""How one kernel divides its tiles among warpgroups, and what that takes of registers and shared memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from splash_attn.backends.gpu.fragments import ROWS
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.gpu.smem import Matrix
+from splash_attn.core.backend import Kernel, Problem
+from splash_attn.support.rounding import tile_count
+
+_TILE_REGISTERS = 200
+"""Of a thread's 255, those that sums and scores may take. The rest hold operands, addresses and statistics."""
+_MOST_WARPGROUPS = 2  # An SM's registers are enough for this many at 255 a thread.
+_WIDEST_TOGETHER = 320
+_FEWEST_STEPS = 4  # In a split of the dkv kernel.
+
+
+@dataclasses.dataclass(frozen=True)
+class AmperePlan(Plan):
+    """Every warp both copies and computes, and a block takes one work item."""
+
+    def completed(self, problem: Problem, stages: int | None) -> Self:
+        plan = self
+        if self.holds_keys:  # Splits of the queries fill the card where there are too few tiles of keys.
+            items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, self.block_kv)
+            steps = problem.group * problem.q_len * problem.keys_per_query // (problem.kv_len * self.block_q)
+            room = self.multiprocessors * _MOST_WARPGROUPS // self.warpgroups
+            if (splits := min(2 * room // items, steps // _FEWEST_STEPS)) > 1:
+                plan = plan.in_splits(splits)
+        if stages:
+            return dataclasses.replace(plan, stages=stages)
+        deeper = plan.grown(stages=2)
+        return deeper if self.holds_keys or deeper.blocks_per_sm == plan.blocks_per_sm else plan
+
+    def obstacle(self) -> str | None:
+        if self.kernel == Kernel.FUSED:
+            return "are for a fused backward, and these kernels have only the split one"
+        if (registers := self.block_registers) > _TILE_REGISTERS:
+            return f"need {registers} registers a thread for their tiles, of {_TILE_REGISTERS}"
+        if self.warpgroups > _MOST_WARPGROUPS:
+            return f"need {self.warpgroups} warpgroups, of {_MOST_WARPGROUPS}, for {self.heads} heads a step"
+        return None
+
+    @property
+    def sums_apart(self) -> bool:
+        """Whether dk and dv are too wide for one thread's registers, and so take a launch each."""
+        return self.head_dim + self.head_dim_v > _WIDEST_TOGETHER
+
+    @property
+    def block_registers(self) -> int:
+        """What a thread holds of one block of 64 rows. A float32 tile takes one register for two columns."""
+        sums = max(self.result_dims) if self.sums_apart else sum(self.result_dims)
+        scores = self.width * (1 if self.kernel == Kernel.FORWARD else 2)
+        return (sums + scores) // 2 + self.features.registers(self.width)
+
+    @property
+    def blocks_per_warpgroup(self) -> int:
+        """Two halve the reads of the streamed tiles from shared memory."""
+        if self.interpret:
+            return self.row_blocks
+        return 2 if self.row_blocks % 2 == 0 and 2 * self.block_registers <= _TILE_REGISTERS else 1
+
+    @property
+    def warpgroups(self) -> int:
+        return self.row_blocks // self.blocks_per_warpgroup
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """The thread blocks that are sure to fit at once. Each takes a KiB that the limit leaves out."""
+        return min(
+            (self.shared_limit + 1024) // (self.shared_bytes + 1024), _MOST_WARPGROUPS // self.warpgroups
+        )
+
+    def buffers(self) -> dict[str, Any]:
+        def matrices(*shape: int) -> Matrix:
+            return Matrix.of(shape, self.dtype, interpret=self.interpret)
+
+        dims = self.head_dim, self.head_dim_v
+        terms = self.features.buffers(self.stages, self.row_blocks, self.width, self.interpret)
+        buffers: dict[str, Any] = {
+            "resident": [
+                matrices(self.row_blocks, ROWS, x) for x in dims[: 1 + (self.kernel != Kernel.FORWARD)]
+            ],
+            "streamed": [matrices(self.stages, self.width, dim) for dim in dims],
+            # Only a bias goes through shared memory. Vectors are small enough to stay in L1.
+            "terms": {
+                n: x for n, x in zip(self.features.streamed, terms, strict=True) if isinstance(x, Matrix)
+            },
+        }
+        if self.holds_keys:
+            buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
+        return buffers

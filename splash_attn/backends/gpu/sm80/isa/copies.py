@@ -1,0 +1,156 @@
+"""Moves tiles between global memory and a block. All of its threads take part, 16 bytes each at a time.
+
+An interpreted block is one warpgroup, which copies at once and so has nothing to wait for.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from splash_attn.backends.gpu import ptx
+from splash_attn.backends.gpu.fragments import STRIP
+from splash_attn.backends.gpu.mods.threads import THREADS, WARP_ROWS
+from splash_attn.backends.gpu.operands import Corner
+from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.gpu.ptx import scalars
+from splash_attn.backends.gpu.smem import PANEL_BYTES, PANELS, Matrix, Ref, address, byte_strides
+
+_CHUNK_BYTES = 16
+_CHUNKS = PANEL_BYTES // _CHUNK_BYTES
+
+
+def load(plan: Plan, tile: Matrix, corner: Corner, length: Any = None) -> None:
+    """Starts to fill `tile`. Rows past the operand's end, or past `length`, are not read and become zeros."""
+    _, end, _, dim = corner.operand.shape
+    rows, columns = (end if length is None else jnp.minimum(length, end)) - corner.first, dim - corner.left
+    _, panels, height, panel_width = tile.ref.shape
+    if plan.interpret:
+        at = (corner.first + jnp.arange(height)[:, None], corner.left + jnp.arange(panels * panel_width))
+        values = corner.head_ref[...].at[at].get(mode="fill", fill_value=0)
+        values = jnp.where(jnp.arange(height)[:, None] < rows, values, 0)
+        tile.ref[...] = values.reshape(1, height, panels, panel_width).swapaxes(1, 2)
+        return
+    rows_a_pass, per_chunk = THREADS * plan.warpgroups // _CHUNKS, panel_width // _CHUNKS
+
+    @plgpu.inline_mgpu(arg_types=(PANELS, ptx.READ_ONLY, ptx.SCALAR, ptx.SCALAR))
+    def copy(_: Any, tile: ir.Value, source: ir.Value, rows: Any, columns: Any) -> None:
+        row_bytes, panel_bytes = byte_strides(source)[0], byte_strides(tile)[1]
+        lines = [
+            f""".reg .pred wide, live, own; .reg .b32 thread, row, chunk, to, bytes, rows, columns; .reg .b64 from;
+            mov.u32 thread, %tid.x; shr.u32 row, thread, 3; and.b32 chunk, thread, 7;
+            mad.wide.u32 from, row, {row_bytes}, $1; mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from;
+            sub.s32 rows, $2, row; mad.lo.s32 columns, chunk, {-per_chunk}, $3;
+            and.b32 to, row, 7; xor.b32 to, to, chunk; mad.lo.u32 to, to, {_CHUNK_BYTES}, $0;
+            mad.lo.u32 to, row, {PANEL_BYTES}, to;"""
+        ]
+        for panel, top in itertools.product(range(panels), range(0, height, rows_a_pass)):
+            lines.append(
+                f"""setp.gt.s32 wide, columns, {panel * panel_width}; setp.gt.and.s32 live, rows, {top}, wide;
+                selp.u32 bytes, {_CHUNK_BYTES}, 0, live; setp.lt.u32 own, row, {height - top};
+                {"@own" * (top + rows_a_pass > height)} cp.async.cg.shared.global.L2::128B
+                    [to + {panel * panel_bytes + top * PANEL_BYTES}],
+                    [from + {panel * PANEL_BYTES + top * row_bytes}], {_CHUNK_BYTES}, bytes;"""
+            )
+        operands = [
+            address(tile),
+            mgpu.utils.memref_ptr(source),
+            rows.registers.item(),
+            columns.registers.item(),
+        ]
+        ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "r,l,r,r", operands)
+
+    copy(tile.ref, corner.window(0, 0, (height, panel_width)), jnp.int32(rows), jnp.int32(columns))
+
+
+def load_vectors(plan: Plan, vectors: Ref, source: Ref) -> None:
+    """Starts to copy a few float32 rows, which take at most one chunk from each thread of a warpgroup."""
+    if plan.interpret:
+        vectors[...] = source[...]
+        return
+    count, chunks = vectors.shape[0], vectors.shape[1] * 4 // _CHUNK_BYTES
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.READ_ONLY))
+    def copy(_: Any, vectors: ir.Value, source: ir.Value) -> None:
+        text = f"""{{ .reg .pred own; .reg .b32 thread, row, chunk, to; .reg .b64 from;
+            mov.u32 thread, %tid.x; setp.lt.u32 own, thread, {count * chunks};
+            div.u32 row, thread, {chunks}; rem.u32 chunk, thread, {chunks};
+            mad.wide.u32 from, row, {byte_strides(source)[0]}, $1; mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from;
+            mad.lo.u32 to, thread, {_CHUNK_BYTES}, $0;
+            @own cp.async.cg.shared.global [to], [from], {_CHUNK_BYTES}; }}"""
+        ptx.inline_asm(text, "r,l", [address(vectors), mgpu.utils.memref_ptr(source)])
+
+    copy(vectors, source)
+
+
+def commit(plan: Plan) -> None:
+    """Closes a group of the loads since the last, which may be none."""
+    if not plan.interpret:
+        ptx.run("cp.async.commit_group;")
+
+
+def wait(plan: Plan, in_flight: int) -> None:
+    """Until all but the last groups have arrived, and every thread of the block has come this far."""
+    if not plan.interpret:
+        ptx.run(f"cp.async.wait_group {in_flight}; bar.sync 0;")
+
+
+def store(plan: Plan, value: jax.Array, corner: Corner) -> None:
+    """Writes a warpgroup's tile from its registers, but for any rows past the operand's end."""
+    whole, (height, width) = corner.head_ref, value.shape
+    value = value.astype(whole.dtype)
+    if plan.interpret:
+        whole[...] = whole[...].at[corner.first + jnp.arange(height)].set(value, mode="drop")
+        return
+    is_narrow = value.dtype.itemsize == 2
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.SCALAR, plgpu.Layout.WGMMA))
+    def write(_: Any, window: ir.Value, rows: Any, tile: Any) -> None:
+        row_bytes = byte_strides(window)[0]
+        words = list(map(ptx.as_word, tile.registers.flat if is_narrow else scalars(tile)))
+        lines = [
+            f""".reg .pred odd, live<2>, keeps; .reg .b32 thread, row, pair, x, y; .reg .b64 to;
+            mov.u32 thread, %tid.x; bfe.u32 x, thread, 5, 2; bfe.u32 row, thread, 2, 3; and.b32 pair, thread, 3;
+            mad.lo.u32 row, x, {WARP_ROWS}, row; mad.wide.u32 to, row, {row_bytes}, $0;
+            setp.lt.s32 live0, row, $1; add.s32 row, row, 8; setp.lt.s32 live1, row, $1;"""
+        ]
+        lines += _narrow_stores(width, row_bytes) if is_narrow else _wide_stores(width, row_bytes)
+        operands = [mgpu.utils.memref_ptr(window), rows.registers.item(), *words]
+        ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "l,r" + ",r" * len(words), operands)
+
+    write(corner.window(0, 0, value.shape), jnp.int32(whole.shape[0] - corner.first), value)
+
+
+def _wide_stores(width: int, row_bytes: int) -> list[str]:
+    lines = ["mad.wide.u32 to, pair, 8, to;"]
+    for number, (strip, half) in enumerate(itertools.product(range(width // STRIP), range(2))):
+        offset = 8 * half * row_bytes + 4 * STRIP * strip
+        lines.append(
+            f"@live{half} st.global.v2.b32 [to + {offset}], {{${2 + 2 * number}, ${3 + 2 * number}}};"
+        )
+    return lines
+
+
+def _narrow_stores(width: int, row_bytes: int) -> list[str]:
+    """Neighbouring lanes trade halves of two strips, so that four of them write a whole sector of 32 bytes."""
+    lines = [
+        """and.b32 x, pair, 1; setp.eq.u32 odd, x, 1; mad.wide.u32 to, x, 16, to;
+        shr.u32 x, pair, 1; mad.wide.u32 to, x, 8, to;"""
+    ]
+    strips = width // STRIP
+    for strip, half in itertools.product(range(0, strips, 2), range(2)):
+        is_last = strip + 1 == strips
+        left, right = (f"${2 + 2 * each + half}" for each in (strip, strip + (not is_last)))
+        lines.append(
+            f"""selp.b32 x, {left}, {right}, odd; shfl.sync.bfly.b32 y, x, 1, 31, 0xffffffff;
+            selp.b32 x, y, {left}, odd; selp.b32 y, {right}, y, odd;
+            {f"not.pred keeps, odd; and.pred keeps, keeps, live{half}" if is_last else f"mov.pred keeps, live{half}"};
+            @keeps st.global.v2.b32 [to + {8 * half * row_bytes + 2 * STRIP * strip}], {{x, y}};"""
+        )
+    return lines

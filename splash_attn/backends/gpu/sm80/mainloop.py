@@ -1,0 +1,145 @@
+"""What the three kernels share: a block for each work item, and a pipeline of the tiles that it streams."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from splash_attn.backends.gpu.launch import call_kernel
+from splash_attn.backends.gpu.mask_tables import Steps, Tables
+from splash_attn.backends.gpu.mods.scorer import Scorer
+from splash_attn.backends.gpu.mods.terms import Place
+from splash_attn.backends.gpu.operands import Operand
+from splash_attn.backends.gpu.query_rows import Queries, key_corner
+from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
+from splash_attn.backends.gpu.sm80.isa import copies
+from splash_attn.backends.gpu.smem import Matrix, Ref
+from splash_attn.backends.gpu.tile_scheduler import Item, Order
+
+type Load = Callable[[jax.Array, Any], None]
+"""Starts to copy a step's tiles into a slot."""
+
+
+class Scratch(NamedTuple):
+    """As `AmperePlan.buffers` names them."""
+
+    resident: list[Matrix]
+    streamed: list[Matrix]
+    terms: dict[int, Matrix]
+    statistics: Ref = None
+
+    def load_terms(self, scorer: Scorer, slot: Any, places: Sequence[Place], column: jax.Array) -> None:
+        for number, tiles in self.terms.items():
+            for block, place in enumerate(places):
+                window = scorer.terms.window(number, place, column * scorer.plan.width)
+                copies.load(scorer.plan, tiles[slot, block], window)
+
+    def terms_at(self, slot: Any, block: Any) -> dict[int, Matrix]:
+        return {number: tiles[slot, block] for number, tiles in self.terms.items()}
+
+
+def run_kernel(
+    body: Callable[[AmperePlan, Item, Any, Sequence[Ref], Scratch], None],
+    plan: AmperePlan,
+    order: Order,
+    operands: Any,
+    results: Sequence[Any],
+    *,
+    run_length: int = 1,
+) -> list[jax.Array]:
+    """Calls `body(plan, item, operands, results, scratch)`. A block takes `run_length` items in turn."""
+
+    def kernel(operands: Any, results: Sequence[Ref], scratch: Scratch) -> None:
+        first = lax.axis_index("block") * run_length
+
+        def run_item(number: jax.Array) -> None:
+            body(plan, order.item(number), operands, results, scratch)
+            if run_length > 1:  # The next item's copies must find its buffers free.
+                copies.wait(plan, 0)
+
+        run_item(first) if run_length == 1 else pl.loop(first, first + run_length)(run_item)
+
+    grid = order.count // run_length, plan.warpgroups
+    return call_kernel(kernel, plan, grid, operands, results, Scratch(**plan.buffers()))
+
+
+def own_blocks(plan: AmperePlan) -> list[Any]:
+    """The numbers of this warpgroup's blocks of 64 rows."""
+    first = 0 if plan.warpgroups == 1 else lax.axis_index("warpgroup") * plan.blocks_per_warpgroup
+    return [first + block for block in range(plan.blocks_per_warpgroup)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """Streams two sets of tiles a step. Each one's slot is refilled while the other is in use, so that even a
+    single stage overlaps copies with products."""
+
+    plan: AmperePlan
+    start: jax.Array
+    stop: jax.Array
+    load_first: Load
+    load_second: Load
+
+    def run[C](self, visit: Callable[[jax.Array, Any, Callable[[], None], C], C], carry: C) -> C:
+        """Calls `visit(step, slot, halfway, carry)` once a step's first tiles, and any loaded before, are there.
+
+        `visit` calls `halfway()` when it is done with the first tiles and needs the second.
+        """
+        stages = self.plan.stages
+        for slot in range(stages):
+            self._load(self.load_first, self.start + slot, slot)
+            if slot < stages - 1:
+                self._load(self.load_second, self.start + slot, slot)
+
+        def run_step(step: jax.Array, carry: C) -> C:
+            def slot_of(ahead: int) -> Any:
+                return 0 if stages == 1 else lax.rem(step - self.start + ahead, np.int32(stages))
+
+            def advance(load: Load, ahead: int) -> None:
+                copies.wait(self.plan, 2 * stages - 2)
+                self._load(load, step + ahead, slot_of(ahead))
+
+            advance(self.load_second, stages - 1)
+            return visit(step, slot_of(0), lambda: advance(self.load_first, stages), carry)
+
+        carry = lax.fori_loop(self.start, self.stop, run_step, carry)
+        return carry
+
+    def _load(self, load: Load, step: jax.Array, slot: Any) -> None:
+        pl.when(step < self.stop)(lambda: load(step, slot))
+        copies.commit(self.plan)
+
+
+def key_pipeline(
+    scorer: Scorer,
+    tables: Tables,
+    scratch: Scratch,
+    item: Item,
+    steps: Steps,
+    resident: Sequence[Operand],
+    streamed: Sequence[tuple[Operand, Matrix]],
+) -> Pipeline:
+    """For a kernel that holds queries. Starts to load the `resident` operands, if the item has any step."""
+    plan: Any = tables.plan
+    blocks = [Queries.of(plan, item, block) for block in range(plan.row_blocks)]
+
+    @pl.when(steps.start < steps.stop)
+    def _() -> None:
+        for operand, tiles in zip(resident, scratch.resident, strict=True):
+            for block, queries in enumerate(blocks):
+                copies.load(plan, tiles[block], queries.corner(operand), steps.lengths.q)
+
+    def load(which: int, step: jax.Array, slot: Any) -> None:
+        (operand, tiles), column = streamed[which], tables.column(steps, step)
+        corner = key_corner(plan, item, operand, column, resident[0].shape[2])
+        copies.load(plan, tiles[slot], corner, steps.lengths.kv)
+        if which:
+            scratch.load_terms(scorer, slot, [queries.place for queries in blocks], column)
+
+    return Pipeline(plan, steps.start, steps.stop, lambda *x: load(0, *x), lambda *x: load(1, *x))
