@@ -20,7 +20,7 @@ from benchmarks import model_data
 from benchmarks.model_data import Row
 from benchmarks.reporting import markdown
 from tuner.libraries import LIBRARIES
-from tuner.offline.model import StepModel, timing
+from tuner.offline.model import timing
 from tuner.support import files
 
 RESULTS = model_data.RESULTS / "model_accuracy.json"
@@ -45,7 +45,7 @@ class Predictor:
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
-        models = [StepModel(row.programs) for row in rows]
+        models = [row.model for row in rows]
         self.works = [
             [model.work(x, row.sizes) for x in row.kernels] for model, row in zip(models, rows, strict=True)
         ]
@@ -112,7 +112,7 @@ def agreement(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def hbm_excess(rows: Sequence[Row]) -> dict[str, Any]:
-    excess = [StepModel(x.programs).outcome(x.sizes).hbm_bytes / x.hbm_bytes - 1 for x in rows if x.hbm_bytes]
+    excess = [x.model.outcome(x.sizes).hbm_bytes / x.hbm_bytes - 1 for x in rows if x.hbm_bytes]
     return {"rows": len(excess), "least": round(min(excess), 4), "most": round(max(excess), 4)}
 
 

@@ -13,12 +13,11 @@ from typing import Any
 from benchmarks import relayout, replay_accuracy, tuner_budget
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS
 from splash_attn import BlockSizes, QKVLayout
-from splash_attn.core.backend import TPU_CHIPS, Kernel
+from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import LAYOUT_FIELDS
 from tuner import Workload
-from tuner.api import tables
 from tuner.libraries.fields import step_kernels
-from tuner.offline.model import surroundings
+from tuner.offline.model import StepModel, surroundings
 from tuner.offline.model.call import Call
 from tuner.programs.builders import AttentionPrograms
 
@@ -38,6 +37,11 @@ class Row:
     """Whether `ms` is the replay's alone, without what hardware adds."""
     kernels_only: bool = False
     hbm_bytes: int | None = None
+
+    @property
+    def model(self) -> StepModel:
+        """Our kernels were replayed before they kept their output's remainder."""
+        return StepModel(self.programs, keeps_remainder=False)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -85,12 +89,8 @@ def _suite() -> Iterator[Row]:
                         if "ms" not in (found := trial.get(passes, {})):
                             continue
                         programs = _programs(_workload(name), chip, library, passes == "forward")
-                        sizes = (
-                            BlockSizes(**trial["setting"])
-                            if trial["setting"]
-                            else programs.library.defaults()
-                        )
-                        call = Call(programs.attention, chip, "none", programs.forward_only)
+                        sizes = BlockSizes.from_dict(trial.get("block_sizes", trial["setting"]))
+                        call = Call(programs.attention, chip, "none", programs.forward_only, False)
                         hbm_bytes = surroundings.argument_and_result_bytes(call) + found["temp_hbm_bytes"]
                         figures = (found["ms"], name in HELD_OUT_WORKLOADS)
                         yield Row(f"{label}, suite", programs, sizes, *figures, True, hbm_bytes=hbm_bytes)
@@ -114,11 +114,12 @@ def _workload(name: str) -> Workload:
 
 def _tables() -> Iterator[Row]:
     """Those of the chips that the suite's results leave out."""
-    for chip in (chip for chip in TPU_CHIPS if not (RESULTS / f"tpu-{chip}.json").exists()):
-        for name, entry in json.loads((tables.SHIPPED / f"{chip}.json").read_text())["entries"].items():
-            programs, sizes = _programs(_workload(name), chip, "splash_attn"), entry["block_sizes"]
-            figures = (entry["ms"], name in HELD_OUT_WORKLOADS)
-            yield Row("splash-attn, v4 and v5p tables", programs, BlockSizes.from_dict(sizes), *figures)
+    for row in csv.DictReader((RESULTS / "replay_megacore.csv").read_text().splitlines()):
+        programs = _programs(_workload(row["workload"]), row["chip"], "splash_attn")
+        values = {name: int(x) if x.isdigit() else x for name, x in list(row.items())[2:-1]}
+        figures = (float(row["ms"]), row["workload"] in HELD_OUT_WORKLOADS)
+        sizes = BlockSizes.from_dict(values | {"use_fused_bwd_kernel": True})
+        yield Row("splash-attn, v4 and v5p tables", programs, sizes, *figures)
 
 
 def _small_layers() -> Iterator[Row]:
@@ -136,10 +137,9 @@ def _small_layers() -> Iterator[Row]:
 
 
 def _budget() -> Iterator[Row]:
-    """The file holds no sizes. Its searches were too short to move far from the defaults."""
     programs = _programs(tuner_budget.WORKLOAD, "v5e", "splash_attn")
     for found in _read("tuner_budget_splash_attn.json")["rows"]:
-        if sizes := programs.library.start(fused=found["backward"] == "fused"):
+        if sizes := BlockSizes.from_dict(found["block_sizes"]):
             yield Row(
                 "splash-attn, fused and split",
                 programs,

@@ -40,7 +40,8 @@ def main() -> None:
                 print(error)
                 break
             form = "fused" if result.block_sizes.use_fused_bwd_kernel else "split"
-            rows.append({"budget": budget, "backward": form, "ms": result.ms, "hbm_bytes": result.hbm_bytes})
+            figures = {"budget": budget, "backward": form, "ms": result.ms, "hbm_bytes": result.hbm_bytes}
+            rows.append(figures | {"block_sizes": result.block_sizes.to_dict()})
             print(
                 f"budget {budget}: {form}, {result.ms:.3f} ms, {format_bytes(result.hbm_bytes)}", flush=True
             )

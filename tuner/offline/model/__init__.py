@@ -23,9 +23,10 @@ _CLEAR_VMEM_SHARE = 0.9
 class StepModel:
     """Of one call on one TPU. Every `BlockSizes` must be complete."""
 
-    def __init__(self, programs: AttentionPrograms) -> None:
+    def __init__(self, programs: AttentionPrograms, keeps_remainder: bool = True) -> None:
         self._programs, self._counter = programs, _COUNTERS[programs.library_name]
-        self._call = Call(programs.attention, programs.chip, programs.producer, programs.forward_only)
+        call = (programs.attention, programs.chip, programs.producer, programs.forward_only)
+        self._call = Call(*call, keeps_remainder and not programs.forward_only)
         self._fit = timing.fits()[programs.library_name]
 
     def is_surely_faster(self, outcome: Outcome, other: Outcome) -> bool:

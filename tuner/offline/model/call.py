@@ -46,6 +46,8 @@ class Call:
     chip: str
     producer: str
     forward_only: bool
+    keeps_remainder: bool
+    """Whether our forward kernel also writes what rounding its output lost, as it does in training."""
 
     @property
     def tpu(self) -> Tpu:

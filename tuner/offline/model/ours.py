@@ -91,9 +91,9 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
     forward, *backward = kernels = step_kernels(sizes.use_fused_bwd_kernel, forward_only)
     tilings = {kernel: Tiling.of(kernel, sizes, call.attention.problem) for kernel in kernels}
     copies = _copied_bytes(call, forward, sizes)
+    # Where the passes pad differently, the backward pass copies the arrays again.
+    padding = {(tiling.padded_q_len, tiling.padded_kv_len) for tiling in tilings.values()}
     if backward:
-        # Where the passes pad differently, the backward pass copies the arrays again.
-        padding = {(tiling.padded_q_len, tiling.padded_kv_len) for tiling in tilings.values()}
         copies = (len(padding) + 1) * max(_copied_bytes(call, kernel, sizes) for kernel in kernels)
     carried = 0
     if (fused := tilings.get(Kernel.FUSED)) and fused.kv_blocks > 1:
@@ -107,7 +107,10 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
     per_query = (
         1 + inputs.needs_remainder + inputs.scoring.returns_max_logit + 2 * bool(inputs.scoring.dropout)
     )
-    return copies + carried + masks + per_query * call.statistic_bytes + slack
+    remainder = _remainder_bytes(call, tilings[forward], sizes)
+    if len(padding) > 1:
+        remainder += _remainder_bytes(call, tilings[backward[0]], sizes)
+    return copies + remainder + carried + masks + per_query * call.statistic_bytes + slack
 
 
 def _layouts(sizes: BlockSizes) -> dict[str, QKVLayout]:
@@ -132,6 +135,14 @@ def _copied_bytes(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
     return sum(call.copy_bytes(name, arrays[name], layout) for name, layout in _layouts(sizes).items())
 
 
+def _remainder_bytes(call: Call, tiling: Tiling, sizes: BlockSizes) -> int:
+    """The forward kernel writes it, and each backward kernel reads it. For float16, XLA finds it instead,
+    from an output that the kernel leaves in float32."""
+    if not call.keeps_remainder or call.attention.problem.dtype == "float32":
+        return 0
+    return dataclasses.replace(_as_read(call, tiling)["out"], itemsize=2).nbytes(sizes.v_layout)
+
+
 def _mask_bytes(call: Call, tiling: Tiling) -> int:
     """Tile codes, a few values for each token, and the tiles that cannot be computed."""
     attention = call.attention
@@ -152,13 +163,15 @@ def _traffic(
     arrays = _as_read(call, tiling)
     q, k, v, out = (arrays[name].nbytes(layout) for name, layout in _layouts(sizes).items())
     head_steps = call.heads / tiling.heads
-    q_block = (q + out * (1 if kernel == Kernel.FORWARD else 2)) / head_steps / tiling.q_blocks
+    remainder = _remainder_bytes(call, tiling, sizes) * (call.attention.problem.dtype == "bfloat16")
+    by_query = q + out * (1 if kernel == Kernel.FORWARD else 2) + remainder
+    q_block = by_query / head_steps / tiling.q_blocks
     kv_block = (k + v) / arrays["k"].planes * tiling.kv_heads / tiling.kv_blocks
     awaited = (q_block + kv_block * (1 if kernel in (Kernel.FORWARD, Kernel.DQ) else 2)) * call.tpu.cores
     if kernel in (Kernel.FORWARD, Kernel.DQ):
         # A block that the next step also wants is not fetched again.
         keys = k + v if tiling.kv_blocks == 1 else head_steps * blocks * kv_block
-        return keys + (q + out) * (1 if kernel == Kernel.FORWARD else 2), awaited
+        return keys + by_query + q * (kernel == Kernel.DQ), awaited
     if kernel == Kernel.FUSED:
         carries = 2 * max(blocks - tiling.q_blocks, 0)
         awaited += carries * 4 * call.heads * tiling.block_q * call.attention.problem.head_dim
