@@ -85,6 +85,12 @@ class PairFunction:
     program: Program | GeneralProgram = dataclasses.field(metadata=STATIC)
     terms: tuple[Term, ...] = ()
 
+    @property
+    def kernel_program(self) -> Program:
+        """The registry hands a kernel no `GeneralProgram`."""
+        assert isinstance(self.program, Program)
+        return self.program
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -59,6 +59,11 @@ class Scoring:
     def terms(self) -> tuple[Term, ...]:
         return () if self.function is None else self.function.terms
 
+    @property
+    def seeds(self) -> tuple[Term, ...]:
+        """Dropout's, of the queries and then of the keys."""
+        return () if self.dropout is None else (self.dropout.query_seeds, self.dropout.key_seeds)
+
     def with_terms(self, terms: tuple[Term, ...]) -> Scoring:
         if self.function is None:
             return self

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +18,7 @@ from splash_attn.backends.gpu.mods.terms import Grid, Place
 from splash_attn.backends.gpu.operands import pad_axis
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.smem import Matrix, Ref
+from splash_attn.backends.tile.mask import batch_and_head, masked
 from splash_attn.core.backend import Kernel
 from splash_attn.masks import schedule as schedules
 from splash_attn.masks.pattern import Array, Band, Lengths, Pattern, SegmentIds, array_module
@@ -176,17 +175,15 @@ class Tables:
         if self.all_full:
             return scores
 
-        def masked() -> jax.Array:
-            allowed = self._allowed(steps, step, offset, scores.shape[1])
-            return (
-                jnp.where(functools.reduce(operator.and_, allowed), scores, -jnp.inf) if allowed else scores
-            )
-
         is_partial = (step < steps.full_start) | (step >= steps.full_stop)
         if self.ragged_q_len is not None:
             q_tile = self.column(steps, step) if self.plan.holds_keys else steps.row
             is_partial |= q_tile == self.ragged_q_len // self.plan.block_q
-        return lax.cond(is_partial, masked, lambda: scores)
+        return lax.cond(
+            is_partial,
+            lambda: masked(scores, self._allowed(steps, step, offset, scores.shape[1])),
+            lambda: scores,
+        )
 
     def _allowed(self, steps: Steps, step: jax.Array, offset: Any, width: int) -> list[jax.Array]:
         plan, column = self.plan, self.column(steps, step)
@@ -272,4 +269,4 @@ def _join(strips: list[jax.Array]) -> jax.Array:
 
 
 def _for_head(table: Ref, batch: jax.Array, head: jax.Array) -> Ref:
-    return table.at[batch if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0]
+    return table.at[batch_and_head(table, batch, head)]

@@ -15,7 +15,8 @@ from splash_attn.backends.gpu.mods.scorer import Scorer
 from splash_attn.backends.gpu.operands import Operand, pad_axis
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.smem import Ref
-from splash_attn.backends.gpu.softmax import HUGE, LOG2_E
+from splash_attn.backends.gpu.softmax import HUGE
+from splash_attn.backends.tile.scoring import LOG2_E
 from splash_attn.core.backend import Cotangents, Inputs, Outputs
 
 SHIFT, MINUS_DELTA, REMAINDER = range(3)

@@ -12,9 +12,9 @@ from jax import lax
 
 from splash_attn.backends.gpu.fragments import STRIP, across_columns, fold, per_row, zeros
 from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.tile.scoring import LOG2_E, below, exp
 from splash_attn.scoring.scoring import Scoring
 
-LOG2_E = math.log2(math.e)
 HUGE = 1e38
 """Stands in for infinity where two infinities would otherwise be subtracted."""
 LARGEST_SUMS = {"float16": 2.0**14, "bfloat16": 2.0**32}
@@ -37,12 +37,7 @@ def weights_of(scoring: Scoring, scores: jax.Array, shift: jax.Array, remainder:
     """`shift` is in base 2. Beside a `remainder`, which is in base 2, it is the natural logsumexp."""
     if remainder is None:
         return jnp.exp2(scores * exponent_factor(scoring) - shift)
-    return jnp.exp2(_below(scoring, scores, shift) * LOG2_E - remainder)
-
-
-def _below(scoring: Scoring, scores: jax.Array, row_max: jax.Array) -> jax.Array:
-    """The minimum keeps the product from fusing with the difference, so both passes round a logit alike."""
-    return jnp.minimum(scores * scoring.unit, row_max) - row_max
+    return jnp.exp2(below(scores * scoring.unit, shift) * LOG2_E - remainder)
 
 
 def times_slope(scoring: Scoring, weights: jax.Array, scores: jax.Array) -> jax.Array:
@@ -113,7 +108,7 @@ class RunningSoftmax(NamedTuple):
         shrink: jax.Array | float = 1.0
         if sink is not None:
             lower, row_max = jnp.minimum(row_max, sink), jnp.maximum(row_max, sink)
-            ratio = jnp.exp2((lower - row_max) * LOG2_E)
+            ratio = exp(lower - row_max)
             shrink = jnp.where(row_max > sink, 1.0, ratio)
             total = total * shrink + jnp.where(row_max > sink, ratio, 1.0)
         logsumexp = row_max + jnp.log(total)
@@ -127,8 +122,9 @@ class ExactSoftmax(RunningSoftmax):
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         top = fold(lax.max, scores).max(axis=1)
         row_max = jnp.maximum(self.row_max, top * scoring.unit)
-        weights = jnp.exp2(_below(scoring, scores, across_columns(row_max, scores.shape[1])) * LOG2_E)
-        return self._with(top, row_max, weights, jnp.exp2((self.row_max - row_max) * LOG2_E))
+        shift = across_columns(row_max, scores.shape[1])
+        weights = exp(below(scores * scoring.unit, shift))
+        return self._with(top, row_max, weights, exp(self.row_max - row_max))
 
     def natural_max(self, scoring: Scoring) -> jax.Array:
         return self.row_max
@@ -140,8 +136,8 @@ class LogitSoftmax(ExactSoftmax):
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         top = fold(lax.max, scores).max(axis=1)
         row_max = jnp.where(top > self.row_max + _HEADROOM / LOG2_E, top, self.row_max)
-        weights = jnp.exp2((scores - across_columns(row_max, scores.shape[1])) * LOG2_E)
-        return self._with(top, row_max, weights, jnp.exp2((self.row_max - row_max) * LOG2_E))
+        weights = exp(scores - across_columns(row_max, scores.shape[1]))
+        return self._with(top, row_max, weights, exp(self.row_max - row_max))
 
 
 def empty_softmax(plan: Plan) -> RunningSoftmax:

@@ -13,21 +13,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from splash_attn.backends.tile.scoring import below, exp, logit_unit
 from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
 from splash_attn.backends.tpu.term_gradients import SumBuffer, TermSums
 from splash_attn.backends.tpu.term_operands import Tile
-from splash_attn.backends.tpu.tile_math import (
-    LOG2_E,
-    Piece,
-    PieceShape,
-    for_each_piece,
-    multiplier,
-    rounded_product,
-)
-from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
+from splash_attn.backends.tpu.tile_math import Piece, PieceShape, for_each_piece, multiplier, rounded_product
+from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Outputs, Problem, Settings
@@ -240,7 +234,7 @@ class BackwardStep:
                 undropped, weights = weights, scoring.drop(piece, weights * dropout.gain)
                 d_logits = weights * d_weights - undropped * self.tile.delta[in_tile]
             for number, buffer in self.sum_buffers.items():
-                self.term_sums.add(number, buffer, tile, piece, scored.term_gradient(number, d_logits))
+                self.term_sums.add(number, buffer, tile, piece, scored.gradient(number, d_logits))
             d_scores = scored.score_gradient(d_logits).astype(tiling.problem.dtype)
             if sums.dk is not None:
                 q, d_out = self._query_operands(row, piece)
@@ -267,12 +261,11 @@ class BackwardStep:
             logits = rounded_product(logits, logit_unit(self.scoring), self.settings)
         logsumexp = self.tile.logsumexp[_in_tile(piece)]
         if self.operands.statistics.remainder is None:
-            return jnp.exp2((logits - logsumexp) * LOG2_E)
+            return exp(logits - logsumexp)
         remainder = self.operands.statistics.remainder[
             piece.head, :, tile_slice(row, self.walk.tiling.tile_q, piece.queries)
         ]
-        # A huge logit that is rounded differently here than in the forward pass would otherwise overflow.
-        return jnp.exp2(((jnp.minimum(logits, logsumexp) - logsumexp) - remainder) * LOG2_E)
+        return exp(below(logits, logsumexp) - remainder)
 
     def _query_operands(self, row: jax.Array, piece: Piece) -> tuple[jax.Array, jax.Array]:
         in_block = (piece.head, slice(None), tile_slice(row, self.walk.tiling.tile_q, piece.queries))

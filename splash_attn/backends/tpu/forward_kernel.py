@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from splash_attn.backends.tile import softmax
+from splash_attn.backends.tile.scoring import exp, logit_unit
 from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
@@ -20,14 +21,13 @@ from splash_attn.backends.tpu.term_operands import Tile
 from splash_attn.backends.tpu.tile_math import (
     Piece,
     PieceShape,
-    exp_in_units,
     for_each_piece,
     multiplier,
     parts,
     rounded_product,
     rounded_to_bfloat16,
 )
-from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, logit_unit, prepare_scoring
+from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
 from splash_attn.core.backend import Inputs, Kernel, Outputs, Problem, Settings
@@ -207,7 +207,7 @@ class _Forward:
             scores = scoring.score(piece, products).logits
             previous = running.maximum[head, :, queries]
             maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
-            return scores, maximum, exp_in_units(previous - maximum, unit)
+            return scores, maximum, exp(previous - maximum, unit)
 
         pacer = _Pacer(unit)
 
@@ -275,7 +275,7 @@ class _Pacer:
         slabs = []
         for keys in parts(len(scores), _PACED_KEYS):
             shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
-            slab = exp_in_units(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift, self._unit)
+            slab = exp(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift, self._unit)
             total, self._latest = total + slab.sum(0), slab[-1]
             slabs.append(slab.reshape(len(keys), -1))
         return jnp.concatenate(slabs), total

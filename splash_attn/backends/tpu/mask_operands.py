@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from splash_attn.backends.tile.mask import batch_and_head
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import pad_to
 from splash_attn.backends.tpu.term_operands import term_operands
@@ -72,7 +73,7 @@ def prepare_mask(pattern: Pattern, grid: Grid) -> PreparedMask:
 
     def codes_index(step: Step) -> tuple[Any, ...]:
         block = (step.entry.number, step.entry.offset) if grid.is_sparse else (step.q_block, step.kv_block)
-        return *_batch_and_head(codes.shape, step), *block, 0, 0
+        return *_own_row(codes, step), *block, 0, 0
 
     codes_spec = grid.spec((None, None, None, None, 1, codes.shape[-1]), codes_index, memory_space=pltpu.SMEM)
     parts: dict[str, tuple[Any, Any]] = {"codes": (codes, codes_spec)}
@@ -141,7 +142,7 @@ def _along_lanes(values: Array, grid: Grid, *, of_keys: bool) -> tuple[Array, pl
     padded = array_module(values).pad(values, [(0, 0), (0, 0), (0, length - values.shape[2])])
     spec = grid.spec(
         (None, None, 1, tiling.block_kv if of_keys else tiling.block_q),
-        lambda step: (*_batch_and_head(values.shape, step), 0, step.kv_block if of_keys else step.q_block),
+        lambda step: (*_own_row(values, step), 0, step.kv_block if of_keys else step.q_block),
     )
     return padded[:, :, None], spec
 
@@ -153,12 +154,12 @@ def _block_bits(bits: block_tiles.BlockBits, grid: Grid) -> list[tuple[Array, pl
     query_words = by_span.reshape(*by_span.shape[:2], -1, 1, tiling.padded_q_len)
     words_spec = grid.spec(
         (None, None, spans_per_block * words, 1, tiling.block_q),
-        lambda step: (*_batch_and_head(by_span.shape, step), step.kv_block, 0, step.q_block),
+        lambda step: (*_own_row(by_span, step), step.kv_block, 0, step.q_block),
     )
     bits_spec = grid.spec((words, 1, tiling.block_kv), lambda step: (0, 0, step.kv_block))
     return [(query_words, words_spec), (bits.key_bits[:, None], bits_spec)]
 
 
-def _batch_and_head(shape: tuple[int, ...], step: Step) -> tuple[Any, Any]:
+def _own_row(table: Array, step: Step) -> tuple[Any, Any]:
     """A mask that differs by head runs one head a step, so the step's head block is its head."""
-    return step.batch if shape[0] > 1 else 0, step.q_heads if shape[1] > 1 else 0
+    return batch_and_head(table, step.batch, step.q_heads)

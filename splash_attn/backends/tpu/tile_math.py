@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,11 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from splash_attn.backends.tile.mask import masked
+from splash_attn.backends.tile.scoring import unfused
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Settings
 from splash_attn.scoring.scoring import Scoring
-
-LOG2_E = math.log2(math.e)
 
 
 def multiplier(settings: Settings, scoring: Scoring) -> Callable[..., jax.Array]:
@@ -45,12 +44,9 @@ def multiplier(settings: Settings, scoring: Scoring) -> Callable[..., jax.Array]
 
 
 def rounded_product(values: jax.Array, factor: float, settings: Settings) -> jax.Array:
-    """A huge logit cancels its logsumexp only if both passes round this product, as Mosaic's multiply does.
-
-    Under an interpreter, XLA would fuse it into the next subtraction. The minimum only stands between them.
-    """
+    """Mosaic's multiply rounds. Under an interpreter, XLA would fuse it into the next subtraction."""
     product = values * factor
-    return jnp.minimum(product, jnp.finfo(jnp.float32).max) if settings.interpret else product
+    return unfused(product) if settings.interpret else product
 
 
 def rounded_to_bfloat16(values: jax.Array, settings: Settings) -> jax.Array:
@@ -58,11 +54,6 @@ def rounded_to_bfloat16(values: jax.Array, settings: Settings) -> jax.Array:
     if settings.interpret:
         return lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
     return values.astype(jnp.bfloat16).astype(jnp.float32)
-
-
-def exp_in_units(values: jax.Array, unit: float) -> jax.Array:
-    """`exp(values * unit)`, with one multiply."""
-    return jnp.exp2(values * (unit * LOG2_E))
 
 
 class Piece(NamedTuple):
@@ -75,8 +66,9 @@ class Piece(NamedTuple):
     def mask(self, scores: jax.Array, allowed: jax.Array | None) -> jax.Array:
         if allowed is None:
             return scores
-        own = allowed[self.keys.start : self.keys.stop, self.queries.start : self.queries.stop]
-        return jnp.where(own, scores, -jnp.inf)
+        return masked(
+            scores, [allowed[self.keys.start : self.keys.stop, self.queries.start : self.queries.stop]]
+        )
 
 
 class PieceShape(NamedTuple):

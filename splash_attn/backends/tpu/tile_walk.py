@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from splash_attn.backends.tile.mask import blocks_allow
 from splash_attn.backends.tpu.grid import Step
 from splash_attn.backends.tpu.layouts import down_the_keys, tile_slice
 from splash_attn.backends.tpu.mask_operands import (
@@ -28,7 +29,6 @@ from splash_attn.backends.tpu.term_operands import TermReader, Tile
 from splash_attn.backends.tpu.tile_math import Piece
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.masks.pattern import TileKind
-from splash_attn.pair_functions.program import Program
 from splash_attn.support.rounding import tile_count
 
 type Visit = Callable[[jax.Array, jax.Array | None], None]
@@ -131,19 +131,19 @@ class TileWalk:
         queries, keys = tile_slice(row, tiling.tile_q), tile_slice(column, tiling.tile_kv)
         tiles_per_span = tiling.kv_tiles_per_block * words // refs.query_words.shape[0]
         first_word = lax.div(jnp.int32(column), np.int32(tiles_per_span)) * words
-        shared = (
-            down_the_keys(refs.key_bits[word, :, keys], tiling.tile_q)
-            & refs.query_words[first_word + word, :, queries]
-            for word in range(words)
-        )
-        return functools.reduce(operator.or_, shared) != 0
+
+        def shared_bits(word: int) -> jax.Array:
+            key_bits = down_the_keys(refs.key_bits[word, :, keys], tiling.tile_q)
+            return key_bits & refs.query_words[first_word + word, :, queries]
+
+        return blocks_allow(words, shared_bits)
 
     def _function_allows(self, row: jax.Array, column: jax.Array) -> jax.Array:
         function, tiling = self.mask.pattern.function, self.tiling
-        assert function is not None and isinstance(function.program, Program)
+        assert function is not None
         terms = TermReader(function.terms, self.refs.terms, Tile(tiling, self.step, row, column))
         read = functools.partial(terms, Piece(0, range(tiling.tile_q), range(tiling.tile_kv)))
-        allowed = function.program.evaluator(None, read)(function.program.result)
+        allowed = function.kernel_program.evaluator(None, read)(function.kernel_program.result)
         return jnp.broadcast_to(allowed, (tiling.tile_kv, tiling.tile_q))
 
     def _fetch_stored_tile(self, row: jax.Array, column: jax.Array, stop: jax.Array) -> None:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -16,6 +13,7 @@ from splash_attn.backends.gpu.fragments import ROWS, load_across
 from splash_attn.backends.gpu.mods.arithmetic import evaluator
 from splash_attn.backends.gpu.mods.terms import Grid, Place, Terms, index_of
 from splash_attn.backends.gpu.smem import Ref
+from splash_attn.backends.tile.mask import blocks_allow
 from splash_attn.masks.block_tiles import block_bits
 from splash_attn.masks.pattern import Blocks, Pattern
 from splash_attn.pair_functions.program import Program
@@ -33,8 +31,7 @@ class MaskFunction:
     def of(cls, pattern: Pattern, grid: Grid) -> MaskFunction | None:
         if pattern.function is None:
             return None
-        assert isinstance(pattern.function.program, Program)
-        return cls(pattern.function.program, Terms.of(pattern.function.terms, grid))
+        return cls(pattern.function.kernel_program, Terms.of(pattern.function.terms, grid))
 
     def allowed(self, place: Place, left: jax.Array) -> jax.Array:
         terms, grid = self.terms, self.terms.grid
@@ -84,4 +81,4 @@ class BlockWords:
                 return keys & words[word, lax.div(first_query, np.int32(self.run))]
             return keys & load_across(words.at[word], first_query, query_axis, plan.width)
 
-        return jnp.not_equal(functools.reduce(operator.or_, map(shared_bits, range(key_bits.shape[0]))), 0)
+        return blocks_allow(key_bits.shape[0], shared_bits)

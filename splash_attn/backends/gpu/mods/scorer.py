@@ -22,6 +22,7 @@ from splash_attn.backends.gpu.mods.terms import Grid, Place, Terms
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.smem import Ref
 from splash_attn.backends.gpu.softmax import times_slope, weights_of
+from splash_attn.backends.tile.scoring import kept, unfused
 from splash_attn.core.backend import Inputs
 from splash_attn.pair_functions.program import Program
 from splash_attn.scoring.dropout import Dropout
@@ -49,8 +50,7 @@ class Scorer:
     def of(cls, inputs: Inputs, plan: Plan) -> Scorer:
         scoring, dropout = inputs.scoring, inputs.scoring.dropout
         grid = Grid(plan, inputs.pattern.q_len, inputs.pattern.kv_len)
-        seeds = () if dropout is None else (dropout.query_seeds, dropout.key_seeds)
-        terms, call = Terms.of((*scoring.terms, *seeds), grid), inputs.q.shape[:2]
+        terms, call = Terms.of((*scoring.terms, *scoring.seeds), grid), inputs.q.shape[:2]
         gradients = tuple(
             Gradient(
                 grid, terms.form(n), plan.features.terms[n].dtype, scoring.terms[n].values.shape[:2], call
@@ -129,14 +129,14 @@ class Tile:
             return scores
         return _rounded(program, *self._evaluate(program, scores, [program.result]))
 
-    def kept(self, weights: jax.Array) -> jax.Array:
+    def kept(self, weights: Any) -> jax.Array:
         """Dropout, without its gain."""
-        return weights if self.scorer.dropout is None else jnp.where(self._keeps(), weights, 0.0)
+        return kept(self.scorer.dropout, lambda number: self._read(number - 2), weights)
 
     def dropout_factors(self) -> jax.Array | None:
         """0 for a dropped pair, and the gain for a kept one."""
         dropout = self.scorer.dropout
-        return None if dropout is None else jnp.where(self._keeps(), np.float32(dropout.gain), np.float32(0))
+        return None if dropout is None else self.kept(np.float32(dropout.gain))
 
     def weights(
         self, scores: jax.Array, mask: Callable[[jax.Array], jax.Array], shift: Sequence[jax.Array]
@@ -191,10 +191,6 @@ class Tile:
             return in_slices(*arguments, steps)
         return list(map(evaluator(*arguments, scores.shape[1]), steps))
 
-    def _keeps(self) -> jax.Array:
-        assert self.scorer.dropout is not None
-        return self.scorer.dropout.keeps(self._read(-2), self._read(-1))
-
 
 def _where_attended(slope: jax.Array, weights: jax.Array) -> jax.Array:
     """A slope may be NaN at a masked pair."""
@@ -206,7 +202,4 @@ def dropped(tile: jax.Array, factors: jax.Array | None) -> jax.Array:
 
 
 def _rounded(program: Program, logits: jax.Array) -> jax.Array:
-    """Keeps a last product from fusing with the row max's subtraction, which for a huge logit overflows."""
-    if program.steps[program.result].operation in _NEVER_A_PRODUCT:
-        return logits
-    return jnp.minimum(logits, np.finfo(np.float32).max)
+    return logits if program.steps[program.result].operation in _NEVER_A_PRODUCT else unfused(logits)

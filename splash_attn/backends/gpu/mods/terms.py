@@ -27,6 +27,7 @@ from splash_attn.backends.gpu.mods.threads import Threads, offsets
 from splash_attn.backends.gpu.operands import Operand, pad_axis
 from splash_attn.backends.gpu.plan import DIM_MULTIPLE, Plan
 from splash_attn.backends.gpu.smem import Ref
+from splash_attn.backends.tile.mask import batch_and_head
 from splash_attn.masks.tiles import unfolded
 from splash_attn.pair_functions.terms import Term
 from splash_attn.support.axes import STATIC
@@ -156,5 +157,4 @@ class Terms:
 
 
 def index_of(table: Ref, place: Place) -> tuple[Any, Any]:
-    """Of this batch row and head, in an array that may broadcast along either."""
-    return place.batch if table.shape[0] > 1 else 0, place.head if table.shape[1] > 1 else 0
+    return batch_and_head(table, place.batch, place.head)
