@@ -22,7 +22,8 @@ import jax
 
 import splash_attn
 from benchmarks import long_lowering
-from splash_attn.masks import schedule, to_pattern
+from splash_attn.masks import schedule
+from splash_attn.masks.lowering import to_pattern
 
 BLOCK, HEADS = 512, 32
 CASES = [

@@ -9,7 +9,18 @@ from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.dispatch.residuals import RESIDUAL_CHECKPOINT_NAME
 from splash_attn.inspect.explain import explain
 from splash_attn.inspect.tuned import use_tuned
-from splash_attn.masks import (
+from splash_attn.masks.block_mask import BlockMask
+from splash_attn.masks.pattern import KeyIntervals, SegmentIds
+from splash_attn.sharding.balance import balance_sequence, restore_sequence
+from splash_attn.splash_attention_kernel import (
+    make_masked_mha_reference,
+    make_masked_mqa_reference,
+    make_splash_mha,
+    make_splash_mha_single_device,
+    make_splash_mqa,
+    make_splash_mqa_single_device,
+)
+from splash_attn.splash_attention_mask import (
     CausalMask,
     ChunkedCausalMask,
     ComputableMask,
@@ -23,17 +34,6 @@ from splash_attn.masks import (
     make_chunk_attention_mask,
     make_local_attention_mask,
     make_random_mask,
-)
-from splash_attn.masks.block_mask import BlockMask
-from splash_attn.masks.pattern import KeyIntervals, SegmentIds
-from splash_attn.sharding.balance import balance_sequence, restore_sequence
-from splash_attn.splash_attention_kernel import (
-    make_masked_mha_reference,
-    make_masked_mqa_reference,
-    make_splash_mha,
-    make_splash_mha_single_device,
-    make_splash_mqa,
-    make_splash_mqa_single_device,
 )
 
 __all__ = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,46 @@ from splash_attn.masks.pattern import Pattern
 from splash_attn.pair_functions.evaluation import apply_to_tile
 from splash_attn.pair_functions.terms import Term, TermKind, on_pairs
 from splash_attn.support.modes import library_modes
+
+
+@library_modes()
+def plain_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    allowed: Any = True,
+    sinks: Any = None,
+    *,
+    scale: Any,
+    soft_cap: float | None = None,
+    function: Any = None,
+    gains: Any = None,
+) -> Outputs:
+    """Attention as its definition reads, for `[batch, heads, seq, dim]`. It shares no step with a back end.
+
+    Every step is in the inputs' dtype, but `function` maps all the logits at once, in at least float32.
+    `allowed` and dropout's `gains` broadcast to the logits, and `sinks` to `[batch, heads]`.
+    """
+    dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, precision="highest") * scale
+    if soft_cap is not None:
+        logits = soft_cap * jnp.tanh(logits / soft_cap)
+    logits = jnp.where(allowed, logits if function is None else function(logits.astype(wide)), -jnp.inf)
+    max_logit = jax.lax.stop_gradient(logits.max(-1)).astype(wide)
+    if sinks is not None:
+        sinks = jnp.broadcast_to(sinks.astype(logits.dtype)[..., None, None], (*q.shape[:3], 1))
+        logits = jnp.concatenate([logits, sinks], axis=-1)
+
+    row_max = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    is_empty = row_max == -jnp.inf
+    weights = jnp.exp(logits - jnp.where(is_empty, 0, row_max)).astype(dtype)
+    total = jnp.where(is_empty, 1, weights.sum(-1, keepdims=True))
+    weights = (weights / total)[..., : k.shape[2]]
+    if gains is not None:
+        weights *= jnp.asarray(gains).astype(dtype)
+    out = jnp.einsum("bhqk,bhkd->bhqd", weights, v, precision="highest")
+    return Outputs(out, (row_max + jnp.log(total))[..., 0].astype(wide), max_logit=max_logit)
 
 
 def dense_mask(pattern: Pattern, rows: np.ndarray | None = None) -> jax.Array:
@@ -48,34 +90,21 @@ def dense_mask(pattern: Pattern, rows: np.ndarray | None = None) -> jax.Array:
 
 @library_modes()
 def attention(inputs: Inputs) -> Outputs:
-    """Every step is in the inputs' dtype, but for the score function, which is at least float32."""
+    """`plain_attention`, on what a back end receives."""
     q, k, v, pattern, scoring = padding.blank_inputs(inputs)
-    dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
-    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    allowed = dense_mask(pattern)
-    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, precision="highest") * scoring.scale
-    if scoring.soft_cap is not None:
-        logits = scoring.soft_cap * jnp.tanh(logits / scoring.soft_cap)
-    if scoring.function is not None:
-        terms = _whole(scoring.terms, pattern.q_len)
-        logits = apply_to_tile(scoring.function, logits.astype(wide), terms, allowed)
-    logits = jnp.where(allowed, logits, -jnp.inf)
-    max_logit = jax.lax.stop_gradient(logits.max(-1)).astype(wide) if scoring.returns_max_logit else None
-    if scoring.sinks is not None:
-        sinks = jnp.broadcast_to(scoring.sinks.astype(logits.dtype)[..., None, None], (*q.shape[:3], 1))
-        logits = jnp.concatenate([logits, sinks], axis=-1)
+    allowed, function, dropout = dense_mask(pattern), scoring.function, scoring.dropout
 
-    row_max = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    is_blind = row_max == -jnp.inf
-    weights = jnp.exp(logits - jnp.where(is_blind, 0, row_max)).astype(dtype)
-    total = jnp.where(is_blind, 1, weights.sum(-1, keepdims=True))
-    weights = (weights / total)[..., : k.shape[2]]
-    if (dropout := scoring.dropout) is not None:
-        kept = dropout.keeps(*_whole((dropout.query_seeds, dropout.key_seeds), pattern.q_len))
-        weights = jnp.where(kept, weights * dropout.gain, 0)
-    out = jnp.einsum("bhqk,bhkd->bhqd", weights, v, precision="highest")
-    logsumexp = (row_max + jnp.log(total))[..., 0].astype(wide)
-    return padding.blank_outputs(inputs, Outputs(out, logsumexp, max_logit=max_logit))
+    def whole(terms: tuple[Term, ...]) -> list[jax.Array]:
+        return [on_pairs(term.kind, term.values, pattern.q_len) for term in terms]
+
+    outputs = plain_attention(
+        *(q, k, v, allowed, scoring.sinks),
+        scale=scoring.scale,
+        soft_cap=scoring.soft_cap,
+        function=function and (lambda x: apply_to_tile(function, x, whole(function.terms), allowed)),
+        gains=dropout and dropout.keeps(*whole(scoring.seeds)) * dropout.gain,
+    )
+    return padding.blank_outputs(inputs, outputs if scoring.returns_max_logit else Outputs(*outputs[:2]))
 
 
 def _on_rows(term: Term, query: jax.Array, key: jax.Array, q_len: int) -> jax.Array:
@@ -84,7 +113,3 @@ def _on_rows(term: Term, query: jax.Array, key: jax.Array, q_len: int) -> jax.Ar
         return term.values[..., None, None]
     at = {TermKind.QUERY: query, TermKind.KEY: key[None], TermKind.DISTANCE: key - query + q_len - 1}
     return jnp.asarray(term.values)[:, :, at[term.kind]]
-
-
-def _whole(terms: tuple[Term, ...], q_len: int) -> list[jax.Array]:
-    return [on_pairs(term.kind, term.values, q_len) for term in terms]

@@ -7,6 +7,7 @@ its gradient, as it does for grouped-query attention (GQA).
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -101,9 +102,32 @@ def _with_lengths_by_head(forward: Callable[[Inputs], Outputs], inputs: Inputs) 
     intervals = Pattern(pattern.q_len, pattern.kv_len, lengths=pattern.lengths).visible_keys()
     longest: Lengths = jax.tree.map(lambda length: length.max(1, keepdims=True), pattern.lengths)
     pattern = with_intervals(dataclasses.replace(pattern, lengths=longest), intervals)
-    q_lengths, _ = inputs.pattern.lengths or Lengths()
+    q_lengths, kv_lengths = inputs.pattern.lengths or Lengths()
     padded = inputs._replace(pattern=dataclasses.replace(pattern, lengths=Lengths(q=q_lengths)))
-    outputs = forward(padding.blank_inputs(padded)._replace(pattern=pattern))
+    own, first_bad = padding.blank_inputs(padded)._replace(pattern=pattern), None
+    if kv_lengths is not None and kv_lengths.shape[1] > 1:
+        own, first_bad = _with_finite_keys(own)
+    outputs = forward(own)
+    if first_bad is not None:
+        is_reached = first_bad[..., None] < pattern.visible_keys().stop
+        outputs = jax.tree.map(functools.partial(_nan_in_rows, is_reached), outputs)
     # The output is 0 there already, but its cotangent may be NaN.
     out, _ = padding.blank_cotangents(padded, Cotangents(outputs.out))
     return padding.blank_outputs(padded, outputs._replace(out=out))
+
+
+def _with_finite_keys(inputs: Inputs) -> tuple[Inputs, jax.Array]:
+    """A NaN or an infinity within one row's length must not reach a shorter row, as it would through a tile.
+
+    Returns the inputs with 0 in its place, and the first key that held one, for each query head.
+    """
+    q, k, v, pattern, _ = inputs
+    is_finite = jnp.isfinite(k).all(-1) & jnp.isfinite(v).all(-1)
+    first_bad = jnp.where(is_finite, pattern.kv_len, jnp.arange(pattern.kv_len, dtype=jnp.int32)).min(-1)
+    k, v = (jnp.where(jnp.isfinite(x), x, 0) for x in (k, v))
+    return inputs._replace(k=k, v=v), jnp.repeat(first_bad, q.shape[1] // k.shape[1], axis=1)
+
+
+def _nan_in_rows(rows: jax.Array, array: jax.Array) -> jax.Array:
+    """A product, so that the gradients show it too."""
+    return array * jnp.expand_dims(jnp.where(rows, jnp.nan, 1), range(3, array.ndim)).astype(array.dtype)

@@ -73,20 +73,16 @@ class IntervalMask(ComputableMask):
         del self.mask_function  # The method serves: a bound one would go on reading the original of a copy.
 
     def mask_function(self, q_ids: Any, kv_ids: Any) -> Any:  # type: ignore[override]
-        start, stop = self._interval(q_ids.astype(np.int64) if isinstance(q_ids, np.ndarray) else q_ids)
+        start, stop = self.interval(q_ids.astype(np.int64) if isinstance(q_ids, np.ndarray) else q_ids)
         return (kv_ids >= start) & (kv_ids < stop)
 
     def interval(self, queries: Any) -> tuple[Any, Any]:
         """The first key of each query position, and one past its last. Both broadcast to `queries`."""
         raise NotImplementedError(f"{type(self).__name__} must define `interval`.")
 
-    def _interval(self, queries: Any) -> tuple[Any, Any]:
-        """`interval`'s former name, which a subclass may still override."""
-        return type(self).interval(self, queries)  # Such a subclass may have an attribute named `interval`.
-
     def _row_intervals(self) -> tuple[np.ndarray, np.ndarray]:
         queries = self._query_positions().astype(np.int64)
-        bounds = (np.asarray(bound) for bound in self._interval(queries))
+        bounds = (np.asarray(bound) for bound in self.interval(queries))
         whole = (np.ceil(bound) if bound.dtype.kind == "f" else bound for bound in bounds)
         start, stop = (np.broadcast_to(bound, queries.shape) for bound in whole)
         return start, stop

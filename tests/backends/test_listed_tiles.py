@@ -9,7 +9,7 @@ from splash_attn import BlockSizes, LocalMask
 from splash_attn.backends import xla
 from splash_attn.backends.tpu import step_table
 from splash_attn.core.backend import Settings
-from splash_attn.masks import to_pattern
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Band
 from splash_attn.pair_functions.tracing import Coordinates

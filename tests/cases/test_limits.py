@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from splash_attn import BlockSizes, CausalMask, ChunkedCausalMask, LocalMask, MultiHeadMask
-from splash_attn.masks import schedule, to_pattern
+from splash_attn.masks import schedule
+from splash_attn.masks.lowering import to_pattern
 from tests.api import support
 from tests.api.support import qkv
 

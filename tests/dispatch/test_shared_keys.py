@@ -57,6 +57,23 @@ def test_results_are_those_of_repeated_keys(backend, case):
     helpers.assert_matches(ours, plain, *operands(), bias, sinks)
 
 
+@pytest.mark.parametrize("operand", [1, 2])
+def test_a_nan_reaches_only_the_rows_whose_length_takes_it_in(operand):
+    @jax.jit
+    def step(q, k, v):
+        attend = functools.partial(splash_attn.dot_product_attention, key_value_seq_lengths=KV_LENGTHS)
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, pull_back(jnp.ones_like(out))[0]
+
+    arrays = list(operands())
+    clean = step(*arrays)
+    arrays[operand] = arrays[operand].at[0, 100, 0, 3].set(jnp.nan)  # Only the first row is that long.
+    for found, wanted in zip(step(*arrays), clean, strict=True):
+        assert np.isnan(found[0, :, :2]).any(-1).all()
+        np.testing.assert_array_equal(found[0, :, 2:], wanted[0, :, 2:])
+        np.testing.assert_array_equal(found[1:], wanted[1:])
+
+
 def calls(attend, *arrays):
     step = jax.grad(lambda *arrays: attend(*arrays).astype(jnp.float32).sum(), (0, 1, 2))
     return [(row.batch, row.q_heads, row.kv_heads) for row in splash_attn.explain(step, *arrays, chip="v6e")]

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as theirs
 
 from splash_attn import splash_attention_mask as ours
-from splash_attn.masks import tiles, to_pattern
+from splash_attn.masks import tiles
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.pattern import Band, TileKind
 
 SHAPE = (200, 300)

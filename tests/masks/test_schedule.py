@@ -10,7 +10,8 @@ import pytest
 
 from benchmarks import long_lowering
 from splash_attn import ChunkedCausalMask, LocalMask, NumpyMask, SegmentIds
-from splash_attn.masks import frozen, live_tiles, schedule, tiles, to_pattern
+from splash_attn.masks import frozen, live_tiles, schedule, tiles
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, TileKind
 from tests.masks.listing import list_every_mask
 

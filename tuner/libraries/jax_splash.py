@@ -14,7 +14,8 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.core.chips import tpu_info
-from splash_attn.masks import ChunkedCausalMask, to_pattern
+from splash_attn.masks.computable import ChunkedCausalMask
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.pattern import FixedMask, Pattern
 from splash_attn.support.rounding import round_up
 from tuner.libraries.fields import block

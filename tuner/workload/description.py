@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.core.backend import Inputs
-from splash_attn.masks import Mask, frozen, to_pattern
-from splash_attn.masks.base import is_mask
-from splash_attn.masks.lowering import pattern_of_heads
+from splash_attn.masks import frozen
+from splash_attn.masks.base import Mask, is_mask
+from splash_attn.masks.lowering import pattern_of_heads, to_pattern
 from splash_attn.masks.pattern import Band, Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring
 from tuner.support.errors import TunerError

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from splash_attn import BlockSizes, ChunkedCausalMask, NumpyMask, QKVLayout, SegmentIds
 from splash_attn.backends import tpu
 from splash_attn.core.backend import Problem, Settings
-from splash_attn.masks import to_pattern
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.pattern import KeyIntervals, Pattern
 from tests import helpers
 
