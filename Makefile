@@ -11,7 +11,7 @@ MAXTEXT_TARGETS := test-maxtext-0.2.5 test-maxtext-0.2.7
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/.tools/pycache
 
-.PHONY: demo test test-slow test-jax-versions $(JAX_TARGETS) test-maxtext $(MAXTEXT_TARGETS) lint format dev clean
+.PHONY: demo test test-slow test-gpu test-jax-versions $(JAX_TARGETS) test-maxtext $(MAXTEXT_TARGETS) lint format dev clean
 
 demo:
 	@bash scripts/setup.sh demo
@@ -22,6 +22,13 @@ test: lint
 
 test-slow: dev
 	$(BIN)/pytest $(PARALLEL) -m slow
+
+# Compiling takes most of the time, so many processes share the card. Without a card, every test would skip.
+test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+test-gpu:
+	@bash scripts/setup.sh gpu
+	.venv-gpu/bin/python -c "import jax; print(jax.devices('gpu'))"
+	.venv-gpu/bin/pytest $(PARALLEL) --maxprocesses 16 -m gpu
 
 test-jax-versions: $(JAX_TARGETS)
 

@@ -1,4 +1,4 @@
-"""The TPU benchmark's contenders, each as a function of `[batch, heads, seq, dim]` arrays."""
+"""The TPU benchmark's libraries, each as a function of `[batch, heads, seq, dim]` arrays."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the environment of a make target.
-# Usage: scripts/setup.sh [demo|dev|floors|newest-jax|maxtext-0.2.5|maxtext-0.2.7]      PYTHON chooses the interpreter.
+# Usage: scripts/setup.sh [demo|dev|gpu|floors|newest-jax|maxtext-0.2.5|maxtext-0.2.7]      PYTHON chooses the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -56,6 +56,10 @@ dev)
   install --editable ".[dev]" "${known_good[@]}"
   try_install libtpu "the tests that compile for a TPU are skipped" "jax[tpu]"
   try_install ptxas "the tests that compile for a Hopper GPU are skipped" --editable ".[ptxas]"
+  ;;
+gpu)
+  use_venv .venv-gpu
+  install --editable ".[test,cuda]" "${known_good[@]}"
   ;;
 floors)
   use_venv .venv-floors

@@ -22,7 +22,6 @@ from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Lengths, P
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.support import checks
 from splash_attn.support.rounding import tile_count
-from splash_attn.support.warn import warn_once
 
 
 def split_off_segments(
@@ -129,7 +128,7 @@ def _window_sides(window: Any, batch: int) -> list[Any]:
         raise ValueError(f"local_window_size must be a pair (left, right), but it is {window!r}.")
     left, right = (None if x is None else shapes.per_row("local_window_size", x, batch) for x in sides)
     if isinstance(left, int) and isinstance(right, int) and left + right < 0:
-        warn_once(f"local_window_size={left, right} holds no key. An open side is None here, and not -1.")
+        raise ValueError(f"local_window_size={left, right} holds no key. For an open side, pass None.")
     return [left, right]
 
 

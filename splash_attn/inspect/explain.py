@@ -28,7 +28,7 @@ class Row(Signature):
     """One distinct call, as one chip runs it. Its `batch` has any `vmap` folded in.
 
     Attributes:
-      backend: `"tpu"`, `"gpu"` or `"xla"`.
+      backend: Such as `"tpu"`, `"gpu"` (the Hopper kernels), `"ampere"` or `"xla"`.
       source: Of `block_sizes`: `"argument"`, `"tuned"` or `"default"`.
       count: How often the function makes the call. A loop counts its turns, and a branch of a `cond` those in
         which it is taken. Where that depends on an argument with no values, each counts once.

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from splash_attn.masks.frozen import FrozenMask, Runs, scan
-from splash_attn.masks.pattern import Band, KeyIntervals
+from splash_attn.masks.pattern import Band
 from splash_attn.support.checks import integer
 
 
@@ -36,14 +36,6 @@ class Mask:
 
     def __and__(self, other: Mask) -> Mask:
         return LogicalAnd(self, other)
-
-    def key_intervals(self) -> KeyIntervals | None:
-        """Each query's keys as one interval, or None if they are not."""
-        return self._freeze().key_intervals()
-
-    def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
-        """Whether each tile is empty (0), partial (1) or full (2)."""
-        return self._freeze().tile_kinds(block_q, block_kv)
 
     def _runs(self) -> Runs | None:
         """The mask by arithmetic on rows, where its class knows how."""

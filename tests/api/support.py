@@ -54,10 +54,11 @@ _DOT_PRODUCT = [Route(backend) for backend in ("xla", "tpu", "gpu")]
 _SPLASH = [Route(backend, "splash") for backend in ("xla", "tpu", "gpu")]
 
 on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH)
-# Each computation compiles for seconds, so a default run computes through one entry point on each back end.
-computing_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[Route("tpu"), Route("xla", "splash")])
+# An entry point does not know its back end, and each computation compiles for seconds, so the two are paired.
+_PAIRED = Route("xla"), Route("tpu", "splash"), Route("gpu"), Route("gpu", "splash")
+computing_on_each_route = _routes(*_PAIRED)
 on_each_backend = _routes(*_DOT_PRODUCT)
-slowly_on_each_route = _routes(*_DOT_PRODUCT, *_SPLASH, slow=[*_DOT_PRODUCT, *_SPLASH])
+slowly_on_each_route = _routes(*_PAIRED, slow=_PAIRED)
 
 
 def qkv(q_len, kv_len=None, *, batch=1, heads=2, kv_heads=None, dim=64, dim_v=None, dtype=jnp.bfloat16):

@@ -181,11 +181,13 @@ def test_with_no_keys_only_the_sink_is_left():
         "return_residual": True,
         "return_max_logits": True,
     }
-    _, logsumexp, peak = helpers.quick_jit(
+    _, logsumexp, max_logit = helpers.quick_jit(
         functools.partial(dot_product_attention, **options), X, X[:, :0], X[:, :0]
     )
     assert (
-        (logsumexp[0] == np.arange(4)).all() and np.isneginf(logsumexp[1]).all() and np.isneginf(peak).all()
+        (logsumexp[0] == np.arange(4)).all()
+        and np.isneginf(logsumexp[1]).all()
+        and np.isneginf(max_logit).all()
     )
 
 

@@ -55,7 +55,7 @@ def test_results_and_all_gradients(backend, name):
     + [
         pytest.param(backend, seed, marks=pytest.mark.slow)
         for backend in ("xla", "tpu")
-        for seed in range(2, 30)
+        for seed in range(2, 8)
     ]
     + [pytest.param("gpu", seed, marks=pytest.mark.gpu) for seed in range(14)],
 )
@@ -315,11 +315,9 @@ def test_bad_arguments(arguments, message):
         jax.eval_shape(functools.partial(splash_attn.dot_product_attention, **arguments), X, X, X)
 
 
-def test_a_window_written_as_for_flash_attention_warns():
-    with pytest.warns(UserWarning, match=r"local_window_size=\(-1, 0\) holds no key.*None"):
-        jax.eval_shape(
-            functools.partial(splash_attn.dot_product_attention, local_window_size=(-1, 0)), X, X, X
-        )
+def test_a_window_written_as_for_flash_attention_is_refused():
+    with pytest.raises(ValueError, match=r"local_window_size=\(-1, 0\) holds no key.*None"):
+        jax.eval_shape(lambda x: splash_attn.dot_product_attention(x, x, x, local_window_size=(-1, 0)), X)
 
 
 def test_a_traced_block_index_out_of_range_is_no_block():

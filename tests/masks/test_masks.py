@@ -108,7 +108,7 @@ def test_unions_of_built_in_masks_never_visit_pairs():
 def test_stored_masks_keep_their_empty_and_full_tiles():
     blocks = np.random.default_rng(0).random((4, 6)) < 0.5
     mask = ours.NumpyMask(np.kron(blocks, np.ones((128, 128), bool)))
-    np.testing.assert_array_equal(mask.tile_kinds(128, 128), blocks * TileKind.FULL)
+    np.testing.assert_array_equal(mask._freeze().tile_kinds(128, 128), blocks * TileKind.FULL)
 
 
 class Strided(ours.CausalMask):
@@ -225,7 +225,7 @@ def test_an_interval_mask_needs_only_its_intervals():
     np.testing.assert_array_equal(Prefix(SHAPE, 16)[:, :], expected)
     np.testing.assert_array_equal(pairs_of(to_pattern(Prefix(SHAPE, 16))), expected)
     assert Prefix(SHAPE, 16) == Prefix(SHAPE, 16) != Prefix(SHAPE, 17)
-    assert Prefix((2**20, 2**20), 16).key_intervals().stop[[0, -1]].tolist() == [16, 2**20]
+    assert Prefix((2**20, 2**20), 16)._freeze().key_intervals().stop[[0, -1]].tolist() == [16, 2**20]
 
 
 @pytest.mark.parametrize("mask", [ours.CausalMask(SHAPE), ours._ComputableMask(SHAPE, np.greater_equal)])

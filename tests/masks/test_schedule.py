@@ -136,12 +136,17 @@ def test_a_union_of_windows_reads_only_its_distinct_tiles(monkeypatch):
     assert len(reads) < 30 and rows.columns.size == rows.stored.index.size == rows.live_tiles.sum() + 1
 
 
+QUICK_LOWERING = "window & documents", "tpu"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("mask", "target"),
     [
-        pytest.param(*case, marks=() if case == ("window & documents", "tpu") else pytest.mark.slow)
-        for case in itertools.product(long_lowering.MASKS, long_lowering.TARGETS)
+        pytest.param(*case, marks=() if case == QUICK_LOWERING else pytest.mark.slow)
+        for case in sorted(
+            {*zip(long_lowering.MASKS, itertools.cycle(long_lowering.TARGETS)), QUICK_LOWERING}
+        )
     ],
 )
 def test_ten_million_tokens_lower_in_a_gibibyte(mask, target):

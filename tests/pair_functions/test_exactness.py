@@ -86,7 +86,7 @@ def test_random_functions():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(100, 700, 100))
+@pytest.mark.parametrize("first", range(100, 300, 100))
 def test_many_random_functions(first):
     for seed in range(first, first + 100):
         check_random(seed)

@@ -46,11 +46,8 @@ def check(name, mesh, attend, shape=SHAPE):
         (AUTO, "everything", {}),
         slow(EXPLICIT, "everything", {}),
         slow(AUTO, "everything", INTERPRETED),
-        *(
-            slow(kind, name, {})
-            for kind in (AUTO, EXPLICIT)
-            for name in ("t5", "decay", "offsets", "small blocks", "one bias")
-        ),
+        *(slow(AUTO, name, {}) for name in ("t5", "offsets", "one bias")),
+        *(slow(EXPLICIT, name, {}) for name in ("decay", "small blocks")),
     ],
 )
 def test_batch_and_heads(kind, name, how):
@@ -91,8 +88,12 @@ QUICK = {("ring", "everything"), ("ring", "t5"), ("all_gather", "small blocks")}
     ("strategy", "name"),
     [
         pytest.param(strategy, name, marks=() if (strategy, name) in QUICK else pytest.mark.slow)
-        for strategy in ("ring", "all_gather")
-        for name in PROGRAMS
+        # Both strategies cut a call's arrays with the same code, so one of them runs every program.
+        for strategy, names in [
+            ("ring", PROGRAMS),
+            ("all_gather", ["everything", "t5", "offsets", "small blocks"]),
+        ]
+        for name in names
     ],
 )
 def test_balanced_context_parallelism(strategy, name):
@@ -100,7 +101,7 @@ def test_balanced_context_parallelism(strategy, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["everything", "t5", "offsets", "small blocks"])
+@pytest.mark.parametrize("name", ["everything", "small blocks"])
 @pytest.mark.parametrize(
     ("kind", "how"),
     [

@@ -31,12 +31,15 @@ def attention(query: Any, key: Any, value: Any, **keywords: Any) -> list[jax.Arr
         logits += keywords["bias"].astype(logits.dtype) if "bias" in keywords else 0
         return keywords["score_mod"](logits, *pairs) if "score_mod" in keywords else logits
 
+    q, k, v = (x.swapaxes(1, 2) for x in map(_zero_past, (query, key, value), lengths))
     gains = None
     if rate := keywords.get("dropout_rate"):
         dropout = Dropout.of(rate, keywords["dropout_rng"], *pairs)
         gains = dropout.keeps(dropout.query_seeds.values, dropout.key_seeds.values) / (1 - rate)
     outputs = plain_attention(
-        *(x.swapaxes(1, 2) for x in map(_zero_past, (query, key, value), lengths)),
+        q,
+        k,
+        v,
         functools.reduce(operator.and_, _masks(pairs, row, keywords), True),
         keywords.get("sinks"),
         scale=keywords.get("scale", query.shape[-1] ** -0.5),

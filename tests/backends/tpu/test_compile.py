@@ -5,6 +5,7 @@ Lowering checks block shapes, and that Mosaic has a rule for each operation. Lay
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -119,14 +120,18 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("chip", "feature"),
-    [
-        pytest.param(chip, feature, marks=() if i == j % len(TPU_CHIPS) else pytest.mark.slow)
-        for i, chip in enumerate(TPU_CHIPS)
-        for j, feature in enumerate(FEATURES)
-    ],
-)
+def on_each_chip(cases):
+    """Each case is compiled for every chip. Lowering hardly depends on the chip, so one is enough."""
+    for (i, chip), (j, case) in itertools.product(enumerate(TPU_CHIPS), enumerate(cases)):
+        is_own = i == j % len(TPU_CHIPS)
+        yield pytest.param(
+            chip, compile_step, *case, marks=[pytest.mark.libtpu] + [pytest.mark.slow] * (not is_own)
+        )
+        if is_own:
+            yield chip, lower_step, *case
+
+
+@pytest.mark.parametrize(("chip", "build_step", "feature"), list(on_each_chip(zip(FEATURES))))
 def test_programmable_features(chip, feature, build_step):
     def attend(q, k, v, x):
         call = functools.partial(splash_attn.dot_product_attention, q, k, v, **FEATURES[feature](x))
@@ -148,14 +153,7 @@ DIMS_AND_DTYPES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("chip", "dim", "dim_v", "dtype"),
-    [
-        pytest.param(chip, *case, marks=() if i == j else pytest.mark.slow)
-        for i, chip in enumerate(TPU_CHIPS)
-        for j, case in enumerate(DIMS_AND_DTYPES)
-    ],
-)
+@pytest.mark.parametrize(("chip", "build_step", "dim", "dim_v", "dtype"), list(on_each_chip(DIMS_AND_DTYPES)))
 def test_head_dims_and_dtypes(chip, dim, dim_v, dtype, build_step):
     attend = functools.partial(splash_attn.dot_product_attention, is_causal=True)
     build_step(chip, attend, (1, 197, 1, dim), (1, 197, 1, dim), (1, 197, 1, dim_v), dtype=dtype)

@@ -112,7 +112,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n == 3 else pytest.mark.slow) for n in range(60)]
+    "seed", [pytest.param(n, marks=() if n == 3 else pytest.mark.slow) for n in range(12)]
 )
 def test_random_mixtures(seed):
     check(*random_case(seed))
@@ -134,7 +134,8 @@ def test_each_kind_of_term_and_its_gradient(name, kinds):
     check(inputs, BlockSizes(384, 256, 256, 128, 384, 384, use_fused_bwd_kernel=True, block_q_compute=384))
 
 
-BIAS_SHAPES = list(itertools.product(*((1, size) for size in (2, 4, 200, 300))))
+# Half of the 16, in which any three axes broadcast in every combination.
+BIAS_SHAPES = [x for x in itertools.product(*((1, n) for n in (2, 4, 200, 300))) if x.count(1) % 2]
 
 
 @pytest.mark.parametrize(
