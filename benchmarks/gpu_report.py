@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
 from typing import Any
@@ -38,24 +39,20 @@ def lead(entry: dict[str, Any], which: str, clock: str = "device") -> tuple[str,
 
 
 def table(entries: dict[str, Any]) -> str:
-    heading = ["Workload", "Both passes", "Best peer", "Ratio", "Host"]
-    lines, ratios = [[*heading, "Forward", *heading[2:]]], dict[tuple[str, str], list[float]]()
+    """Then the range of the ratios by each clock."""
+    lines = [["Workload", "Both passes", "Ratio", "Forward", "Ratio"]]
     for name, entry in entries.items():
         lines.append([name])
         for which in PASSES:
-            ours, device = times(entry, which).get(OURS), lead(entry, which)
+            ours, found = times(entry, which).get(OURS), lead(entry, which)
             lines[-1].append(f"{ours:.3g}" if ours else "-")
-            lines[-1].append(
-                f"{times(entry, which)[device[0]]:.3g} {_SHORT.get(device[0], device[0])}" if device else "-"
-            )
-            for clock in ("device", "host"):
-                found = lead(entry, which, clock)
-                lines[-1].append(f"{found[1]:.2f}" if found else "-")
-                if found:
-                    ratios.setdefault((which, clock), []).append(found[1])
-    means = {key: f"{statistics.geometric_mean(values):.2f}" for key, values in ratios.items()}
-    cells = [means.get((which, clock), "") for which in PASSES for clock in ("", "", "device", "host")]
-    return markdown([*lines, ["Geometric mean", *cells]])
+            lines[-1].append(f"{found[1]:.2f} {_SHORT.get(found[0], found[0])}" if found else "-")
+    ranges = []
+    for which, clock in itertools.product(PASSES, ("device", "host")):
+        if ratios := [found[1] for entry in entries.values() if (found := lead(entry, which, clock))]:
+            mean = statistics.geometric_mean(ratios)
+            ranges.append(f"{which}, {clock}: {min(ratios):.2f} to {max(ratios):.2f}, mean {mean:.2f}")
+    return "\n".join([markdown(lines), "", *ranges])
 
 
 def details(report: dict[str, Any]) -> str:

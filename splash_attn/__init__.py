@@ -1,4 +1,4 @@
-"""Block-sparse flash attention for JAX, on TPUs, Hopper GPUs and, through XLA, everywhere else."""
+"""Block-sparse flash attention for JAX, on TPUs, NVIDIA GPUs and, through XLA, everywhere else."""
 
 from splash_attn import splash_attention_kernel, splash_attention_mask
 from splash_attn._version import __version__
