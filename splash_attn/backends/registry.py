@@ -85,7 +85,14 @@ XLA = Entry(
 KERNELS = (
     Entry("tpu", "tpu", "tpu", chips.TPU_CHIPS, _UP_TO_32_BITS, has_layouts=True),
     Entry("hopper", "gpu", "gpu.sm90", ("h100",), _UP_TO_32_BITS, fused_backward_repeats=False),
-    Entry("ampere", "ampere", "gpu.sm80", tuple(chips.GPUS), ("bfloat16", "float16")),
+    Entry(
+        "ampere",
+        "ampere",
+        "gpu.sm80",
+        tuple(chips.GPUS),
+        ("bfloat16", "float16"),
+        fused_backward_repeats=False,
+    ),
 )
 """Where several serve a chip, the fastest is first."""
 IMPLEMENTATIONS = {entry.name: entry.name for entry in (*KERNELS, XLA)} | {"gpu": "gpu", "cudnn": "gpu"}

@@ -14,7 +14,7 @@ from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Band
 from splash_attn.pair_functions.tracing import Coordinates
 from tests import helpers
-from tests.backends.gpu.cases import Case
+from tests.backends.gpu.cases import Case, Form
 from tests.backends.tpu.cases import random_pattern, run
 from tests.masks.listing import list_every_mask
 
@@ -64,11 +64,11 @@ def test_xla():
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_hopper_on_a_gpu(is_traced, fused):
-    Case(lambda: windows(is_traced)).check(fused)
+    Case(lambda: windows(is_traced)).check(Form("h100", fused))
 
 
 @SLOW
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs JAX 0.12.1's GPU interpreter")
 @pytest.mark.parametrize(("is_traced", "fused"), [(False, True), (True, False)])
 def test_hopper(is_traced, fused):
-    Case(lambda: windows(is_traced), {"q_heads": 1}).check(fused, interpret=True)
+    Case(lambda: windows(is_traced), {"q_heads": 1}).check(Form("h100", fused), interpret=True)

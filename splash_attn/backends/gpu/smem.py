@@ -124,7 +124,10 @@ class Matrix:
 def product_on_host(
     left: Matrix | Parts, right: Matrix, pairs: Sequence[tuple[int, int]] = ((0, 0),)
 ) -> jax.Array:
-    """For the interpreter, the sum over these pairs of parts. `jnp.dot` would move a warpgroup's waits onto XLA's few threads."""
+    """For the interpreter, the sum over these pairs of parts.
+
+    `jnp.dot` would move a warpgroup's waits onto XLA's few threads.
+    """
 
     def product(lefts: Any, rights: Any) -> np.ndarray:
         lefts, rights = (np.asarray(parts).astype(np.float32) for parts in (lefts, rights))

@@ -1,15 +1,17 @@
-"""Small calls that between them reach every branch of the Hopper kernels."""
+"""Small calls that between them reach every branch of the GPU kernels."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from splash_attn import masks
-from splash_attn.backends import defaults, padding
-from splash_attn.backends.gpu import sm90
+from splash_attn.backends import padding
+from splash_attn.backends.gpu import sm80, sm90
 from splash_attn.core.backend import Problem, Settings
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.masks.pattern import Band, Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
@@ -18,11 +20,31 @@ from tests import helpers
 OPEN, CAUSAL = Band(), Band(high=0)
 
 
+class Form(NamedTuple):
+    """The kernels of a chip, with one of their two backward passes. Any later card can run an earlier's."""
+
+    chip: str
+    fused: bool
+
+    def __str__(self):
+        return f"{self.chip}-{'fused' if self.fused else 'split'}"
+
+
+def kernels_of(chip):
+    return sm90 if chip == "h100" else sm80
+
+
+HOPPER = SPLIT, FUSED = Form("h100", False), Form("h100", True)
+AMPERE = AMPERE_SPLIT, AMPERE_FUSED = Form("l4", False), Form("a100", True)
+every_form = pytest.mark.parametrize("form", HOPPER + AMPERE, ids=str)
+
+
 @dataclasses.dataclass
 class Case:
     pattern: Callable[[], Pattern]
     shape: dict = dataclasses.field(default_factory=dict)
     sizes: BlockSizes | None = None
+    """For Hopper."""
     soft_cap: float | None = None
     scale: float | None = None
     tilt: float = 0
@@ -36,28 +58,36 @@ class Case:
         q[..., 0], k[..., 0] = (-1) ** np.arange(q.shape[2]), self.tilt * np.arange(k.shape[2])
         return inputs._replace(q=jnp.asarray(q), k=jnp.asarray(k))
 
-    def settings(self, inputs, fused, interpret=False):
-        problem = Problem.of(inputs)
-        tuned = defaults.nearest("h100", problem)
-        sizes = self.sizes or sm90.resolve_block_sizes(None, tuned, problem, "h100")
-        sizes = dataclasses.replace(sizes, use_fused_bwd_kernel=fused)
-        return Settings(sm90.resolve_block_sizes(sizes, tuned, problem, "h100"), "h100", interpret)
+    def settings(self, inputs, form, interpret=False):
+        problem, kernels = Problem.of(inputs), kernels_of(form.chip)
+        if kernels is sm80 and (
+            problem.dtype == "float32" or max(problem.head_dim, problem.head_dim_v) > 256
+        ):
+            pytest.skip("only Hopper's kernels take this")
+        sizes = self.sizes if form in HOPPER else None
+        if sizes is None:  # As a tuned entry, whose stages no kernel can take, this only picks the form.
+            choice = BlockSizes(64, 64, pipeline_stages=99, use_fused_bwd_kernel=form.fused)
+            return Settings(
+                kernels.resolve_block_sizes(None, choice, problem, form.chip), form.chip, interpret
+            )
+        sizes = dataclasses.replace(sizes, use_fused_bwd_kernel=form.fused)
+        return Settings(kernels.resolve_block_sizes(sizes, None, problem, form.chip), form.chip, interpret)
 
-    def check(self, fused, interpret=False):
+    def check(self, form, interpret=False):
         inputs = self.inputs()
+        settings = self.settings(inputs, form, interpret)
         cotangents = helpers.random_cotangents(inputs, logsumexp=True)
         run = jax.jit(both_passes, static_argnums=2)
-        outputs, gradients = run(
-            *with_nan_padding(inputs, cotangents), self.settings(inputs, fused, interpret)
-        )
+        outputs, gradients = run(*with_nan_padding(inputs, cotangents), settings)
         helpers.assert_passes_accurate(
             inputs, outputs, padding.blank_cotangents(inputs, cotangents), gradients
         )
 
 
 def both_passes(inputs, cotangents, settings):
-    outputs = sm90.forward(inputs, settings)
-    return outputs, sm90.backward(inputs, outputs, cotangents, settings)
+    kernels = kernels_of(settings.chip)
+    outputs = kernels.forward(inputs, settings)
+    return outputs, kernels.backward(inputs, outputs, cotangents, settings)
 
 
 def with_nan_padding(inputs, cotangents):
@@ -127,8 +157,8 @@ CASES = {
     "four-wide-warpgroups": Case(
         band(400), {"head_dim": 136, "head_dim_v": 8}, sizes((256, 16), (16, 256), (256, 16))
     ),
-    "rising-peak": Case(band(70, 330), {"q_heads": 1}, sizes((128, 64), (64, 128), (128, 64)), tilt=2),
-    "rising-float16-peak": Case(band(600, band=CAUSAL), {"dtype": jnp.float16}, tilt=0.5),
+    "rising-max": Case(band(70, 330), {"q_heads": 1}, sizes((128, 64), (64, 128), (128, 64)), tilt=2),
+    "rising-float16-max": Case(band(600, band=CAUSAL), {"dtype": jnp.float16}, tilt=0.5),
     "band-corners": Case(band(330, band=Band(-70, 9)), {"q_heads": 1}, sizes((192, 32), (32, 128), (64, 64))),
     "documents": Case(lambda: documents(333), {**GROUPED, "batch": 2, "head_dim": 96}),
     "narrow-grouped-documents": Case(lambda: documents(333), {"batch": 2, "q_heads": 4, "kv_heads": 1}),
@@ -188,12 +218,14 @@ LARGE_CASES = {
         padded(band(600), q=list(range(20, 600, 50)), kv=list(range(599, 0, -50))),
         {"batch": 12, "q_heads": 8},
     ),
-    "housekeeping": Case(band(2100, band=CAUSAL), {"batch": 3, "q_heads": 10, "kv_heads": 2, "head_dim": 72}),
-    "padded-housekeeping": Case(
+    "prepostprocess": Case(
+        band(2100, band=CAUSAL), {"batch": 3, "q_heads": 10, "kv_heads": 2, "head_dim": 72}
+    ),
+    "padded-prepostprocess": Case(
         padded(band(700), q=list(range(0, 720, 45)), kv=list(range(720, 0, -45))),
         {"batch": 16, "q_heads": 6, "head_dim": 64, "head_dim_v": 136, "dtype": jnp.float16},
     ),
-    "housekeeping-with-no-steps": Case(
+    "prepostprocess-with-no-steps": Case(
         padded(band(1024), kv=[0, 1024, 0, 0, 700, 0, 0, 0]), {"batch": 8, "q_heads": 4, "head_dim": 128}
     ),
     "many-widest-items": Case(band(1100, band=CAUSAL), {"q_heads": 10, "kv_heads": 5, "head_dim": 512}),

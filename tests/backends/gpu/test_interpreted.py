@@ -5,7 +5,7 @@ import pytest
 
 from splash_attn.backends.gpu import sm90
 from tests import helpers
-from tests.backends.gpu.cases import CASES
+from tests.backends.gpu.cases import AMPERE_FUSED, AMPERE_SPLIT, CASES, FUSED, SPLIT
 
 CAN_INTERPRET = jax.__version_info__ >= (0, 12, 1)
 needs_interpreter = pytest.mark.skipif(not CAN_INTERPRET, reason="needs JAX 0.12.1's GPU interpreter")
@@ -14,23 +14,30 @@ needs_interpreter = pytest.mark.skipif(not CAN_INTERPRET, reason="needs JAX 0.12
 @pytest.mark.skipif(CAN_INTERPRET, reason="this JAX can interpret them")
 def test_an_older_jax_is_told_to_upgrade():
     with pytest.raises(ValueError, match=r"interpret=True needs JAX 0\.12\.1"):
-        CASES["one-token"].check(fused=False, interpret=True)
+        CASES["one-token"].check(SPLIT, interpret=True)
 
 
 @needs_interpreter
-@pytest.mark.parametrize(("name", "fused"), [("causal-ragged", False), ("padded-documents", True)])
-def test_accuracy(name, fused):
-    CASES[name].check(fused, interpret=True)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("causal-ragged", SPLIT),
+        ("padded-documents", FUSED),
+        ("padded-documents", AMPERE_SPLIT),
+        ("causal-ragged", AMPERE_FUSED),
+    ],
+    ids=str,
+)
+def test_accuracy(name, form):
+    CASES[name].check(form, interpret=True)
 
 
 @needs_interpreter
-def test_a_peak_that_rises_at_every_tile():
-    case = CASES["rising-peak"]
+def test_a_row_max_that_rises_at_every_tile():
+    case = CASES["rising-max"]
     inputs = case.inputs()
     forward = jax.jit(sm90.forward, static_argnums=1)
-    helpers.assert_passes_accurate(
-        inputs, forward(inputs, case.settings(inputs, fused=False, interpret=True))
-    )
+    helpers.assert_passes_accurate(inputs, forward(inputs, case.settings(inputs, SPLIT, interpret=True)))
 
 
 @needs_interpreter
@@ -50,4 +57,4 @@ def test_a_peak_that_rises_at_every_tile():
     ],
 )
 def test_accuracy_on_rarer_paths(name):
-    CASES[name].check(fused=False, interpret=True)
+    CASES[name].check(SPLIT, interpret=True)

@@ -14,7 +14,7 @@ from splash_attn.backends.gpu.mask_tables import Tables
 from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
 from splash_attn.core.backend import Kernel, Problem
 from tests import helpers
-from tests.backends.gpu.cases import CASES, both_passes
+from tests.backends.gpu.cases import CASES, Form, both_passes
 
 FUSED = ("full", "four-warpgroups", "documents", "mask-for-each-head", "wide-capped", "capped", "decode")
 SPLIT = ("one-token", "window-packed-heads", "three-warpgroups", "traced-mask", "latent", "split-keys")
@@ -26,7 +26,7 @@ LIKE_PTXAS = ("full", "documents", "wide-capped", "capped", "window-packed-heads
 def traced(name, fused, **changes):
     case = dataclasses.replace(CASES[name], **changes)
     inputs = case.inputs()
-    settings = case.settings(inputs, fused)
+    settings = case.settings(inputs, Form("h100", fused))
     return jax.jit(both_passes, static_argnums=2).trace(inputs, helpers.random_cotangents(inputs), settings)
 
 

@@ -9,25 +9,35 @@ import pytest
 
 import splash_attn
 from tests import helpers
-from tests.backends.gpu.cases import CASES, CAUSAL, LARGE_CASES, Case, band, both_passes
+from tests.backends.gpu.cases import (
+    AMPERE,
+    CASES,
+    CAUSAL,
+    HOPPER,
+    LARGE_CASES,
+    SPLIT,
+    Case,
+    band,
+    both_passes,
+    every_form,
+)
 
 pytestmark = pytest.mark.gpu
-FORMS = pytest.mark.parametrize("fused", [False, True], ids=["split", "fused"])
 
 
-@FORMS
+@every_form
 @pytest.mark.parametrize("name", CASES | LARGE_CASES)
-def test_accuracy(name, fused):
-    (CASES | LARGE_CASES)[name].check(fused)
+def test_accuracy(name, form):
+    (CASES | LARGE_CASES)[name].check(form)
 
 
-@FORMS
-def test_a_thousand_repeats_neither_hang_nor_drift(fused):
+@every_form
+def test_a_thousand_repeats_neither_hang_nor_drift(form):
     case = LARGE_CASES["many-documents"]
     inputs = case.inputs()
     arguments = inputs, helpers.random_cotangents(inputs)
-    settings = case.settings(inputs, fused)
-    whole_groups = dataclasses.replace(settings.block_sizes, heads_per_step_bwd=2 if fused else None)
+    settings = case.settings(inputs, form)
+    whole_groups = dataclasses.replace(settings.block_sizes, heads_per_step_bwd=2 if form.fused else None)
     settings = dataclasses.replace(settings, block_sizes=whole_groups)
     run = jax.jit(lambda *arguments: jax.tree.leaves(both_passes(*arguments, settings)))
     first = run(*arguments)
@@ -45,13 +55,13 @@ def test_a_thousand_repeats_neither_hang_nor_drift(fused):
     out, logsumexp, dq, dk, dv = map(float, gaps)
     assert out == logsumexp == dk == dv == 0
     # The fused kernel adds into dq in any order, which can move a rounding by one place.
-    assert dq <= (2**-7 * float(abs(first[2]).max()) if fused else 0)
+    assert dq <= (2**-7 * float(abs(first[2]).max()) if form.fused else 0)
 
 
-@FORMS
-def test_extra_memory_is_float32_gradients_at_most_and_the_row_statistics(fused):
+@pytest.mark.parametrize("form", HOPPER, ids=str)
+def test_extra_memory_is_float32_gradients_at_most_and_the_row_statistics(form):
     q, kv = (jax.ShapeDtypeStruct((2, 8192, heads, 128), "bfloat16") for heads in (32, 8))
-    sizes = splash_attn.BlockSizes(128, 128, use_fused_bwd_kernel=fused)
+    sizes = splash_attn.BlockSizes(128, 128, use_fused_bwd_kernel=form.fused)
 
     def step(q, k, v, d_out):
         attention = functools.partial(splash_attn.dot_product_attention, is_causal=True, block_sizes=sizes)
@@ -60,12 +70,12 @@ def test_extra_memory_is_float32_gradients_at_most_and_the_row_statistics(fused)
 
     temporary = jax.jit(step).lower(q, kv, kv, q).compile().memory_analysis().temp_size_in_bytes
     float32_gradients, float32_rows = 4 * (q.size + 2 * kv.size), 4 * q.size // 128
-    assert temporary <= fused * float32_gradients + 5 * float32_rows
+    assert temporary <= form.fused * float32_gradients + 5 * float32_rows
 
 
-@FORMS
+@pytest.mark.parametrize("form", HOPPER, ids=str)
 @pytest.mark.parametrize(("precision", "most_error"), [("DEFAULT", 6e-3), ("HIGH", 3e-5)])
-def test_lower_precisions_of_float32(precision, most_error, fused):
+def test_lower_precisions_of_float32(precision, most_error, form):
     case = CASES["float32"]
     inputs = case.inputs()
     cotangents = helpers.random_cotangents(inputs)
@@ -75,7 +85,7 @@ def test_lower_precisions_of_float32(precision, most_error, fused):
             scoring=dataclasses.replace(inputs.scoring, precision=jax.lax.Precision[precision])
         )
         outputs, gradients = jax.jit(both_passes, static_argnums=2)(
-            call, cotangents, case.settings(call, fused)
+            call, cotangents, case.settings(call, form)
         )
         return map(np.asarray, (outputs.out, *gradients[:3]))
 
@@ -84,14 +94,16 @@ def test_lower_precisions_of_float32(precision, most_error, fused):
         assert most_error / 30 < np.linalg.norm(found - exact) / np.linalg.norm(exact) < most_error
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("dtype", "form"), [("bfloat16", SPLIT), ("float32", SPLIT), ("bfloat16", AMPERE[1])], ids=str
+)
 @pytest.mark.parametrize("factor", [1e4, 1e7, 1e9, 1e30])
-def test_huge_logits_pick_the_right_values_and_give_finite_gradients(dtype, factor):
+def test_huge_logits_pick_the_right_values_and_give_finite_gradients(dtype, form, factor):
     case = Case(band(300, band=CAUSAL), {"dtype": jax.numpy.dtype(dtype), "head_dim": 128})
     inputs = case.inputs()
     inputs = inputs._replace(q=inputs.q * factor)
     run = jax.jit(both_passes, static_argnums=2)
-    outputs, gradients = run(inputs, helpers.random_cotangents(inputs), case.settings(inputs, fused=False))
+    outputs, gradients = run(inputs, helpers.random_cotangents(inputs), case.settings(inputs, form))
     q, k, v = (np.asarray(x).astype(np.float64) for x in inputs[:3])
     logits = np.where(np.tri(300), q @ k.mT * inputs.scoring.scale, -np.inf)
     weights = np.exp(logits - logits.max(-1, keepdims=True))

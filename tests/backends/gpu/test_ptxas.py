@@ -1,4 +1,4 @@
-"""The Hopper kernels pass through the real ptxas with their default block sizes, and gain no spills."""
+"""The kernels pass through the real ptxas with their default block sizes, and gain no spills."""
 
 import re
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import splash_attn
+from splash_attn.core.chips import GPUS
 from tests.backends.gpu import ptxas
 
 pytestmark = pytest.mark.ptxas
@@ -66,7 +67,7 @@ SLOW_CALLS = {
 KNOWN_SPILLS = {(name, "splash_fused"): 40 for name in CALLS | SLOW_CALLS}
 
 
-def program(call):
+def program(call, implementation="gpu"):
     batch, q_len, _, head_dim = call.q
     keys = (batch, call.kv_len or q_len, call.kv_heads)
     shapes = call.q, (*keys, head_dim), (*keys, call.head_dim_v or head_dim)
@@ -74,7 +75,9 @@ def program(call):
 
     def step(qkv, traced):
         def attend(*qkv):
-            return splash_attn.dot_product_attention(*qkv, implementation="gpu", **call.options | traced)
+            return splash_attn.dot_product_attention(
+                *qkv, implementation=implementation, **call.options | traced
+            )
 
         if not call.backward:
             return attend(*qkv)
@@ -87,16 +90,34 @@ def program(call):
 @pytest.mark.parametrize("name", [*CALLS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_CALLS)])
 def test_compiles_with_no_new_spills(name, monkeypatch, capfd):
     call = (CALLS | SLOW_CALLS)[name]
-    compiled, report = ptxas.compile_for_h100(*program(call), monkeypatch, capfd)
+    compiled, report = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
     spills = ptxas.spilled_bytes(report)
     assert len(spills) == compiled.as_text().count('custom_call_target="mosaic_gpu') > call.backward, report
     assert {kernel: size for kernel, size in spills if size > KNOWN_SPILLS.get((name, kernel), 0)} == {}
     assert "are serialized" not in report, "ptxas made each WGMMA wait for the one before"
 
 
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [
+        ("l4", "llama-causal"),
+        *(
+            pytest.param(chip, name, marks=pytest.mark.slow)
+            for chip in ("a100", "a10", "l4", "b200", "rtx5090")
+            for name in ("gpt2-d64", "gemma2-softcap", "packed-docs", "decode")
+        ),
+    ],
+)
+def test_the_ampere_kernels_compile_for_each_card(chip, name, monkeypatch, capfd):
+    monkeypatch.setenv("SPLASH_ATTN_CHIP", chip)
+    _, report = ptxas.compile_for(chip, *program(CALLS[name], "ampere"), monkeypatch, capfd)
+    assert set(re.findall(r"for 'sm_(\d+)", report)) == {"{}{}".format(*GPUS[chip].capability)}
+    assert max(size for _, size in ptxas.spilled_bytes(report)) == 0
+
+
 def test_a_small_decode_step_takes_two_launches(monkeypatch, capfd):
     call = Call((2, 1, 32, 128), 8, {"key_value_seq_lengths": ints(2)}, kv_len=8192, backward=False)
-    compiled, _ = ptxas.compile_for_h100(*program(call), monkeypatch, capfd)
+    compiled, _ = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
     _, entry = compiled.as_text().split("ENTRY")
     assert re.findall(r" (fusion|custom-call|copy)\(", entry) == ["custom-call", "fusion"]
 
@@ -113,5 +134,5 @@ def test_wide_results_fit_the_registers_of_many_warpgroups(rows, head_dim, head_
         rows, 16, block_q_dkv=16, block_kv_dkv=rows, block_q_dq=rows, block_kv_dq=16
     )
     call = Call((1, 512, 2, head_dim), 2, {"block_sizes": sizes}, head_dim_v=head_dim_v)
-    _, report = ptxas.compile_for_h100(*program(call), monkeypatch, capfd)
+    _, report = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
     assert len(ptxas.spilled_bytes(report)) == 3

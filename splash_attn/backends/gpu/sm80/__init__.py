@@ -1,13 +1,16 @@
-"""Kernels for compute capability 8.0 and later, on `mma.sync` and `cp.async`: the `KernelBackend` functions."""
+"""Kernels for compute capability 8.0 and later, on `mma.sync` and `cp.async`: `KernelBackend`'s functions."""
 
 from splash_attn.backends.gpu.passes import Passes
 from splash_attn.backends.gpu.sizes import Sizes
-from splash_attn.backends.gpu.sm80 import dkv, dq, fwd
+from splash_attn.backends.gpu.sm80 import fwd
+from splash_attn.backends.gpu.sm80.bwd import dkv, dq
 from splash_attn.backends.gpu.sm80.config import default_sizes
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 
-_PASSES = Passes(AmperePlan, fwd.forward, dq.dq, dkv.dkv)
-_SIZES = Sizes("the ampere kernels", AmperePlan, 256, (1, 2, 3), default_sizes.candidates, lambda _: False)
+_PASSES = Passes(AmperePlan, fwd.forward, dq.dq, dkv.gradients, dkv.fused)
+_SIZES = Sizes(
+    "the ampere kernels", AmperePlan, 256, (1, 2, 3), default_sizes.candidates, default_sizes.fuses
+)
 
 forward, backward = _PASSES.forward, _PASSES.backward
 unsupported, resolve_block_sizes = _SIZES.unsupported, _SIZES.resolve_block_sizes

@@ -1,4 +1,4 @@
-"""What the three kernels share: a block for each work item, and a pipeline of the tiles that it streams."""
+"""What the kernels share: a block for each work item, and a pipeline of the tiles that it streams."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Scratch(NamedTuple):
     streamed: list[Matrix]
     terms: dict[int, Matrix]
     statistics: Ref = None
+    ds: Any = None
 
     def load_terms(self, scorer: Scorer, slot: Any, places: Sequence[Place], column: jax.Array) -> None:
         for number, tiles in self.terms.items():
@@ -87,9 +88,10 @@ class Pipeline:
     load_second: Load
 
     def run[C](self, visit: Callable[[jax.Array, Any, Callable[[], None], C], C], carry: C) -> C:
-        """Calls `visit(step, slot, halfway, carry)` once a step's first tiles, and any loaded before, are there.
+        """Calls `visit(step, slot, halfway, carry)` once the step's first tiles, and all before, are there.
 
-        `visit` calls `halfway()` when it is done with the first tiles and needs the second.
+        `visit` calls `halfway()` when it is done with the first tiles and needs the second. That is also a
+        barrier for the whole block.
         """
         stages = self.plan.stages
         for slot in range(stages):
@@ -108,8 +110,7 @@ class Pipeline:
             advance(self.load_second, stages - 1)
             return visit(step, slot_of(0), lambda: advance(self.load_first, stages), carry)
 
-        carry = lax.fori_loop(self.start, self.stop, run_step, carry)
-        return carry
+        return lax.fori_loop(self.start, self.stop, run_step, carry)
 
     def _load(self, load: Load, step: jax.Array, slot: Any) -> None:
         pl.when(step < self.stop)(lambda: load(step, slot))

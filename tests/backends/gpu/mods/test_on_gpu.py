@@ -10,7 +10,7 @@ import pytest
 import splash_attn
 from splash_attn.backends import reference
 from tests import helpers
-from tests.backends.gpu.cases import band, both_passes
+from tests.backends.gpu.cases import AMPERE, AMPERE_SPLIT, HOPPER, SPLIT, band, both_passes, every_form
 from tests.backends.gpu.mods.calls import (
     CALLS,
     LARGE_CALLS,
@@ -21,29 +21,28 @@ from tests.backends.gpu.mods.calls import (
 )
 
 pytestmark = pytest.mark.gpu
-FORMS = pytest.mark.parametrize("fused", [False, True], ids=["split", "fused"])
 
 
-@FORMS
+@every_form
 @pytest.mark.parametrize("name", CALLS | LARGE_CALLS)
-def test_accuracy(name, fused):
-    (CALLS | LARGE_CALLS)[name].check(fused)
+def test_accuracy(name, form):
+    (CALLS | LARGE_CALLS)[name].check(form)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 def test_accuracy_of_features_drawn_at_random(seed):
-    random_call(seed).check(fused=seed % 2 == 0)
+    random_call(seed).check((HOPPER + AMPERE)[seed % 4])
 
 
-@FORMS
+@every_form
 @pytest.mark.parametrize("fill", [-1e9, LOWEST])
-def test_a_row_whose_whole_bias_is_huge_has_uniform_weights_in_both_passes(fill, fused):
+def test_a_row_whose_whole_bias_is_huge_has_uniform_weights_in_both_passes(fill, form):
     """float32 rounds the scores away in such a row and float64 does not, so the usual bar says nothing."""
     call = Call(band(130, 300), bias=additive_mask(fill))
     inputs = call.inputs()
     cotangents = helpers.random_cotangents(inputs)
     outputs, gradients = jax.jit(both_passes, static_argnums=2)(
-        inputs, cotangents, call.settings(inputs, fused)
+        inputs, cotangents, call.settings(inputs, form)
     )
 
     @jax.jit
@@ -58,20 +57,21 @@ def test_a_row_whose_whole_bias_is_huge_has_uniform_weights_in_both_passes(fill,
         np.testing.assert_allclose(found.astype(np.float32), wanted, atol=2**-6 * abs(wanted).max())
 
 
+@pytest.mark.parametrize("form", [SPLIT, AMPERE_SPLIT], ids=str)
 @pytest.mark.parametrize("name", LARGE_CALLS)
-def test_the_split_backward_repeats_bit_for_bit_with_the_terms_gradients(name):
+def test_the_split_backward_repeats_bit_for_bit_with_the_terms_gradients(name, form):
     inputs = LARGE_CALLS[name].inputs()
-    arguments = inputs, helpers.random_cotangents(inputs), LARGE_CALLS[name].settings(inputs, fused=False)
+    arguments = inputs, helpers.random_cotangents(inputs), LARGE_CALLS[name].settings(inputs, form)
     run = jax.jit(both_passes, static_argnums=2)
     are_equal = jax.jit(lambda *pair: jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, *pair))))
     first = run(*arguments)
     assert all(are_equal(first, run(*arguments)).all() for _ in range(50))
 
 
-@FORMS
-def test_a_shared_bias_has_one_float32_gradient_whatever_the_batch(fused):
+@pytest.mark.parametrize("form", HOPPER, ids=str)
+def test_a_shared_bias_has_one_float32_gradient_whatever_the_batch(form):
     q, bias = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((16, 2048, 8, 64), (1, 8, 2048, 2048)))
-    sizes = dataclasses.replace(splash_attn.BlockSizes(128, 128), use_fused_bwd_kernel=fused)
+    sizes = dataclasses.replace(splash_attn.BlockSizes(128, 128), use_fused_bwd_kernel=form.fused)
 
     def step(d_out, *arrays):
         return jax.vjp(lambda *x: splash_attn.dot_product_attention(*x, block_sizes=sizes), *arrays)[1](d_out)

@@ -15,7 +15,7 @@ from splash_attn.core.backend import Kernel, Problem
 from splash_attn.support.rounding import tile_count
 
 _TILE_REGISTERS = 200
-"""Of a thread's 255, those that sums and scores may take. The rest hold operands, addresses and statistics."""
+"""Of a thread's 255, those that sums and scores may take. The rest hold operands and addresses."""
 _MOST_WARPGROUPS = 2  # An SM's registers are enough for this many at 255 a thread.
 _WIDEST_TOGETHER = 320
 _FEWEST_STEPS = 4  # In a split of the dkv kernel.
@@ -28,10 +28,11 @@ class AmperePlan(Plan):
     def completed(self, problem: Problem, stages: int | None) -> Self:
         plan = self
         if self.holds_keys:  # Splits of the queries fill the card where there are too few tiles of keys.
-            items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, self.block_kv)
-            steps = problem.group * problem.q_len * problem.keys_per_query // (problem.kv_len * self.block_q)
+            items = problem.batch * problem.q_heads // self.heads * tile_count(problem.kv_len, self.block_kv)
+            steps = self.heads * problem.q_len * problem.keys_per_query // (problem.kv_len * self.block_q)
             room = self.multiprocessors * _MOST_WARPGROUPS // self.warpgroups
-            if (splits := min(2 * room // items, steps // _FEWEST_STEPS)) > 1:
+            splits = max(min(2 * room // items, steps // _FEWEST_STEPS), 1)
+            if splits > 1 or self.heads < problem.group:
                 plan = plan.in_splits(splits)
         if stages:
             return dataclasses.replace(plan, stages=stages)
@@ -39,8 +40,8 @@ class AmperePlan(Plan):
         return deeper if self.holds_keys or deeper.blocks_per_sm == plan.blocks_per_sm else plan
 
     def obstacle(self) -> str | None:
-        if self.kernel == Kernel.FUSED:
-            return "are for a fused backward, and these kernels have only the split one"
+        if self.kernel == Kernel.FUSED and self.sums_apart:
+            return "are for the fused kernel, whose registers cannot hold dk and dv of heads this wide"
         if (registers := self.block_registers) > _TILE_REGISTERS:
             return f"need {registers} registers a thread for their tiles, of {_TILE_REGISTERS}"
         if self.warpgroups > _MOST_WARPGROUPS:
@@ -95,4 +96,6 @@ class AmperePlan(Plan):
         }
         if self.holds_keys:
             buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
+        if self.kernel == Kernel.FUSED:
+            buffers["ds"] = matrices(self.row_blocks, ROWS, self.block_q)
         return buffers

@@ -43,8 +43,8 @@ def load(plan: Plan, tile: Matrix, corner: Corner, length: Any = None) -> None:
     def copy(_: Any, tile: ir.Value, source: ir.Value, rows: Any, columns: Any) -> None:
         row_bytes, panel_bytes = byte_strides(source)[0], byte_strides(tile)[1]
         lines = [
-            f""".reg .pred wide, live, own; .reg .b32 thread, row, chunk, to, bytes, rows, columns; .reg .b64 from;
-            mov.u32 thread, %tid.x; shr.u32 row, thread, 3; and.b32 chunk, thread, 7;
+            f""".reg .pred wide, live, own; .reg .b32 thread, row, chunk, to, bytes, rows, columns;
+            .reg .b64 from; mov.u32 thread, %tid.x; shr.u32 row, thread, 3; and.b32 chunk, thread, 7;
             mad.wide.u32 from, row, {row_bytes}, $1; mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from;
             sub.s32 rows, $2, row; mad.lo.s32 columns, chunk, {-per_chunk}, $3;
             and.b32 to, row, 7; xor.b32 to, to, chunk; mad.lo.u32 to, to, {_CHUNK_BYTES}, $0;
@@ -81,8 +81,8 @@ def load_vectors(plan: Plan, vectors: Ref, source: Ref) -> None:
         text = f"""{{ .reg .pred own; .reg .b32 thread, row, chunk, to; .reg .b64 from;
             mov.u32 thread, %tid.x; setp.lt.u32 own, thread, {count * chunks};
             div.u32 row, thread, {chunks}; rem.u32 chunk, thread, {chunks};
-            mad.wide.u32 from, row, {byte_strides(source)[0]}, $1; mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from;
-            mad.lo.u32 to, thread, {_CHUNK_BYTES}, $0;
+            mad.wide.u32 from, row, {byte_strides(source)[0]}, $1;
+            mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from; mad.lo.u32 to, thread, {_CHUNK_BYTES}, $0;
             @own cp.async.cg.shared.global [to], [from], {_CHUNK_BYTES}; }}"""
         ptx.inline_asm(text, "r,l", [address(vectors), mgpu.utils.memref_ptr(source)])
 
@@ -116,9 +116,10 @@ def store(plan: Plan, value: jax.Array, corner: Corner) -> None:
         words = list(map(ptx.as_word, tile.registers.flat if is_narrow else scalars(tile)))
         lines = [
             f""".reg .pred odd, live<2>, keeps; .reg .b32 thread, row, pair, x, y; .reg .b64 to;
-            mov.u32 thread, %tid.x; bfe.u32 x, thread, 5, 2; bfe.u32 row, thread, 2, 3; and.b32 pair, thread, 3;
-            mad.lo.u32 row, x, {WARP_ROWS}, row; mad.wide.u32 to, row, {row_bytes}, $0;
-            setp.lt.s32 live0, row, $1; add.s32 row, row, 8; setp.lt.s32 live1, row, $1;"""
+            mov.u32 thread, %tid.x; bfe.u32 x, thread, 5, 2; bfe.u32 row, thread, 2, 3;
+            and.b32 pair, thread, 3; mad.lo.u32 row, x, {WARP_ROWS}, row;
+            mad.wide.u32 to, row, {row_bytes}, $0; setp.lt.s32 live0, row, $1;
+            add.s32 row, row, 8; setp.lt.s32 live1, row, $1;"""
         ]
         lines += _narrow_stores(width, row_bytes) if is_narrow else _wide_stores(width, row_bytes)
         operands = [mgpu.utils.memref_ptr(window), rows.registers.item(), *words]
@@ -138,7 +139,7 @@ def _wide_stores(width: int, row_bytes: int) -> list[str]:
 
 
 def _narrow_stores(width: int, row_bytes: int) -> list[str]:
-    """Neighbouring lanes trade halves of two strips, so that four of them write a whole sector of 32 bytes."""
+    """Neighbouring lanes trade halves of two strips, so that four of them write a sector of 32 bytes."""
     lines = [
         """and.b32 x, pair, 1; setp.eq.u32 odd, x, 1; mad.wide.u32 to, x, 16, to;
         shr.u32 x, pair, 1; mad.wide.u32 to, x, 8, to;"""
@@ -147,10 +148,10 @@ def _narrow_stores(width: int, row_bytes: int) -> list[str]:
     for strip, half in itertools.product(range(0, strips, 2), range(2)):
         is_last = strip + 1 == strips
         left, right = (f"${2 + 2 * each + half}" for each in (strip, strip + (not is_last)))
+        keeps = f"and.pred keeps, live{half}, !odd" if is_last else f"mov.pred keeps, live{half}"
         lines.append(
             f"""selp.b32 x, {left}, {right}, odd; shfl.sync.bfly.b32 y, x, 1, 31, 0xffffffff;
-            selp.b32 x, y, {left}, odd; selp.b32 y, {right}, y, odd;
-            {f"not.pred keeps, odd; and.pred keeps, keeps, live{half}" if is_last else f"mov.pred keeps, live{half}"};
+            selp.b32 x, y, {left}, odd; selp.b32 y, {right}, y, odd; {keeps};
             @keeps st.global.v2.b32 [to + {8 * half * row_bytes + 2 * STRIP * strip}], {{x, y}};"""
         )
     return lines

@@ -32,11 +32,14 @@ from splash_attn.backends.gpu.smem import (
 
 _SQUARE = 16
 """The side of what one `ldmatrix` reads, as four squares of 8."""
+_RIGHT_WORDS = ("b0", "b1", "b2", "b3")
 
 # Each lane names one row of one square of 8, by its row and its chunk of 16 bytes.
 _DOWN_FIRST = "and.b32 row, lane, 15; shr.u32 chunk, lane, 4;"
-_ACROSS_FIRST = "bfe.u32 row, lane, 4, 1; and.b32 chunk, lane, 7; mad.lo.u32 row, row, 8, chunk; bfe.u32 chunk, lane, 3, 1;"
-_OWN_ROWS = f"bfe.u32 warp, thread, 5, 2; mad.lo.u32 row, warp, {WARP_ROWS}, row;"
+_ACROSS_FIRST = """bfe.u32 row, lane, 4, 1; and.b32 chunk, lane, 7; mad.lo.u32 row, row, 8, chunk;
+    bfe.u32 chunk, lane, 3, 1;"""
+_OWN_ROWS = f"mad.lo.u32 row, warp, {WARP_ROWS}, row;"
+_OWN_COLUMNS = f"mad.lo.u32 chunk, warp, {WARP_ROWS // STRIP}, chunk;"
 
 
 def multiply(
@@ -52,14 +55,14 @@ def multiply(
         arg_types=([left_type] * len(lefts), PANELS, [plgpu.Layout.WGMMA] * len(plus)),
         return_type=[tile_type(right.shape[1], jnp.float32)] * len(lefts),
     )
-    return inline(functools.partial(_assemble, _Shape(*right.shape, not right.transposed)))(
-        operands, right.ref, list(plus)
-    )
+    shape = _Shape(*right.shape, isinstance(lefts[0], Matrix) and lefts[0].transposed, not right.transposed)
+    return inline(functools.partial(_assemble, shape))(operands, right.ref, list(plus))
 
 
 class _Shape(NamedTuple):
     depth: int
     width: int
+    left_contracts_rows: bool
     right_contracts_rows: bool
 
 
@@ -68,25 +71,25 @@ def _assemble(shape: _Shape, _: Any, lefts: list[Any], right: ir.Value, plus: li
     asm = ptx.Assembly(count * len(lefts), [value for tile in plus for value in scalars(tile)])
     lines = [
         ".reg .b32 thread, lane, warp, row, chunk, at, b<4>, a<16>, right, left<4>;",
-        "mov.u32 thread, %tid.x; and.b32 lane, thread, 31;",
+        "mov.u32 thread, %tid.x; and.b32 lane, thread, 31; bfe.u32 warp, thread, 5, 2;",
         _DOWN_FIRST if shape.right_contracts_rows else _ACROSS_FIRST,
         _lane_address("right", asm.operand(address(right))),
     ]
     if in_smem := isinstance(lefts[0], ir.Value):
-        lines += [_DOWN_FIRST, _OWN_ROWS]
+        lines += [_ACROSS_FIRST, _OWN_COLUMNS] if shape.left_contracts_rows else [_DOWN_FIRST, _OWN_ROWS]
         lines += [_lane_address(f"left{n}", asm.operand(address(left))) for n, left in enumerate(lefts)]
     for depth in range(0, shape.depth, DEPTH):
         if in_smem:
             words = [[f"a{4 * n + word}" for word in range(4)] for n in range(len(lefts))]
-            lines += [_load(words[n], f"left{n}", left, 0, depth) for n, left in enumerate(lefts)]
+            lines += [
+                _load(words[n], f"left{n}", left, depth, 0, shape.left_contracts_rows)
+                for n, left in enumerate(lefts)
+            ]
         else:
             pairs = (left.registers.flat[depth // 4 : depth // 4 + 4] for left in lefts)
             words = [[asm.operand(ptx.as_word(pair)) for pair in four] for four in pairs]
         for column in range(0, shape.width, _SQUARE):
-            place = (depth, column) if shape.right_contracts_rows else (column, depth)
-            lines.append(
-                _load([f"b{n}" for n in range(4)], "right", right, *place, shape.right_contracts_rows)
-            )
+            lines.append(_load(_RIGHT_WORDS, "right", right, depth, column, shape.right_contracts_rows))
             strips = range(min(_SQUARE, shape.width - column) // STRIP)
             for block, strip in itertools.product(range(len(lefts)), strips):
                 first = block * count + column // 2 + 4 * strip
@@ -104,11 +107,10 @@ def _lane_address(name: str, base: str) -> str:
         mad.lo.u32 {name}, row, {PANEL_BYTES}, {base}; mad.lo.u32 {name}, chunk, 16, {name};"""
 
 
-def _load(
-    words: list[str], start: str, ref: ir.Value, row: int, column: int, transposes: bool = False
-) -> str:
-    """The square's place in a panel shares no bits with the lane's own, so the swizzle combines them by XOR."""
+def _load(words: Sequence[str], start: str, ref: ir.Value, depth: int, side: int, transposes: bool) -> str:
+    """A square's place in a panel shares no bits with the lane's own, so the swizzle combines them by XOR."""
+    row, column = (depth, side) if transposes else (side, depth)
     panel, within = divmod(column, PANEL)
     offset = panel * byte_strides(ref)[1] + row * PANEL_BYTES
-    return f"""xor.b32 at, {start}, {2 * within};
-        ldmatrix.sync.aligned.m8n8.x4{".trans" * transposes}.shared.b16 {ptx.vector_of(words)}, [at + {offset}];"""
+    instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"
+    return f"xor.b32 at, {start}, {2 * within}; {instruction} {ptx.vector_of(words)}, [at + {offset}];"

@@ -1,4 +1,4 @@
-"""The dk and dv kernel. One item sums a whole head group, so it repeats exactly.
+"""The dk and dv kernel, which in its fused form also adds up dq, as FlashAttention-2's backward does.
 
 Scores are transposed, keys on rows, so that the weights feed the next products straight from registers.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,30 +22,51 @@ from splash_attn.backends.gpu.mask_tables import Steps
 from splash_attn.backends.gpu.mods.scorer import dropped
 from splash_attn.backends.gpu.mods.terms import Place
 from splash_attn.backends.gpu.operands import Operand
-from splash_attn.backends.gpu.row_statistics import MINUS_DELTA, BackwardOperands, shifts
+from splash_attn.backends.gpu.row_statistics import MINUS_DELTA, BackwardOperands, row_statistics, shifts
+from splash_attn.backends.gpu.sm80.bwd import dq_accumulator
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 from splash_attn.backends.gpu.sm80.isa import copies, mma
 from splash_attn.backends.gpu.sm80.mainloop import Pipeline, Scratch, own_blocks, run_kernel
 from splash_attn.backends.gpu.smem import Ref
 from splash_attn.backends.gpu.tile_scheduler import Item, divide
+from splash_attn.core.backend import Cotangents, Inputs, Kernel, Outputs, Settings
 
 type _Totals = dict[str, list[jax.Array]]
 """Those of `"dk"` and `"dv"` that a launch sums, for each of a warpgroup's blocks."""
 
 
-def dkv(operands: BackwardOperands, plan: AmperePlan) -> Sequence[jax.Array]:
-    order, like = (
-        order_of(plan, operands.q.shape[:3], operands.k.shape[1]),
-        {"dk": operands.k, "dv": operands.v},
-    )
+def fused(
+    inputs: Inputs, outputs: Outputs, cotangents: Cotangents, plan: AmperePlan, _: Settings
+) -> Sequence[jax.Array]:
+    """dq, dk, dv and the gradients of the terms."""
+    statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
+    operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
+    sums = dq_accumulator.zeros(plan, *operands.q.shape[:3]), *operands.scorer.zeros()
+    dk, dv, dq, *terms = _launch(("dk", "dv"), plan, operands, sums)
+    return dq_accumulator.as_rows(dq) * inputs.scoring.scale, dk, dv, *operands.scorer.finish(terms)
 
-    def launch(*names: str) -> list[jax.Array]:
-        shapes = [like[name].shape for name in names]
-        results = [jax.ShapeDtypeStruct((plan.splits * x[0], *x[1:]), plan.result_dtype) for x in shapes]
-        found = run_kernel(functools.partial(_kernel, names), plan, order, operands, results)
-        return found if plan.splits == 1 else [x.reshape(plan.splits, -1, *x.shape[1:]).sum(0) for x in found]
 
-    return [*launch("dk"), *launch("dv")] if plan.sums_apart else launch("dk", "dv")
+def gradients(operands: BackwardOperands, plan: AmperePlan) -> Sequence[jax.Array]:
+    launches = [("dk",), ("dv",)] if plan.sums_apart else [("dk", "dv")]
+    return [gradient for names in launches for gradient in _launch(names, plan, operands)]
+
+
+def _launch(
+    names: Sequence[str], plan: AmperePlan, operands: BackwardOperands, sums: Sequence[jax.Array] = ()
+) -> list[jax.Array]:
+    """Items that share a tile of keys each write their own part of its gradients, so those repeat exactly."""
+    (batch, kv_len, kv_heads, _), q_heads = operands.k.shape, operands.q.shape[2]
+    rows, widths = (plan.splits * batch, kv_len, q_heads // plan.heads), _widths(plan)
+    types = [jax.ShapeDtypeStruct((*rows, widths[name]), plan.result_dtype) for name in names]
+    order = order_of(plan, operands.q.shape[:3], kv_len)
+    found = run_kernel(functools.partial(_kernel, names), plan, order, operands, [*types, *sums])
+    for n, name in enumerate(names if plan.partial_results else ()):
+        found[n] = found[n].reshape(plan.splits, batch, kv_len, kv_heads, -1, widths[name]).sum((0, 4))
+    return found
+
+
+def _widths(plan: AmperePlan) -> dict[str, int]:
+    return {"dk": plan.head_dim, "dv": plan.head_dim_v}
 
 
 def _kernel(
@@ -55,33 +77,31 @@ def _kernel(
     results: Sequence[Ref],
     scratch: Scratch,
 ) -> None:
+    dq, operands = results[2] if plan.kernel == Kernel.FUSED else None, operands.adding_to(results[3:])
     tables, blocks = operands.tables, own_blocks(plan)
-    kv_head, first = divide(item.head, plan.heads)[0], item.row * plan.block_kv
-    length = tables.steps(item.batch, item.head, item.row).lengths.kv
-    for operand, tiles in list(zip((operands.k, operands.v), scratch.resident, strict=True))[
-        : 1 + ("dk" in names)
-    ]:
+    kv_head, _ = divide(item.head, operands.q.shape[2] // operands.k.shape[2])
+    first, length = item.row * plan.block_kv, tables.steps(item.batch, item.head, item.row).lengths.kv
+    resident = (operands.k, operands.v) if "dk" in names else (operands.k,)
+    for operand, tiles in zip(resident, scratch.resident, strict=False):
         for block in range(plan.row_blocks):
             copies.load(plan, tiles[block], operand.at(item.batch, kv_head, first + block * ROWS), length)
 
     def sum_heads(count: int, head: jax.Array, totals: _Totals) -> _Totals:
-        totals = _Heads(plan, operands, scratch, tables.steps(item.batch, head, item.row), count).run(
-            item, totals
-        )
+        steps = tables.steps(item.batch, head, item.row)
+        totals = _Heads(plan, operands, dq, scratch, steps, count).run(item, totals)
         copies.wait(plan, 0)
         return totals
 
-    widths = {"dk": plan.head_dim, "dv": plan.head_dim_v}
-    totals = {name: [zeros(widths[name]) for _ in blocks] for name in names}
+    totals = {name: [zeros(_widths(plan)[name]) for _ in blocks] for name in names}
     if tables.bounds.shape[1] == 1:
         totals = sum_heads(plan.heads, item.head, totals)
     else:
         totals = lax.fori_loop(item.head, item.head + plan.heads, functools.partial(sum_heads, 1), totals)
-    batch = item.split * operands.k.shape[0] + item.batch
-    for name, ref in zip(names, results, strict=True):
+    batch, (head, _) = item.split * operands.k.shape[0] + item.batch, divide(item.head, plan.heads)
+    for name, ref in zip(names, results, strict=False):
         for block, total in zip(blocks, totals[name], strict=True):
             result = total * operands.scorer.scoring.scale if name == "dk" else total
-            copies.store(plan, result, Operand((ref,)).at(batch, kv_head, first + block * ROWS))
+            copies.store(plan, result, Operand((ref,)).at(batch, head, first + block * ROWS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +110,7 @@ class _Heads:
 
     plan: AmperePlan
     operands: BackwardOperands
+    dq: Ref | None
     scratch: Scratch
     steps: Steps
     count: int
@@ -97,9 +118,8 @@ class _Heads:
     def run(self, item: Item, totals: _Totals) -> _Totals:
         turns = self.steps._replace(start=self.steps.start * self.count, stop=self.steps.stop * self.count)
         turns = turns.share(item.split, self.plan.splits)
-        return Pipeline(self.plan, turns.start, turns.stop, lambda *_: None, self._load).run(
-            self._visit, totals
-        )
+        pipeline = Pipeline(self.plan, turns.start, turns.stop, self._load, lambda *_: None)
+        return pipeline.run(self._visit, totals)
 
     def _at(self, turn: jax.Array) -> tuple[Steps, jax.Array]:
         step, head = divide(turn, self.count)
@@ -120,7 +140,6 @@ class _Heads:
         scratch.load_terms(operands.scorer, slot, places, column)
 
     def _visit(self, turn: jax.Array, slot: Any, halfway: Callable[[], None], totals: _Totals) -> _Totals:
-        halfway()
         plan, tables, scorer, scratch = self.plan, self.operands.tables, self.operands.scorer, self.scratch
         (steps, step), blocks, totals = self._at(turn), own_blocks(self.plan), dict(totals)
         (k, v), (q, d_out) = scratch.resident, (tiles[slot] for tiles in scratch.streamed)
@@ -129,18 +148,29 @@ class _Heads:
             return across_rows(plgpu.load(scratch.statistics.at[slot, which], layout=PER_COLUMN))
 
         def weigh(block: Any, products: jax.Array) -> tuple[Any, ...]:
-            rows = scorer.rows(self._place(steps, block))
+            rows, scores = scorer.rows(self._place(steps, block)), scorer.scoring.scores(products)
             tile = rows.tile(scratch.terms_at(slot, block), lambda: tables.column(steps, step))
             mask = functools.partial(tables.apply, steps=steps, step=step, offset=block * ROWS)
-            weights = tile.weights(scorer.scoring.scores(products), mask, shifts(plan, statistic))
-            return *weights, tile.dropout_factors()
+            weights, sloped = tile.weights(scores, mask, shifts(plan, statistic))
+            factors = tile.dropout_factors()
+
+            def cotangents(d_weights: jax.Array) -> jax.Array:
+                centred = dropped(d_weights, factors) + statistic(MINUS_DELTA)
+                return tile.cotangents(scores, sloped, centred, 0).astype(plan.dtype)
+
+            return dropped(weights, factors), cotangents
 
         products = mma.multiply([k[block] for block in blocks], q.T)
-        weights, sloped, factors = zip(*map(weigh, blocks, products), strict=True)
+        weights, cotangents = zip(*map(weigh, blocks, products), strict=True)
         if "dv" in totals:
-            totals["dv"] = mma.multiply(list(map(dropped, weights, factors)), d_out, totals["dv"])
+            totals["dv"] = mma.multiply(weights, d_out, totals["dv"])
         if "dk" in totals:
-            d_weights = map(dropped, mma.multiply([v[block] for block in blocks], d_out.T), factors)
-            ds = [(x + statistic(MINUS_DELTA)) * y for x, y in zip(d_weights, sloped, strict=True)]
+            ds = list(map(operator.call, cotangents, mma.multiply([v[block] for block in blocks], d_out.T)))
+            for block, tile in zip(blocks if self.dq is not None else (), ds, strict=False):
+                scratch.ds[block].write(tile)
             totals["dk"] = mma.multiply(ds, q, totals["dk"])
+        halfway()
+        if self.dq is not None:
+            place = Place(steps.batch, steps.head, tables.column(steps, step) * plan.block_q)
+            dq_accumulator.add(plan, self.dq, place, scratch.ds, k)
         return totals
