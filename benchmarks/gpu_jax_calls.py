@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import splash_attn
-from benchmarks.gpu_report import OURS
+from benchmarks.gpu_report import AMPERE, OURS
 from benchmarks.gpu_samples import Unsupported, checked_part, copies
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -19,7 +19,9 @@ type Attention = tuple[Callable[..., Any], dict[str, Any]]
 """Takes q, k, v and any bias, and these further arrays by name."""
 
 
-def _ours(w: Workload) -> Attention:
+def _ours(w: Workload, implementation: str = "gpu") -> Attention:
+    if implementation == "ampere" and (w.head_dim > 256 or w.dtype == "float32"):
+        raise Unsupported("no float32, or heads over 256")
     arrays = {
         "segment_ids": w.segment_ids(),
         "key_value_seq_lengths": w.key_lengths() if w.padded else None,
@@ -29,7 +31,10 @@ def _ours(w: Workload) -> Attention:
     }
 
     def attention(q: Any, k: Any, v: Any, bias: Any = None, *, prefixes: Any, **arrays: Any) -> Any:
-        options: dict[str, Any] = _band_and_cap(w) | {"implementation": "gpu", "dropout_rate": w.dropout}
+        options: dict[str, Any] = _band_and_cap(w) | {
+            "implementation": implementation,
+            "dropout_rate": w.dropout,
+        }
         options["is_causal"] &= not (w.as_array or w.prefix)
         if w.prefix:
             options["mask_mod"] = lambda b, h, q, kv: (kv <= q) | (kv < prefixes[b])
@@ -84,7 +89,12 @@ def _band_and_cap(w: Workload) -> dict[str, Any]:
     return {"is_causal": w.causal, "local_window_size": window, "logits_soft_cap": w.soft_cap}
 
 
-LIBRARIES = {OURS: _ours, "cuDNN (JAX)": _cudnn, "tokamax": _tokamax}
+LIBRARIES = {
+    OURS: _ours,
+    AMPERE: functools.partial(_ours, implementation="ampere"),
+    "cuDNN (JAX)": _cudnn,
+    "tokamax": _tokamax,
+}
 
 
 class Calls:

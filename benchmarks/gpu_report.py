@@ -9,11 +9,12 @@ from typing import Any
 
 from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 
-OURS = "splash-attn"
+OURS, AMPERE, FLASH_ATTENTION_2 = "splash-attn", "splash-attn (ampere)", "FlashAttention-2"
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100.json"
 CHART_FILE = ROOT / "docs/figures/gpu-h100.png"
 _SHORT = {
     "FlashAttention-4": "FA4",
+    FLASH_ATTENTION_2: "FA2",
     "cuDNN (PyTorch)": "cuDNN",
     "cuDNN (JAX)": "cuDNN",
     "FlexAttention": "Flex",
@@ -31,7 +32,7 @@ def times(entry: dict[str, Any], which: str, clock: str = "device") -> dict[str,
 
 def lead(entry: dict[str, Any], which: str, clock: str = "device") -> tuple[str, float] | None:
     """The fastest peer, and our speed over its."""
-    peers = times(entry, which, clock)
+    peers = {name: ms for name, ms in times(entry, which, clock).items() if name != AMPERE}
     if (ours := peers.pop(OURS, None)) is None or not peers:
         return None
     best = min(peers, key=peers.__getitem__)
@@ -55,6 +56,22 @@ def table(entries: dict[str, Any]) -> str:
     return "\n".join([markdown(lines), "", *ranges])
 
 
+def ampere_table(entries: dict[str, Any]) -> str:
+    """Against FlashAttention-2, which uses the same instructions."""
+    lines = [["Workload", "Both passes", "FA2", "Ratio", "Forward", "FA2", "Ratio"]]
+    ratios: dict[str, list[float]] = {which: [] for which in PASSES}
+    for name, entry in entries.items():
+        cells = []
+        for which in PASSES:
+            ours, peer = map(times(entry, which).get, (AMPERE, FLASH_ATTENTION_2))
+            ratios[which] += [peer / ours] if ours and peer else []
+            cells += [f"{ms:.3g}" if ms else "-" for ms in (ours, peer)]
+            cells.append(f"{peer / ours:.2f}" if ours and peer else "-")
+        lines += [[name, *cells]] if set(cells) != {"-"} else []
+    means = (f"{statistics.geometric_mean(found):.2f}" if found else "-" for found in ratios.values())
+    return markdown([*lines, ["Geometric mean", *(cell for mean in means for cell in ("", "", mean))]])
+
+
 def details(report: dict[str, Any]) -> str:
     """Why any library did not run where it should have, each one's largest error, then the tables."""
     parts, notes, errors = ("suite", "models", "neighbours"), [], dict[str, float]()
@@ -65,7 +82,8 @@ def details(report: dict[str, Any]) -> str:
             elif not found.get("failure", "Unsupported").startswith(("Unsupported", "ModuleNotFound")):
                 notes.append(f"{name}, {library}: {found['failure']}")
     notes += [f"{library}: largest error {error:.4f}" for library, error in errors.items()]
-    return "\n\n".join(["\n".join(notes), *(table(report[part]) for part in parts if report[part])])
+    tables = [table(report[part]) for part in parts if report[part]]
+    return "\n\n".join(["\n".join(notes), *tables, ampere_table(report["suite"] | report["models"])])
 
 
 def draw(report: dict[str, Any]) -> None:

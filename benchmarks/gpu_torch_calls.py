@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn import attention, functional
 
+from benchmarks.gpu_report import FLASH_ATTENTION_2
 from benchmarks.gpu_samples import Unsupported, checked_part, copies
 from benchmarks.workloads import Workload
 
@@ -40,6 +41,29 @@ def _flash_attention_4(w: Workload) -> Attention:
     )
 
 
+def _flash_attention_2(w: Workload) -> Attention:
+    """As PyTorch builds it, which leaves out its soft cap and ALiBi."""
+    if w.soft_cap or w.alibi or w.prefix or w.bias or w.head_dim > 256 or w.dtype == "float32":
+        raise Unsupported("no soft cap, ALiBi, prefix, bias, float32 or heads over 256")
+    if w.padded and not w.forward_only:
+        raise Unsupported("its backward pass takes no lengths")
+    options: dict[str, Any] = {"window_size_left": w.window - 1, "window_size_right": 0} if w.window else {}
+    options |= {"seqused_k": _on_gpu(w.key_lengths())} if w.padded else {}
+    lengths = (w.documents or (w.seq,), w.documents or (w.kv_len,))
+    starts = [_on_gpu(np.cumsum((0, *row * w.batch), dtype=np.int32)) for row in lengths]
+    is_ragged = bool(w.documents or w.padded)
+
+    def flash(q: Any, k: Any, v: Any) -> Any:
+        v = functional.pad(v, (0, w.head_dim - w.head_dim_v)) if w.head_dim_v < w.head_dim else v
+        arrays = [*(x.flatten(0, 1) for x in (q, k, v)), *starts] if is_ragged else [q, k, v, None, None]
+        out, *_ = torch.ops.aten._flash_attention_forward(
+            *arrays, *map(max, lengths), w.dropout, w.causal, False, **options
+        )
+        return out.view(q.shape)[..., : w.head_dim_v] if is_ragged or w.head_dim_v < w.head_dim else out
+
+    return flash
+
+
 def _alibi_in_cute(heads: int) -> dict[str, Any]:
     from cutlass import Float32, cute
 
@@ -58,13 +82,8 @@ def _alibi_in_cute(heads: int) -> dict[str, Any]:
 def _sdpa(backends: list[Any], w: Workload) -> Attention:
     if w.window or w.documents or w.soft_cap or w.padded or w.prefix or w.alibi:
         raise Unsupported("only causal and full masks")
-    if (
-        _BACKEND.CUDNN_ATTENTION not in backends
-        and w.seq > 1024
-        and w.head_dim <= 256
-        and w.dtype != "float32"
-    ):
-        raise Unsupported("not timed on long rows that FlashAttention-4 takes, since it is older and slower")
+    if _BACKEND.CUDNN_ATTENTION not in backends and not (w.bias or w.head_dim > 256 or w.dtype == "float32"):
+        raise Unsupported("it would run FlashAttention-2, which is timed by itself")
     # Past 256 only the memory-efficient kernel runs, and it has no GQA.
     repeats = w.q_heads // w.kv_heads if w.head_dim > 256 else 1
 
@@ -112,6 +131,7 @@ def _on_gpu(array: np.ndarray) -> Any:
 _BACKEND = attention.SDPBackend
 LIBRARIES: dict[str, Callable[[Workload], Attention]] = {
     "FlashAttention-4": _flash_attention_4,
+    FLASH_ATTENTION_2: _flash_attention_2,
     "cuDNN (PyTorch)": functools.partial(_sdpa, [_BACKEND.CUDNN_ATTENTION]),
     "SDPA": functools.partial(_sdpa, [_BACKEND.FLASH_ATTENTION, _BACKEND.EFFICIENT_ATTENTION]),
     "FlexAttention": _flex,
