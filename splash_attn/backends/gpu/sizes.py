@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -138,17 +139,33 @@ class Sizes:
     def _default(self, kernel: Kernel, tuned: BlockSizes | None, problem: Problem, chip: str) -> _Fields:
         """The first that fits, of any tuned sizes and the rule's. Empty if none does."""
         names = list(map(str, FIELDS[kernel]))
-        candidates = [
-            dict(zip(names, shape, strict=False)) for shape in self.candidates(kernel, problem, chip)
-        ]
+        # A tile that straddles a mask's blocks is live more often, and never full.
+        sides = [side if side % ROWS == 0 else 0 for side in problem.mask_block_shape or (0, 0)]
+        shapes = sorted(
+            self.candidates(kernel, problem, chip), key=lambda x: any(map(operator.mod, sides, x))
+        )
+        candidates = [dict(zip(names, shape, strict=False)) for shape in shapes]
         if tuned and (kernel == Kernel.FORWARD or tuned.use_fused_bwd_kernel == (kernel == Kernel.FUSED)):
             candidates.insert(0, _fields_of(kernel, tuned))
         complete = (_clamped(kernel, fields, problem) for fields in candidates if {*names[:2]} <= {*fields})
         return next((x for x in complete if self._why_invalid(problem, chip, kernel, x) is None), {})
 
     def _why_invalid(self, problem: Problem, chip: str, kernel: Kernel, fields: _Fields) -> str | None:
-        sizes = dataclasses.replace(BlockSizes(ROWS, ROWS), block_kv_compute=None, **fields)
-        return self.why_invalid(kernel, sizes, problem, chip)
+        return self.why_invalid(kernel, _with_fields(fields), problem, chip)
+
+
+def sizes_of(kernel: Kernel, shape: Shape) -> BlockSizes:
+    return _with_fields(dict(zip(map(str, FIELDS[kernel]), shape, strict=False)))
+
+
+def likely_keys(problem: Problem) -> int:
+    """For a query. A square mask array is most often causal, or padded."""
+    is_unknown = problem.has_stored_tiles and problem.keys_per_query == problem.kv_len == problem.q_len
+    return problem.keys_per_query // (2 if is_unknown else 1)
+
+
+def _with_fields(fields: _Fields) -> BlockSizes:
+    return dataclasses.replace(BlockSizes(ROWS, ROWS), block_kv_compute=None, **fields)
 
 
 def _suits_a_tpu(block: int, length: int) -> bool:

@@ -21,6 +21,7 @@ from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 from splash_attn.backends.gpu.sm80.isa import copies
 from splash_attn.backends.gpu.smem import Matrix, Ref
 from splash_attn.backends.gpu.tile_scheduler import Item, Order
+from splash_attn.support.axes import Array
 
 type Load = Callable[[jax.Array, Any], None]
 """Starts to copy a step's tiles into a slot."""
@@ -34,6 +35,7 @@ class Scratch(NamedTuple):
     terms: dict[int, Matrix]
     statistics: Ref = None
     ds: Any = None
+    weights: Any = None
 
     def load_terms(self, scorer: Scorer, slot: Any, places: Sequence[Place], column: jax.Array) -> None:
         for number, tiles in self.terms.items():
@@ -53,26 +55,28 @@ def run_kernel(
     results: Sequence[Any],
     *,
     run_length: int = 1,
+    longest_first: Array | None = None,
 ) -> list[jax.Array]:
     """Calls `body(plan, item, operands, results, scratch)`. A block takes `run_length` items in turn."""
 
-    def kernel(operands: Any, results: Sequence[Ref], scratch: Scratch) -> None:
-        first = lax.axis_index("block") * run_length
+    def kernel(inputs: Any, results: Sequence[Ref], scratch: Scratch) -> None:
+        (operands, numbers), first = inputs, lax.axis_index("block") * run_length
 
-        def run_item(number: jax.Array) -> None:
-            body(plan, order.item(number), operands, results, scratch)
+        def run_item(ticket: jax.Array) -> None:
+            body(plan, order.item(ticket if numbers is None else numbers[ticket]), operands, results, scratch)
             if run_length > 1:  # The next item's copies must find its buffers free.
                 copies.wait(plan, 0)
 
         run_item(first) if run_length == 1 else pl.loop(first, first + run_length)(run_item)
 
     grid = order.count // run_length, plan.warpgroups
-    return call_kernel(kernel, plan, grid, operands, results, Scratch(**plan.buffers()))
+    return call_kernel(kernel, plan, grid, (operands, longest_first), results, Scratch(**plan.buffers()))
 
 
 def own_blocks(plan: AmperePlan) -> list[Any]:
     """The numbers of this warpgroup's blocks of 64 rows."""
-    first = 0 if plan.warpgroups == 1 else lax.axis_index("warpgroup") * plan.blocks_per_warpgroup
+    has_all = plan.blocks_per_warpgroup == plan.row_blocks
+    first = 0 if has_all else lax.axis_index("warpgroup") * plan.blocks_per_warpgroup
     return [first + block for block in range(plan.blocks_per_warpgroup)]
 
 

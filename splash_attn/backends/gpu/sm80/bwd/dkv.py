@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -19,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from splash_attn.backends.gpu.fragments import PER_COLUMN, ROWS, across_rows, zeros
 from splash_attn.backends.gpu.key_rows import order_of
 from splash_attn.backends.gpu.mask_tables import Steps
-from splash_attn.backends.gpu.mods.scorer import dropped
+from splash_attn.backends.gpu.mods.scorer import Tile, dropped
 from splash_attn.backends.gpu.mods.terms import Place
 from splash_attn.backends.gpu.operands import Operand
 from splash_attn.backends.gpu.row_statistics import MINUS_DELTA, BackwardOperands, row_statistics, shifts
@@ -32,7 +33,7 @@ from splash_attn.backends.gpu.tile_scheduler import Item, divide
 from splash_attn.core.backend import Cotangents, Inputs, Kernel, Outputs, Settings
 
 type _Totals = dict[str, list[jax.Array]]
-"""Those of `"dk"` and `"dv"` that a launch sums, for each of a warpgroup's blocks."""
+"""Those of `"dk"` and `"dv"` that a warpgroup sums, for each of its blocks."""
 
 
 def fused(
@@ -42,47 +43,38 @@ def fused(
     statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
     sums = dq_accumulator.zeros(plan, *operands.q.shape[:3]), *operands.scorer.zeros()
-    dk, dv, dq, *terms = _launch(("dk", "dv"), plan, operands, sums)
+    dk, dv, dq, *terms = gradients(operands, plan, sums)
     return dq_accumulator.as_rows(dq) * inputs.scoring.scale, dk, dv, *operands.scorer.finish(terms)
 
 
-def gradients(operands: BackwardOperands, plan: AmperePlan) -> Sequence[jax.Array]:
-    launches = [("dk",), ("dv",)] if plan.sums_apart else [("dk", "dv")]
-    return [gradient for names in launches for gradient in _launch(names, plan, operands)]
-
-
-def _launch(
-    names: Sequence[str], plan: AmperePlan, operands: BackwardOperands, sums: Sequence[jax.Array] = ()
+def gradients(
+    operands: BackwardOperands, plan: AmperePlan, sums: Sequence[jax.Array] = ()
 ) -> list[jax.Array]:
-    """Items that share a tile of keys each write their own part of its gradients, so those repeat exactly."""
+    """dk and dv, and then `sums` with the fused kernel's additions.
+
+    Items that share a tile of keys each write their own part of its gradients, so those repeat exactly.
+    """
     (batch, kv_len, kv_heads, _), q_heads = operands.k.shape, operands.q.shape[2]
-    rows, widths = (plan.splits * batch, kv_len, q_heads // plan.heads), _widths(plan)
-    types = [jax.ShapeDtypeStruct((*rows, widths[name]), plan.result_dtype) for name in names]
+    rows = plan.splits * batch, kv_len, q_heads // plan.heads
+    types = [jax.ShapeDtypeStruct((*rows, dim), plan.result_dtype) for dim in plan.result_dims]
     order = order_of(plan, operands.q.shape[:3], kv_len)
-    found = run_kernel(functools.partial(_kernel, names), plan, order, operands, [*types, *sums])
-    for n, name in enumerate(names if plan.partial_results else ()):
-        found[n] = found[n].reshape(plan.splits, batch, kv_len, kv_heads, -1, widths[name]).sum((0, 4))
-    return found
-
-
-def _widths(plan: AmperePlan) -> dict[str, int]:
-    return {"dk": plan.head_dim, "dv": plan.head_dim_v}
+    numbers = order.longest_first(operands.tables.step_counts, plan.multiprocessors * plan.blocks_per_sm)
+    dk, dv, *sums = run_kernel(_kernel, plan, order, operands, [*types, *sums], longest_first=numbers)
+    if plan.partial_results:
+        dk, dv = (
+            x.reshape(plan.splits, batch, kv_len, kv_heads, -1, x.shape[3]).sum((0, 4)) for x in (dk, dv)
+        )
+    return [dk, dv, *sums]
 
 
 def _kernel(
-    names: Sequence[str],
-    plan: AmperePlan,
-    item: Item,
-    operands: BackwardOperands,
-    results: Sequence[Ref],
-    scratch: Scratch,
+    plan: AmperePlan, item: Item, operands: BackwardOperands, results: Sequence[Ref], scratch: Scratch
 ) -> None:
     dq, operands = results[2] if plan.kernel == Kernel.FUSED else None, operands.adding_to(results[3:])
-    tables, blocks = operands.tables, own_blocks(plan)
+    tables, blocks, refs = operands.tables, own_blocks(plan), dict(zip(("dk", "dv"), results, strict=False))
     kv_head, _ = divide(item.head, operands.q.shape[2] // operands.k.shape[2])
     first, length = item.row * plan.block_kv, tables.steps(item.batch, item.head, item.row).lengths.kv
-    resident = (operands.k, operands.v) if "dk" in names else (operands.k,)
-    for operand, tiles in zip(resident, scratch.resident, strict=False):
+    for operand, tiles in zip((operands.k, operands.v), scratch.resident, strict=True):
         for block in range(plan.row_blocks):
             copies.load(plan, tiles[block], operand.at(item.batch, kv_head, first + block * ROWS), length)
 
@@ -92,16 +84,21 @@ def _kernel(
         copies.wait(plan, 0)
         return totals
 
-    totals = {name: [zeros(_widths(plan)[name]) for _ in blocks] for name in names}
-    if tables.bounds.shape[1] == 1:
-        totals = sum_heads(plan.heads, item.head, totals)
+    def find(*names: str) -> None:
+        totals = {name: [zeros(refs[name].shape[3]) for _ in blocks] for name in names}
+        if tables.bounds.shape[1] == 1:
+            totals = sum_heads(plan.heads, item.head, totals)
+        else:
+            totals = lax.fori_loop(item.head, item.head + plan.heads, functools.partial(sum_heads, 1), totals)
+        batch, (head, _) = item.split * operands.k.shape[0] + item.batch, divide(item.head, plan.heads)
+        for name, (n, block) in itertools.product(names, enumerate(blocks)):
+            total = totals[name][n] * operands.scorer.scoring.scale if name == "dk" else totals[name][n]
+            copies.store(plan, total, Operand((refs[name],)).at(batch, head, first + block * ROWS))
+
+    if plan.shares_keys and not plan.interpret:
+        lax.cond(lax.axis_index("warpgroup") == 0, lambda: find("dv"), lambda: find("dk"))
     else:
-        totals = lax.fori_loop(item.head, item.head + plan.heads, functools.partial(sum_heads, 1), totals)
-    batch, (head, _) = item.split * operands.k.shape[0] + item.batch, divide(item.head, plan.heads)
-    for name, ref in zip(names, results, strict=False):
-        for block, total in zip(blocks, totals[name], strict=True):
-            result = total * operands.scorer.scoring.scale if name == "dk" else total
-            copies.store(plan, result, Operand((ref,)).at(batch, head, first + block * ROWS))
+        find("dk", "dv")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,14 +113,17 @@ class _Heads:
     count: int
 
     def run(self, item: Item, totals: _Totals) -> _Totals:
-        turns = self.steps._replace(start=self.steps.start * self.count, stop=self.steps.stop * self.count)
+        turns = self.steps._replace(
+            start=jnp.int32(0), stop=(self.steps.stop - self.steps.start) * self.count
+        )
         turns = turns.share(item.split, self.plan.splits)
         pipeline = Pipeline(self.plan, turns.start, turns.stop, self._load, lambda *_: None)
         return pipeline.run(self._visit, totals)
 
     def _at(self, turn: jax.Array) -> tuple[Steps, jax.Array]:
-        step, head = divide(turn, self.count)
-        return self.steps._replace(head=self.steps.head + head), step
+        """From the last step back: causal rows all end together, so neighbours find their tiles in L2."""
+        back, head = divide(turn, self.count)
+        return self.steps._replace(head=self.steps.head + head), self.steps.stop - 1 - back
 
     def _place(self, steps: Steps, block: Any) -> Place:
         return Place(steps.batch, steps.head, steps.row * self.plan.block_kv + block * ROWS)
@@ -147,25 +147,35 @@ class _Heads:
         def statistic(which: int) -> jax.Array:
             return across_rows(plgpu.load(scratch.statistics.at[slot, which], layout=PER_COLUMN))
 
-        def weigh(block: Any, products: jax.Array) -> tuple[Any, ...]:
-            rows, scores = scorer.rows(self._place(steps, block)), scorer.scoring.scores(products)
-            tile = rows.tile(scratch.terms_at(slot, block), lambda: tables.column(steps, step))
-            mask = functools.partial(tables.apply, steps=steps, step=step, offset=block * ROWS)
-            weights, sloped = tile.weights(scores, mask, shifts(plan, statistic))
-            factors = tile.dropout_factors()
+        def tile_of(block: Any) -> Tile:
+            rows = scorer.rows(self._place(steps, block))
+            return rows.tile(scratch.terms_at(slot, block), lambda: tables.column(steps, step))
 
-            def cotangents(d_weights: jax.Array) -> jax.Array:
-                centred = dropped(d_weights, factors) + statistic(MINUS_DELTA)
-                return tile.cotangents(scores, sloped, centred, 0).astype(plan.dtype)
+        def weigh(n: int) -> tuple[jax.Array, jax.Array]:
+            mask = functools.partial(tables.apply, steps=steps, step=step, offset=blocks[n] * ROWS)
+            return tiles[n].weights(scores[n], mask, shifts(plan, statistic))
 
-            return dropped(weights, factors), cotangents
+        def cotangents(n: int) -> jax.Array:
+            centred = dropped(d_weights[n], factors[n]) + statistic(MINUS_DELTA)
+            return tiles[n].cotangents(scores[n], sloped[n], centred, 0).astype(plan.dtype)
 
-        products = mma.multiply([k[block] for block in blocks], q.T)
-        weights, cotangents = zip(*map(weigh, blocks, products), strict=True)
+        tiles = list(map(tile_of, blocks))
+        scores: list[Any] = [None]
+        if "dv" in totals or not plan.passes_weights:
+            scores = list(map(scorer.scoring.scores, mma.multiply([k[block] for block in blocks], q.T)))
+            weights, sloped = zip(*map(weigh, range(len(blocks))), strict=True)
+        factors = [tile.dropout_factors() for tile in tiles]
         if "dv" in totals:
-            totals["dv"] = mma.multiply(weights, d_out, totals["dv"])
+            if plan.passes_weights:
+                scratch.weights.write(*sloped)
+                copies.sync(plan)
+            totals["dv"] = mma.multiply(list(map(dropped, weights, factors)), d_out, totals["dv"])
         if "dk" in totals:
-            ds = list(map(operator.call, cotangents, mma.multiply([v[block] for block in blocks], d_out.T)))
+            d_weights = mma.multiply([v[block] for block in blocks], d_out.T)
+            if plan.passes_weights:
+                copies.sync(plan)
+                sloped = (scratch.weights.read(),)
+            ds = list(map(cotangents, range(len(blocks))))
             for block, tile in zip(blocks if self.dq is not None else (), ds, strict=False):
                 scratch.ds[block].write(tile)
             totals["dk"] = mma.multiply(ds, q, totals["dk"])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.gpu.fragments import ROWS
-from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.gpu.plan import Plan, heads_to_pack
 from splash_attn.backends.gpu.smem import Matrix
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.support.rounding import tile_count
@@ -17,13 +17,27 @@ from splash_attn.support.rounding import tile_count
 _TILE_REGISTERS = 200
 """Of a thread's 255, those that sums and scores may take. The rest hold operands and addresses."""
 _MOST_WARPGROUPS = 2  # An SM's registers are enough for this many at 255 a thread.
-_WIDEST_TOGETHER = 320
+_WIDEST_TOGETHER = 256  # The columns of dk and dv that leave a thread room for a tile of 64 queries.
 _FEWEST_STEPS = 4  # In a split of the dkv kernel.
 
 
 @dataclasses.dataclass(frozen=True)
 class AmperePlan(Plan):
     """Every warp both copies and computes, and a block takes one work item."""
+
+    passes_weights: bool = False
+    """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
+
+    @classmethod
+    def default_heads(cls, kernel: Kernel, block_q: int, problem: Problem) -> int:
+        """Two heads fill a warpgroup as two blocks of queries do, and waste less at a band's edges."""
+        if (
+            kernel == Kernel.DQ
+            and block_q == ROWS
+            and problem.head_dim + problem.head_dim_v <= _WIDEST_TOGETHER
+        ):
+            return heads_to_pack(problem, 2)
+        return super().default_heads(kernel, block_q, problem)
 
     def completed(self, problem: Problem, stages: int | None) -> Self:
         plan = self
@@ -34,14 +48,14 @@ class AmperePlan(Plan):
             splits = max(min(2 * room // items, steps // _FEWEST_STEPS), 1)
             if splits > 1 or self.heads < problem.group:
                 plan = plan.in_splits(splits)
-        if stages:
-            return dataclasses.replace(plan, stages=stages)
-        deeper = plan.grown(stages=2)
-        return deeper if self.holds_keys or deeper.blocks_per_sm == plan.blocks_per_sm else plan
+        plan = dataclasses.replace(plan, stages=stages or 1)
+        if plan.shares_keys and not plan.features.differentiated:
+            plan = plan.grown(passes_weights=True)
+        # A second block hides waits better than a second stage, but decoding has no second block.
+        deeper = plan if stages else plan.grown(stages=2)
+        return deeper if is_decoding(problem) or deeper.blocks_per_sm == plan.blocks_per_sm else plan
 
     def obstacle(self) -> str | None:
-        if self.kernel == Kernel.FUSED and self.sums_apart:
-            return "are for the fused kernel, whose registers cannot hold dk and dv of heads this wide"
         if (registers := self.block_registers) > _TILE_REGISTERS:
             return f"need {registers} registers a thread for their tiles, of {_TILE_REGISTERS}"
         if self.warpgroups > _MOST_WARPGROUPS:
@@ -49,14 +63,14 @@ class AmperePlan(Plan):
         return None
 
     @property
-    def sums_apart(self) -> bool:
-        """Whether dk and dv are too wide for one thread's registers, and so take a launch each."""
-        return self.head_dim + self.head_dim_v > _WIDEST_TOGETHER
+    def shares_keys(self) -> bool:
+        """Whether one warpgroup sums dv and another dk, for heads too wide for one to hold both."""
+        return self.holds_keys and self.block_kv == ROWS and sum(self.result_dims) > _WIDEST_TOGETHER
 
     @property
     def block_registers(self) -> int:
         """What a thread holds of one block of 64 rows. A float32 tile takes one register for two columns."""
-        sums = max(self.result_dims) if self.sums_apart else sum(self.result_dims)
+        sums = max(self.result_dims) if self.shares_keys else sum(self.result_dims)
         scores = self.width * (1 if self.kernel == Kernel.FORWARD else 2)
         return (sums + scores) // 2 + self.features.registers(self.width)
 
@@ -69,7 +83,7 @@ class AmperePlan(Plan):
 
     @property
     def warpgroups(self) -> int:
-        return self.row_blocks // self.blocks_per_warpgroup
+        return 2 if self.shares_keys and not self.interpret else self.row_blocks // self.blocks_per_warpgroup
 
     @property
     def blocks_per_sm(self) -> int:
@@ -98,4 +112,10 @@ class AmperePlan(Plan):
             buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
         if self.kernel == Kernel.FUSED:
             buffers["ds"] = matrices(self.row_blocks, ROWS, self.block_q)
+        if self.passes_weights:
+            buffers["weights"] = Matrix.of((ROWS, self.block_q), jnp.float32, interpret=self.interpret)
         return buffers
+
+
+def is_decoding(problem: Problem) -> bool:
+    return problem.q_len <= ROWS // 2

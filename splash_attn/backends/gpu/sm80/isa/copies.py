@@ -98,7 +98,14 @@ def commit(plan: Plan) -> None:
 def wait(plan: Plan, in_flight: int) -> None:
     """Until all but the last groups have arrived, and every thread of the block has come this far."""
     if not plan.interpret:
-        ptx.run(f"cp.async.wait_group {in_flight}; bar.sync 0;")
+        ptx.run(f"cp.async.wait_group {in_flight};")
+    sync(plan)
+
+
+def sync(plan: Plan) -> None:
+    """A barrier for the block, which its warpgroups may reach by different paths."""
+    if not plan.interpret:
+        ptx.run(f"barrier.sync 0, {THREADS * plan.warpgroups};")
 
 
 def store(plan: Plan, value: jax.Array, corner: Corner) -> None:

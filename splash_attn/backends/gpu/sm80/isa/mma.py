@@ -103,8 +103,8 @@ def _assemble(shape: _Shape, _: Any, lefts: list[Any], right: ir.Value, plus: li
 
 
 def _lane_address(name: str, base: str) -> str:
-    return f"""and.b32 at, row, 7; xor.b32 chunk, chunk, at;
-        mad.lo.u32 {name}, row, {PANEL_BYTES}, {base}; mad.lo.u32 {name}, chunk, 16, {name};"""
+    return f"""and.b32 at, row, 7; xor.b32 at, at, chunk;
+        mad.lo.u32 {name}, row, {PANEL_BYTES}, {base}; mad.lo.u32 {name}, at, 16, {name};"""
 
 
 def _load(words: Sequence[str], start: str, ref: ir.Value, depth: int, side: int, transposes: bool) -> str:

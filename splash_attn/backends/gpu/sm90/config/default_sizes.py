@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from typing import NamedTuple
 
 from splash_attn.backends.gpu.fragments import DEPTH, ROWS
 from splash_attn.backends.gpu.mods.features import Features
 from splash_attn.backends.gpu.plan import heads_to_pack, padded_dim, parts_of
-from splash_attn.backends.gpu.sizes import Shape
+from splash_attn.backends.gpu.sizes import Shape, likely_keys
 from splash_attn.backends.gpu.sm90.config.plan import may_keep_max
 from splash_attn.backends.gpu.smem import PANEL
 from splash_attn.core.backend import Kernel, Problem
@@ -62,19 +61,13 @@ def fuses(problem: Problem) -> bool:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
-    return _likely_keys(problem) >= _NARROW or problem.kv_len <= 2 * ROWS or items < _MULTIPROCESSORS
+    return likely_keys(problem) >= _NARROW or problem.kv_len <= 2 * ROWS or items < _MULTIPROCESSORS
 
 
 def candidates(kernel: Kernel, problem: Problem, chip: str) -> list[Shape]:
-    # A tile that straddles a mask's blocks is live more often, and never full.
-    sides = [side if side % ROWS == 0 else 0 for side in problem.mask_block_shape or (0, 0)]
-    return sorted(_by_speed(kernel, problem), key=lambda shape: any(map(operator.mod, sides, shape)))
-
-
-def _by_speed(kernel: Kernel, problem: Problem) -> list[Shape]:
     if kernel == Kernel.FORWARD:
         return sorted(_forward_shapes(problem), key=lambda shape: forward_time(problem, *shape))
-    is_narrow = _likely_keys(problem) < _NARROW
+    is_narrow = likely_keys(problem) < _NARROW
     if kernel == Kernel.DQ:
         # 64 queries of two heads waste less at a band's edges, and wide heads need the room for stages.
         is_small = _width(problem) > 384 or (
@@ -134,7 +127,7 @@ def forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> f
     all_steps = tile_count(problem.kv_len, block_kv)
     if _is_dense(problem):
         return item_time(all_steps) * (math.ceil(waves) if waves > 0.5 else waves)  # Fewer split their keys.
-    keys = min(_likely_keys(problem), _TYPICAL_DOCUMENT if problem.has_segments else problem.kv_len)
+    keys = min(likely_keys(problem), _TYPICAL_DOCUMENT if problem.has_segments else problem.kv_len)
     edges = 1 if 2 * keys >= problem.kv_len else 2
     if edges == 1:  # The last tile of queries is the longest, however few it holds.
         keys = keys * round_up(problem.q_len, block_q) // problem.q_len
@@ -149,12 +142,6 @@ def _evened(problem: Problem, most: int, length: int) -> int:
     if not _is_dense(problem) or not _is_band(problem) or problem.has_lengths:
         return most
     return round_up(tile_count(length, tile_count(length, most)), DEPTH)
-
-
-def _likely_keys(problem: Problem) -> int:
-    """For a query. A square mask array is most often causal, or padded."""
-    is_unknown = problem.has_stored_tiles and problem.keys_per_query == problem.kv_len == problem.q_len
-    return problem.keys_per_query // (2 if is_unknown else 1)
 
 
 def _width(problem: Problem) -> int:
