@@ -89,7 +89,7 @@ def _band_and_cap(w: Workload) -> dict[str, Any]:
     return {"is_causal": w.causal, "local_window_size": window, "logits_soft_cap": w.soft_cap}
 
 
-LIBRARIES = {
+LIBRARIES: dict[str, Callable[[Workload], Attention]] = {
     OURS: _ours,
     AMPERE: functools.partial(_ours, implementation="ampere"),
     "cuDNN (JAX)": _cudnn,

@@ -74,7 +74,7 @@ def libraries() -> dict[str, Gradient]:
     found = {"jax.nn": in_jax(jax.nn.dot_product_attention), "XLA path": ours(implementation="xla")}
     if platform != "gpu":
         return found | {"TPU kernels": ours(implementation="tpu", interpret=platform != "tpu")}
-    found["Hopper kernels"] = ours(implementation="gpu")
+    found |= {f"{name.title()} kernels": ours(implementation=name) for name in ("hopper", "ampere")}
     found["cuDNN"] = in_jax(jax.nn.dot_product_attention, implementation="cudnn")
     return found | ({"FlashAttention-4": flash_attention_4} if importlib.util.find_spec("flash_attn") else {})
 

@@ -54,6 +54,12 @@ def test_each_way_that_hopper_finds_delta(shape, options):
     assert_near_jax(splash_attn.dot_product_attention, sharp_heads(*shape), implementation="gpu", **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(256, 4, 64), (2048, 4, 128), (1100, 2, 256)])
+def test_the_ampere_kernels(shape):
+    assert_near_jax(splash_attn.dot_product_attention, sharp_heads(*shape), implementation="ampere")
+
+
 @pytest.mark.parametrize("strategy", ["ring", pytest.param("all_gather", marks=pytest.mark.slow)])
 def test_across_shards(strategy):
     arrays, options = jax.device_get(sharp_heads(256)), {"axis_name": "seq", "strategy": strategy}

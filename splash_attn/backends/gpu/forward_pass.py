@@ -103,5 +103,4 @@ def epilogue(
         return [(unrounded, at(results.out))]
     result = result.astype(scorer.plan.result_dtype)  # The very bits of a call that is not differentiated.
     lost = (unrounded - result.astype(jnp.float32)).astype(result.dtype)
-    result, lost = jax.lax.optimization_barrier((result, lost))  # Frees the float32 tile's registers.
     return [(result, at(results.out)), (lost, at(results.out_remainder))]

@@ -63,8 +63,12 @@ SLOW_CALLS = {
 }
 
 # Bytes of spill stores a thread, by call and kernel, under the ptxas of constraints.txt. The rest have none.
-# The fused kernel's housekeeping warps have 32 registers, and set a few addresses aside between chunks.
+# The fused kernel's spare warps have 32 registers, and set a few addresses aside between chunks. With heads
+# of 256, the forward kernel's epilogue holds both the output and its remainder.
 KNOWN_SPILLS = {(name, "splash_fused"): 40 for name in CALLS | SLOW_CALLS}
+KNOWN_SPILLS |= {(name, "splash_forward"): 84 for name in ("gemma2-softcap", "mqa-256", "dim-512")}
+AMPERE_SPILLS = 160
+"""Two blocks of rows in a warpgroup are faster than one, though they leave no register free."""
 
 
 def program(call, implementation="gpu"):
@@ -112,7 +116,7 @@ def test_the_ampere_kernels_compile_for_each_card(chip, name, monkeypatch, capfd
     monkeypatch.setenv("SPLASH_ATTN_CHIP", chip)
     _, report = ptxas.compile_for(chip, *program(CALLS[name], "ampere"), monkeypatch, capfd)
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {"{}{}".format(*GPUS[chip].capability)}
-    assert max(size for _, size in ptxas.spilled_bytes(report)) == 0
+    assert max(size for _, size in ptxas.spilled_bytes(report)) <= AMPERE_SPILLS
 
 
 def test_a_small_decode_step_takes_two_launches(monkeypatch, capfd):

@@ -1,4 +1,4 @@
-"""Seeded random calls on a Hopper GPU, against plain attention in NumPy: `pytest -m gpu -n 16`.
+"""Seeded random calls on a GPU, against plain attention in NumPy: `pytest -m gpu -n 16`.
 
 The reference is not JAX's, because compiling it for each shape would double the time.
 """
@@ -9,26 +9,26 @@ import numpy as np
 import pytest
 
 import splash_attn
-from splash_attn.backends.gpu import sm90
 from splash_attn.core.backend import Kernel, Problem
+from tests.backends.gpu.cases import kernels_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*meant for a TPU")]
 MOST_ERROR = {"bfloat16": 6e-3, "float16": 8e-4, "float32": 2e-6}
 """Relative, in the 2-norm. Rounding the result alone gives 2e-3, 2e-4 and 3e-8."""
 
 
-def draw_problem(rng):
+def draw_problem(rng, chip):
     dtype = rng.choice(list(MOST_ERROR), p=[0.65, 0.2, 0.15])
     widest = 128 if dtype == "float32" else rng.choice([128, 256, 512], p=[0.65, 0.25, 0.1])
+    if chip != "h100":
+        dtype, widest = dtype.replace("float32", "bfloat16"), min(widest, 256)
     head_dim, head_dim_v = 8 * rng.integers(1, widest // 8 + 1, 2) - rng.choice([0, 3], 2, p=[0.95, 0.05])
     head_dim_v = head_dim if rng.random() < 0.7 else head_dim_v
     q_len = rng.integers(1, rng.choice([9, 300, 1100], p=[0.15, 0.35, 0.5]))
     kv_len = q_len if rng.random() < 0.5 and q_len > 8 else rng.integers(1, rng.choice([130, 1500]))
     kv_heads, group = rng.integers(1, 4), rng.choice([1, 1, 2, 3, 4, 7])
     batch = rng.integers(1, 4)
-    if (
-        rng.random() < 0.3 and q_len > 300 and head_dim > 56
-    ):  # Large enough for the fused kernel's housekeeping.
+    if rng.random() < 0.3 and q_len > 300 and head_dim > 56:  # Enough for the fused kernel to cast dq itself.
         batch = min(2**22 // (q_len * kv_heads * group * head_dim) + 1, 64)
     shape = map(int, (batch, q_len, kv_len, kv_heads * group, kv_heads, head_dim, head_dim_v))
     return Problem(*shape, str(dtype), int(kv_len))
@@ -64,15 +64,16 @@ def draw_options(rng, p):
     return options, allowed
 
 
-def draw_sizes(rng, problem, may_pack_heads):
+def draw_sizes(rng, problem, chip, may_pack_heads):
+    kernels = kernels_of(chip)
     fused, fields = bool(rng.random() < 0.5), {"block_q": 64, "block_kv": 64}
     for kernel in [Kernel.FORWARD, *([Kernel.FUSED] if fused else [Kernel.DKV, Kernel.DQ])]:
-        space = sm90.search_space(kernel, problem, "h100")
+        space = kernels.search_space(kernel, problem, chip)
         for _ in range(100):
             drawn = {
                 name: int(rng.choice(x)) for name, x in space.items() if may_pack_heads or "heads" not in name
             }
-            if sm90.why_invalid(kernel, splash_attn.BlockSizes(**fields | drawn), problem, "h100") is None:
+            if kernels.why_invalid(kernel, splash_attn.BlockSizes(**fields | drawn), problem, chip) is None:
                 fields |= drawn
                 break
         else:
@@ -98,12 +99,13 @@ def plain_attention(q, k, v, d_out, allowed, cap, sinks):
     return [x.swapaxes(0, 1) for x in (out, ds @ k, dk, dv)]
 
 
-def draw_call(seed):
-    rng = np.random.default_rng(seed)
-    p = draw_problem(rng)
+def draw_call(seed, chip):
+    rng = np.random.default_rng([seed, *chip.encode()])
+    p = draw_problem(rng, chip)
     options, allowed = draw_options(rng, p)
+    options["implementation"] = "hopper" if chip == "h100" else "ampere"
     if rng.random() < 0.5:
-        options["block_sizes"] = draw_sizes(rng, p, may_pack_heads="mask" not in options)
+        options["block_sizes"] = draw_sizes(rng, p, chip, may_pack_heads="mask" not in options)
     queries, keys = (p.batch, p.q_len, p.q_heads), (p.batch, p.kv_len, p.kv_heads)
     shapes = (*queries, p.head_dim), (*keys, p.head_dim), (*keys, p.head_dim_v), (*queries, p.head_dim_v)
     arrays = [rng.standard_normal(shape, np.float32).astype(jnp.dtype(p.dtype)) for shape in shapes]
@@ -111,7 +113,7 @@ def draw_call(seed):
 
     def step(q, k, v, d_out, traced):
         def attend(*qkv):
-            return splash_attn.dot_product_attention(*qkv, implementation="gpu", **options | traced)
+            return splash_attn.dot_product_attention(*qkv, **options | traced)
 
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, *pull_back(d_out)
@@ -123,9 +125,10 @@ def draw_call(seed):
     return jax.jit(step), (*poisoned, traced), arrays, options, allowed
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_matches_plain_attention(seed):
-    step, arguments, arrays, options, allowed = draw_call(seed)
+@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("chip", ["h100", "a100", "l4"])
+def test_matches_plain_attention(seed, chip):
+    step, arguments, arrays, options, allowed = draw_call(seed, chip)
     found = jax.device_get(step(*arguments))
     scoring = options.get("logits_soft_cap"), options.get("sinks")
     exact = zip(*(plain_attention(*row, *scoring) for row in zip(*arrays, allowed, strict=True)), strict=True)

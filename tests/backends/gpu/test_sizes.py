@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from splash_attn import BlockSizes
-from splash_attn.backends import defaults
-from splash_attn.backends.gpu import sm90
+from splash_attn.backends.gpu import sm80, sm90
 from splash_attn.backends.gpu.tile_scheduler import Order, longest_first, time_to_finish
 from splash_attn.core.backend import Kernel, Problem
 
@@ -17,7 +16,7 @@ LLAMA = Problem(2, 8192, 8192, 32, 8, 128, 128, "bfloat16", 4096)
 
 
 def resolve(requested, problem=LLAMA):
-    return sm90.resolve_block_sizes(requested, defaults.nearest("h100", problem), problem, "h100")
+    return sm90.resolve_block_sizes(requested, None, problem, "h100")
 
 
 def faults(sizes, problem):
@@ -39,6 +38,17 @@ def test_defaults_fit_with_either_backward(dims):
         assert not faults(sizes, problem)
         assert not faults(resolve(flipped, problem), problem)
         assert resolve(flipped, problem).use_fused_bwd_kernel == flipped.use_fused_bwd_kernel
+
+
+@pytest.mark.parametrize("chip", ["a100", "l4"])
+def test_the_ampere_kernels_take_every_head_dim_up_to_256_on_the_smallest_cards(chip):
+    dims = itertools.product((8, 72, 136, 256), repeat=2)
+    for dim, (length, keys, group) in itertools.product(dims, [(1, 8192, 8), (197, 197, 1), (8192, 8192, 3)]):
+        problem = Problem(1, length, keys, 2 * group, 2, *dim, "float16", keys, has_dropout=group == 3)
+        assert sm80.unsupported(problem, chip) is None
+        sizes = sm80.resolve_block_sizes(None, None, problem, chip)
+        backward = [Kernel.FUSED] if sizes.use_fused_bwd_kernel else [Kernel.DKV, Kernel.DQ]
+        assert not any(sm80.why_invalid(x, sizes, problem, chip) for x in [Kernel.FORWARD, *backward])
 
 
 def test_sizes_that_fit_are_kept_and_clamped():
@@ -89,7 +99,7 @@ def test_every_item_has_one_ticket(order):
     )
 
 
-def test_the_timetable_is_a_permutation_that_shortens_the_tail():
+def test_longest_first_is_a_permutation_that_shortens_the_tail():
     order, steps = Order(2, 8, 4, 64, 1, 1, False, False), np.arange(128, 0, -2, dtype=np.int32)[None, None]
     costs = steps[0, 0, np.asarray(order.item(jnp.arange(order.count)).row)]
     for numbers in (
@@ -102,7 +112,7 @@ def test_the_timetable_is_a_permutation_that_shortens_the_tail():
 
 
 @pytest.mark.parametrize("count", [133, 4096, 5000])
-def test_a_traced_timetable_moves_the_items_that_a_fixed_one_does(count):
+def test_a_traced_order_moves_the_items_that_a_fixed_one_does(count):
     costs = np.random.default_rng(count).integers(1, 9, count).astype(np.float32)
     costs[[-1, -40, -100]] = 60, 60, 30
     np.testing.assert_array_equal(longest_first(jnp.asarray(costs), 132), longest_first(costs, 132))

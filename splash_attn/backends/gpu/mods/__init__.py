@@ -1,1 +1,1 @@
-"""Bias, score and mask functions and dropout in the Hopper kernels. `scorer.py` is what each kernel calls."""
+"""Bias, score and mask functions and dropout in the GPU kernels. `scorer.py` is what each kernel calls."""
