@@ -72,6 +72,8 @@ class Settings:
     """The caller's own `pl.CostEstimate` for this pass, to give XLA in place of the back end's."""
     is_training: bool = True
     """Whether a backward pass follows the forward pass, which then keeps `Outputs.out_remainder`."""
+    is_differentiated: bool = False
+    """Whether JAX differentiates the pass's own operations, as it does for a higher derivative."""
 
 
 class Backend(Protocol):

@@ -70,9 +70,8 @@ def expected_target(options: Options, mesh: jax.sharding.AbstractMesh) -> Target
     if options.platform is None:
         return None
     attached = Target.of(jax.devices()[0])
-    return (
-        attached if options.interpret or attached.platform == options.platform else Target(options.platform)
-    )
+    is_attached = options.interpret or options.platform in (attached.platform, "xla")
+    return attached if is_attached else Target(options.platform)
 
 
 def lowering_target(ctx: Any, platform: str, expected: Target | None) -> Target:

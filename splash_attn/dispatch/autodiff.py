@@ -19,6 +19,7 @@ from splash_attn.backends import xla
 from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass, Problem, Settings
 from splash_attn.core.options import Operands, Options
+from splash_attn.core.target import expected_target, mesh_of, needs_splitting
 from splash_attn.dispatch import passes, primitives, residuals
 from splash_attn.dispatch.batching import fold_vmap_into_batch
 from splash_attn.support.modes import library_modes
@@ -92,38 +93,43 @@ def _tangent_types(*avals: Any, tree: Any, **_: Any) -> list[Any]:
     return list(Operands(tree.unflatten(avals).inputs).results_like()[:2])
 
 
-def _xla_settings(inputs: Inputs) -> Settings:
-    return Settings(xla.resolve_block_sizes(None, None, Problem.of(inputs), "xla"), "xla")
+def _xla_settings(inputs: Inputs, is_differentiated: bool) -> Settings:
+    """On a mesh, the compiler splits the batch and the heads, so a step must not cut them."""
+    mesh = mesh_of(inputs)
+    target = expected_target(Options(implementation="xla"), mesh)
+    assert target is not None
+    sizes = xla.tile_sizes(Problem.of(inputs), target.platform, takes_every_head=needs_splitting(mesh))
+    return Settings(sizes, target.platform, is_differentiated=is_differentiated)
 
 
-def _xla_backward(operands: Operands, options: Options) -> Sequence[jax.Array]:
+def _xla_backward(operands: Operands, options: Options, is_differentiated: bool) -> Sequence[jax.Array]:
     assert operands.outputs is not None and operands.cotangents is not None
-    inputs, settings = operands.inputs, _xla_settings(operands.inputs)
+    inputs, settings = operands.inputs, _xla_settings(operands.inputs, is_differentiated)
     outputs = residuals.restore(operands.outputs, options)
     return jax.tree.leaves(xla.backward(inputs, outputs, operands.cotangents, settings))
 
 
-def _xla_tangent(point: _Linearisation, options: Options) -> Sequence[Any]:
-    inputs, settings = point.inputs, _xla_settings(point.inputs)
+def _xla_tangent(point: _Linearisation, options: Options, is_differentiated: bool) -> Sequence[Any]:
+    inputs, settings = point.inputs, _xla_settings(point.inputs, is_differentiated)
     return list(xla.tangent(inputs, residuals.restore(point.saved, options), point.tangents, settings))
 
 
 @library_modes()
 def _jvp_on_xla(
-    function: Callable[[Any, Options], Any], primals: Any, tangents: Any, *, tree: Any, options: Options
+    function: Callable[..., Any], primals: Any, tangents: Any, *, tree: Any, options: Options
 ) -> Any:
     moving = [position for position, tangent in enumerate(tangents) if not _is_zero(tangent)]
 
     def of_moving(*values: jax.Array) -> Any:
         leaves = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
-        return function(tree.unflatten(leaves.values()), options)
+        return function(tree.unflatten(leaves.values()), options, is_differentiated=True)
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _lower_tangent(ctx: mlir.LoweringRuleContext, *values: Any, tree: Any, options: Options) -> Any:
     return primitives.lower_inline(
-        ctx, lambda *leaves: _xla_tangent(tree.unflatten(leaves), options), *values
+        ctx, lambda *leaves: _xla_tangent(tree.unflatten(leaves), options, is_differentiated=False), *values
     )
 
 

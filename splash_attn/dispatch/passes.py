@@ -118,9 +118,9 @@ def _lower(
     call: Any,
 ) -> Any:
     types = tree.unflatten(ctx.avals_in)
-    if options.interpret or options.implementation == "xla":
+    if options.interpret:
         target = expected
-    elif options.platform not in (None, target.platform) and census.stand_in.value is None:
+    elif options.platform not in (None, "xla", target.platform) and census.stand_in.value is None:
         # Faults that the right platform would not cure come first.
         one_device.settings_for(registry.choose(options, target, types), options, target, types)
         raise ValueError(

@@ -1,0 +1,102 @@
+"""How many queries, keys and heads one step of the XLA path takes.
+
+Each step writes its scores to memory and reads them back, and also reads and writes the sums of its queries
+and keys. So tiles are as large as memory allows, unless smaller ones skip enough of the mask to pay for that.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from splash_attn.core.backend import Problem
+from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.support.rounding import round_up, tile_count
+
+
+class _Limits(NamedTuple):
+    most_pairs: int
+    """In a step, over all its heads. The backward pass holds about 12 bytes for each."""
+    fewest_pairs: int
+    """Below this, launching a step's operations takes longer than running them."""
+    longest_side: int
+    traced_side: int
+    """Under a mask that may turn out to hide nothing, tiles are at least this large."""
+    longest_run: int
+    """Neighbouring live tiles that make one step. Each length of run is compiled apart."""
+
+
+_ACCELERATOR = _Limits(2**27, 2**23, 4096, 1024, 4)
+_CPU = _Limits(2**20, 2**16, 1024, 256, 1)  # The scores stay in its cache.
+_SHORTEST_SIDE = 128
+_FEWEST_TILES = 3  # Along a side. With two, a causal mask skips only a quarter.
+_ALIGNMENT = 16
+
+
+def resolve_block_sizes(
+    requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
+) -> BlockSizes:
+    """Requested sizes are a kernel's, and say nothing of what suits this path."""
+    return tile_sizes(problem, chip)
+
+
+def tile_sizes(problem: Problem, platform: str, *, takes_every_head: bool = False) -> BlockSizes:
+    """Tiles are `block_q` by `block_kv_compute`, and a step takes a run of them of up to `block_kv` keys.
+
+    `heads_per_step` counts query heads over all batch rows. None stands for all of them.
+    """
+    limits = _CPU if platform == "cpu" else _ACCELERATOR
+    has_known_batch = isinstance(problem.batch, int)
+    takes_every_head |= not has_known_batch
+    heads = problem.q_heads * (max(problem.batch, 1) if has_known_batch else 1)
+    area = max(limits.most_pairs // (heads if takes_every_head else problem.group), _SHORTEST_SIDE**2)
+    longest = min(limits.longest_side, _power_of_two(math.isqrt(area)))
+    side, run = _skipping_side(problem, limits, heads), 1
+    if side is None or side >= longest:
+        block_q = _even_part(problem.q_len, longest)
+        widest = longest if side else max(longest, min(area, longest**2) // block_q)
+        tile_kv = _even_part(problem.kv_len, widest)
+    else:
+        block_q, tile_kv = _even_part(problem.q_len, side), _even_part(problem.kv_len, side)
+        if not _is_traced(problem):
+            met = tile_count(2 * problem.keys_per_query + block_q, tile_kv)
+            run = min(limits.longest_run, met, tile_count(problem.kv_len, tile_kv), longest**2 // side**2)
+    fitting = limits.most_pairs // (block_q * min(run * tile_kv, problem.kv_len))
+    step_heads = None if takes_every_head or fitting >= heads else _dividing_heads(problem, fitting)
+    return BlockSizes(block_q, run * tile_kv, tile_kv, heads_per_step=step_heads)
+
+
+def _skipping_side(problem: Problem, limits: _Limits, heads: int) -> int | None:
+    """The side at which the masked pairs in a row's tiles cost as much as moving the tiles' sums does.
+
+    None if cutting the mask would skip too little.
+    """
+    if problem.keys_per_query > 0.75 * problem.kv_len and not _is_traced(problem):
+        return None
+    sums = (problem.head_dim + problem.head_dim_v) / 2 * (1 + 2 / problem.group)
+    balanced = math.sqrt(max(sums * problem.keys_per_query, limits.fewest_pairs / heads))
+    side = max(_power_of_two(balanced), limits.traced_side if _is_traced(problem) else _SHORTEST_SIDE)
+    return side if max(problem.q_len, problem.kv_len) >= _FEWEST_TILES * side else None
+
+
+def _is_traced(problem: Problem) -> bool:
+    """Whether the mask may leave tiles empty that `keys_per_query` does not tell of."""
+    parts = (problem.has_segments, problem.has_intervals, problem.has_stored_tiles)
+    return any((*parts, problem.mask_function, problem.mask_block_shape))
+
+
+def _power_of_two(near: float) -> int:
+    return 1 << round(math.log2(max(near, 1)))
+
+
+def _even_part(length: int, most: int) -> int:
+    """Of the fewest equal parts, so that the last is all but full."""
+    return round_up(tile_count(length, tile_count(length, most)), _ALIGNMENT)
+
+
+def _dividing_heads(problem: Problem, most: int) -> int:
+    """Whole batch rows, or whole groups of one row's heads. One group, if nothing fits."""
+    count, unit = (
+        (problem.batch, problem.q_heads) if most >= problem.q_heads else (problem.kv_heads, problem.group)
+    )
+    return unit * max((n for n in range(1, most // unit + 1) if count % n == 0), default=1)
