@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Cotangents, Inputs, Outputs
+from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.masks.pattern import Lengths
 
 
@@ -26,9 +26,10 @@ def blank_outputs(inputs: Inputs, outputs: Outputs) -> Outputs:
     return outputs._replace(logsumexp=_fill_past(outputs.logsumexp, q_lengths, -jnp.inf))
 
 
-def blank_cotangents(inputs: Inputs, cotangents: Cotangents) -> Cotangents:
+def blank_rows[Tree](inputs: Inputs, arrays: Tree) -> Tree:
+    """For arrays with a row for each query."""
     q_lengths, _ = inputs.pattern.lengths or Lengths()
-    return jax.tree.map(lambda array: _fill_past(array, q_lengths, 0), cotangents)
+    return jax.tree.map(lambda array: _fill_past(array, q_lengths, 0), arrays)
 
 
 def _fill_past(array: jax.Array, lengths: Any, padding: float) -> jax.Array:

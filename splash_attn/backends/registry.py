@@ -46,6 +46,15 @@ class Entry:
     """Whether it reads `[batch, heads, seq, dim]` in a `QKVLayout`, and not `[batch, seq, heads, dim]`."""
     fused_backward_repeats: bool = True
     """Whether it gives the same bits on every run, as the split backward always does."""
+    is_external: bool = False
+    """Whether its kernels are another library's. It then exports `unsupported_operands` too."""
+    fastest_on: tuple[str, ...] = ()
+    """The chips on which it goes before the entries that are listed ahead of it."""
+
+    @property
+    def title(self) -> str:
+        """As messages name it."""
+        return f"the {self.label.upper() if self.label in _USUAL_CHIPS else self.label} kernels"
 
     @property
     def backend(self) -> Any:
@@ -62,6 +71,8 @@ class Entry:
             return f"they have no {operands.kind.name.lower()} pass"
         if inputs.key_storage not in self.key_storages:
             return f"they cannot read {inputs.key_storage.value}"
+        if self.is_external and (obstacle := self.backend.unsupported_operands(operands)):
+            return obstacle
         for function in filter(None, (problem.score_function, problem.mask_function)):
             if isinstance(function.program, GeneralProgram) and not self.runs_any_function:
                 return function.program.obstacle
@@ -93,8 +104,20 @@ KERNELS = (
         ("bfloat16", "float16"),
         fused_backward_repeats=False,
     ),
+    Entry(
+        "cudnn_only",
+        "cuDNN",
+        "cudnn",
+        tuple(chips.GPUS),
+        ("bfloat16", "float16"),
+        features=frozenset({"pattern.band", "pattern.lengths", "scoring.sinks"}),
+        is_tunable=False,
+        fused_backward_repeats=False,
+        is_external=True,
+        fastest_on=("b200",),
+    ),
 )
-"""Where several serve a chip, the fastest is first."""
+"""Where several serve a chip, the fastest is first, but for `Entry.fastest_on`."""
 IMPLEMENTATIONS = {entry.name: entry.name for entry in (*KERNELS, XLA)} | {"gpu": "gpu", "cudnn": "gpu"}
 """What users may pass, and what each means. "gpu" is the fastest kernels for the card, and `jax.nn` calls
 that "cudnn"."""
@@ -124,7 +147,8 @@ class Choice(NamedTuple):
 
 
 def kernels_for(chip: str | None) -> list[Entry]:
-    return [entry for entry in KERNELS if chip in entry.chips]
+    """The fastest first."""
+    return sorted((x for x in KERNELS if chip in x.chips), key=lambda entry: chip not in entry.fastest_on)
 
 
 def tunable_for(chip: str) -> Entry | None:
@@ -144,14 +168,24 @@ def choose(options: Options, target: Target, operands: Operands) -> Choice:
         if named not in (None, entry):
             continue
         assert chip is not None
-        if (obstacle := entry.obstacle(operands, chip)) is None:
+        obstacle = entry.obstacle(operands, chip)
+        if (obstacle := obstacle or (_only_ours_can(options, target) if entry.is_external else None)) is None:
             return Choice(entry, chip, "; ".join(reasons) or None, assumption)
-        reasons.append(f"the {entry.label.upper()} kernels cannot run this call ({obstacle})")
+        reasons.append(f"{entry.title} cannot run this call ({obstacle})")
     whose = options.implementation if named else platform.upper()
     reason = "; ".join(reasons) or f"the {whose} kernels cannot run on a {target.device_kind or chip}"
     if options.implementation is not None:
         raise ValueError(f'implementation="{options.implementation}": {reason}. Pass implementation="xla".')
     return _on_xla(target, operands)._replace(fallback_reason=reason)
+
+
+def _only_ours_can(options: Options, target: Target) -> str | None:
+    """What the caller asks of kernels that are not ours. Sizes may stand for repeatable gradients."""
+    if options.interpret:
+        return "they have no interpreter"
+    if options.block_sizes is not None:
+        return "they take no block_sizes"
+    return "jax.export cannot store them" if target.is_exported else None
 
 
 def _on_xla(target: Target, operands: Operands) -> Choice:

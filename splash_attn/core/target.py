@@ -24,6 +24,8 @@ class Target:
     """A GPU's SMs."""
     capability: str | None = None
     """A GPU's compute capability, which tells its family whatever its name."""
+    is_exported: bool = False
+    """For a GPU: whether `jax.export` is to store the program."""
 
     @property
     def chip(self) -> str | None:
@@ -75,11 +77,12 @@ def expected_target(options: Options, mesh: jax.sharding.AbstractMesh) -> Target
 
 
 def lowering_target(ctx: Any, platform: str, expected: Target | None) -> Target:
-    if expected is not None and expected.platform == platform and expected.device_kind is not None:
-        return expected
-    backend = ctx.module_context.backend
-    found = None if backend is None else Target.of(backend.devices()[0])
-    return found if found is not None and found.platform == platform else Target(platform)
+    module, found = ctx.module_context, expected
+    if found is None or found.platform != platform or found.device_kind is None:
+        found = None if module.backend is None else Target.of(module.backend.devices()[0])
+    if found is None or found.platform != platform:
+        found = Target(platform)
+    return dataclasses.replace(found, is_exported=platform == "gpu" and module.lowering_parameters.for_export)
 
 
 def runs_here(ctx: Any) -> bool:

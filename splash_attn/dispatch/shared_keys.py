@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.backends import padding
-from splash_attn.core.backend import Cotangents, Inputs, Outputs, Pass
+from splash_attn.core.backend import Inputs, Outputs, Pass
 from splash_attn.core.options import Operands
 from splash_attn.core.target import mesh_of
 from splash_attn.masks.lowering import with_intervals
@@ -112,7 +112,7 @@ def _with_lengths_by_head(forward: Callable[[Inputs], Outputs], inputs: Inputs) 
         is_reached = first_bad[..., None] < pattern.visible_keys().stop
         outputs = jax.tree.map(functools.partial(_nan_in_rows, is_reached), outputs)
     # The output is 0 there already, but its cotangent may be NaN.
-    out, _ = padding.blank_cotangents(padded, Cotangents(outputs.out))
+    out = padding.blank_rows(padded, outputs.out)
     return padding.blank_outputs(padded, outputs._replace(out=out))
 
 

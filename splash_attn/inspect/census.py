@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Inputs
+from splash_attn.core.backend import Cotangents, Inputs
 from splash_attn.core.options import PASS_PRIMITIVE, Operands, Options
 from splash_attn.core.target import Target, needs_splitting
 from splash_attn.inspect import known_values
@@ -29,6 +29,8 @@ class Found(NamedTuple):
     options: Options
     expected: Target | None
     sharding: str
+    cotangents: Cotangents | None
+    """The types that a backward pass is given: with the logsumexp's, if any of them is."""
 
 
 def find_calls(
@@ -84,10 +86,13 @@ def find_calls(
             )
             if call.unknown_arrays and (uses or key not in found):
                 mask_sites.setdefault(key, []).append((site, call.types.pattern))
-            new = Found(call, uses, options, site.eqn.params["expected"], _sharding(site, own))
+            new = Found(
+                call, uses, options, site.eqn.params["expected"], _sharding(site, own), site.types.cotangents
+            )
             old = found.setdefault(key, new)
             if old is not new:
-                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses)
+                given = max(old.cotangents, new.cotangents, key=lambda types: len(jax.tree.leaves(types)))
+                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses, cotangents=given)
     for each, own_sites in mask_sites.items():
         found[each] = found[each]._replace(call=masks.with_masks(found[each].call, own_sites))
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]

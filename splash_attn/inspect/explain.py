@@ -28,14 +28,15 @@ class Row(Signature):
     """One distinct call, as one chip runs it. Its `batch` has any `vmap` folded in.
 
     Attributes:
-      backend: Such as `"tpu"`, `"gpu"` (the Hopper kernels), `"ampere"` or `"xla"`.
+      backend: `"tpu"`, `"gpu"` (the Hopper kernels), `"ampere"`, `"cuDNN"` or `"xla"`. Where the passes
+        differ, it is the backward pass's.
       source: Of `block_sizes`: `"argument"`, `"tuned"` or `"default"`.
       count: How often the function makes the call. A loop counts its turns, and a branch of a `cond` those in
         which it is taken. Where that depends on an argument with no values, each counts once.
       mask: Its form, such as `"window 1024, segments"`.
       scoring: What else happens to the logits, such as `"dropout"`.
       sharding: The manual mesh axes around the call, and how an automatic mesh splits it.
-      fallback_reason: Why the platform's kernels were passed over for the XLA path.
+      fallback_reason: Why the chip's faster back ends were passed over.
       forward_passes: With those that `jax.checkpoint` repeats.
     """
 
@@ -102,12 +103,13 @@ class Explanation(tuple[Row, ...]):
             live = f"{'<=' if row._call.unknown_arrays else ''}{100 * row.live_share:.3g}%"
             described = row.shapes, str(row.mask), live, row.scoring or "-", row.sharding or "-"
             rows.append((str(number), str(row.count), *described, f"{row.backend} on {row.chip}", row.source))
-            notes.append(f"{number}  {row.block_sizes}")
+            is_cudnn = row.backend == "cuDNN"
+            notes.append(f"{number}  {'cuDNN chooses its own block sizes' if is_cudnn else row.block_sizes}")
             if len(row._call.masks) > 1:
                 each = (f"{100 * live:.3g}% live in {weight:.0%}" for live, weight in row._live_shares)
                 notes.append(f"{number}  Its traced mask varies: {' and '.join(each)} of the calls")
             if row.fallback_reason:
-                notes.append(f"{number}  XLA, because {row.fallback_reason}")
+                notes.append(f"{number}  {row.backend.replace('xla', 'XLA')}, because {row.fallback_reason}")
         return "\n".join([*text.table(rows), "", *notes])
 
 
@@ -144,7 +146,8 @@ def _target_of(name: str) -> Target:
 def _row(found: census.Found, target: Target | None) -> Row:
     call, options = found.call, found.options
     target = target or found.expected or Target.of(jax.devices()[0])
-    operands = Operands(call.inputs, kind=Pass.BACKWARD if call.backward_passes else Pass.FORWARD)
+    kind = Pass.BACKWARD if call.backward_passes else Pass.FORWARD
+    operands = Operands(call.inputs, cotangents=found.cotangents, kind=kind)
     chosen = registry.choose(options, target, operands)
     tuned.note_use(chosen, options, operands)
     sizes, source = tuned.block_sizes_for(chosen, options, call.inputs)

@@ -124,7 +124,7 @@ def block_sizes_for(choice: Choice, options: Options, inputs: Inputs) -> tuple[B
     def as_in_the_code() -> tuple[BlockSizes, str]:
         return resolved(given), "default" if given is None else "argument"
 
-    if tuned is None:
+    if tuned is None or choice.entry.is_external:
         return as_in_the_code()
     signature = Signature.of(inputs)
     if not (found := tuned.entry_for(signature, choice.chip)) and tuned.path:
@@ -150,8 +150,10 @@ def block_sizes_for(choice: Choice, options: Options, inputs: Inputs) -> tuple[B
 
 
 def note_use(choice: Choice, options: Options, operands: Operands) -> None:
-    """A call that passes over the platform's kernels has no sizes to take."""
-    is_by_choice = options.implementation == "xla" or choice.fallback_reason
+    """A call that passes over our kernels for the platform has no sizes to take."""
+    is_by_choice = not choice.entry.is_tunable and (
+        options.implementation or choice.fallback_reason or choice.entry.is_external
+    )
     if options.tuned is not None and not is_by_choice:
         options.tuned.note_call(Signature.of(operands.inputs), choice.chip, operands.kind)
 

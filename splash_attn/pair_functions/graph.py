@@ -16,8 +16,7 @@ from jax.extend import core
 from splash_attn.pair_functions import spans
 from splash_attn.pair_functions.program import folded
 from splash_attn.pair_functions.spans import Span
-from splash_attn.support.jax_internals import ShardingTypeError
-from splash_attn.support.varying import replicated, vary_over, varying_axes
+from splash_attn.support.varying import replicated, vary_over, vary_together, varying_axes
 
 _PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
 _CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
@@ -295,21 +294,31 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Any]) -> list[Any]:
 
 
 def _bind(equation: Any, values: Sequence[Any]) -> Any:
-    """A branch or a loop holds the shardings that it was traced with, which may not be these values'."""
+    """A branch or a loop holds the shardings that it was traced with, which may not be these values'. So its
+    body is traced again."""
     primitive, params = equation.primitive, equation.params
 
-    def take(branch: Any) -> list[Any]:
-        arguments = [Node(variable.aval, Source.SCORE) for variable in branch.invars]
-        results = without("reshard", build(branch, arguments), {})
-        return evaluate(results, dict(zip(arguments, values[1:], strict=True)))
+    def run(body: Any, *given: Any) -> list[Any]:
+        arguments = [Node(variable.aval, Source.SCORE) for variable in body.invars]
+        results = without("reshard", build(body, arguments), {})
+        return vary_together((evaluate(results, dict(zip(arguments, given, strict=True))), values))[0]
 
     if primitive.name == "cond" and not params.get("branches_platforms"):
-        return jax.lax.switch(values[0], [functools.partial(take, branch) for branch in params["branches"]])
-    try:
-        return primitive.bind(*values, **primitive.get_bind_params(params))
-    except (ShardingTypeError, TypeError, ValueError) as error:
-        if primitive.name not in ("scan", "while") or jax.sharding.get_abstract_mesh().empty:
-            raise
-        raise TypeError(
-            "score_mod or mask_mod runs a lax loop on a mesh, where it cannot be split. Use a Python loop."
-        ) from error
+        branches = [functools.partial(run, branch, *values[1:]) for branch in params["branches"]]
+        return jax.lax.switch(values[0], branches)
+    if primitive.name == "while":
+        for_test, for_both = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return jax.lax.while_loop(
+            lambda carry: run(params["cond_jaxpr"], *values[:for_test], *carry)[0],
+            lambda carry: run(params["body_jaxpr"], *values[for_test:for_both], *carry),
+            vary_together(list(values))[for_both:],
+        )
+    if primitive.name == "scan" and "ft_in" in params:
+        constants, first, scanned = map(list, params["ft_in"].update(vary_together(values)).unpack())
+
+        def step(carry: list[Any], own: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = run(params["jaxpr"], *constants, *carry, *own)
+            return results[: len(carry)], results[len(carry) :]
+
+        return jax.tree.leaves(jax.lax.scan(step, first, scanned, params["length"], params["reverse"]))
+    return primitive.bind(*values, **primitive.get_bind_params(params))

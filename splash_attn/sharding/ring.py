@@ -75,9 +75,10 @@ def _backward(plan: Plan, kept: tuple[Inputs, Outputs], given: Outputs) -> tuple
         for x, primal in zip(given[:2], outputs[:2], strict=True)
     )
     cotangents = Cotangents(d_out, d_logsumexp)
+    for_passes = Cotangents(d_out) if isinstance(given.logsumexp, SymbolicZero) else cotangents
 
     def visit(sums: Sums | None, step: Step) -> Sums:
-        return step.add_gradients(sums, outputs, cotangents)
+        return step.add_gradients(sums, outputs, for_passes)
 
     def hop(lap: _Lap, dispatch: Callable[..., Sums], sums: Sums) -> Sums:
         found = dispatch(visit, sums._replace(dkv=jnp.zeros_like(sums.dkv)))

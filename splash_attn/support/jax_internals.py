@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+from collections.abc import Sequence
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 try:
     from jax._src.config import _check_vma
     from jax._src.core import ShardingTypeError as ShardingTypeError
     from jax._src.core import get_axis_env
+    from jax._src.cudnn import fused_attention_stablehlo as _cudnn
     from jax._src.interpreters.ad import JVPTracer, LinearizeTracer
     from jax._src.interpreters.batching import BatchTracer
 except ImportError as error:
@@ -42,3 +48,39 @@ def checks_vma() -> bool:
 def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
     """Kernels are traced on plain types: Pallas and its interpreters do not track varying axes."""
     return _check_vma(False)
+
+
+def cudnn_version() -> int | None:
+    """Such as 91300 for 9.13.0. None where this process runs on no NVIDIA GPU, and so cannot tell."""
+    has_cudnn = _cudnn.cuda_versions is not None and jax.default_backend() == "gpu"
+    return _cudnn.check_cudnn_version() if has_cudnn else None
+
+
+def cudnn_attention(
+    qkv: Sequence[jax.Array],
+    lengths: Sequence[jax.Array],
+    for_backward: Sequence[jax.Array],
+    *,
+    scale: float,
+    mask_type: str,
+    window: int | None,
+) -> list[jax.Array]:
+    """The output and logsumexp. Or, given the logsumexp, the output and its cotangent, the three gradients.
+
+    These are the bare calls for one device. `jax.nn`'s wrapper has no backward pass apart from its forward
+    pass, and needs the program's devices, which are not known to a pass that is traced as it is lowered.
+    """
+    absent = jnp.zeros(0, qkv[0].dtype)  # The bias, and the tables of packed rows and of pages.
+    run = _cudnn._dot_product_attention_bwd_impl if for_backward else _cudnn._dot_product_attention_fwd_impl
+    where_taken = {"is_training": True, "score_mod": None, "score_mod_args": ()}
+    return run(
+        *(*qkv, absent, *(lengths or [absent] * 2), *[absent] * 4, *for_backward),
+        scale=scale,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(False, False),
+        mask_type=_cudnn.MaskType[mask_type],
+        layout=_cudnn.AttentionLayout.BTNH.value,
+        sliding_window_length=window,
+        **{name: value for name, value in where_taken.items() if name in inspect.signature(run).parameters},
+    )

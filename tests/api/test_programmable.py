@@ -213,16 +213,15 @@ def test_exact_gelu_and_elu_run_in_the_kernels(activation):
     assert splash_attn.explain(attend, *arrays, chip="v6e")[0].backend == "tpu"
 
 
-def test_a_function_may_branch_on_split_arrays_and_draw_from_keys():
+def test_a_function_may_branch_and_loop_on_split_arrays_and_draw_from_keys():
     def attend(function, x, w, keys):
         def score_mod(s, b, h, q, kv):
             noise = jax.random.normal(jax.random.fold_in(keys[b], (s > 0) + kv))
+            s = jax.lax.fori_loop(0, 2, lambda _, total: total / 2 + s * w[b, q], 0.0)
+            s = jax.lax.while_loop(lambda s: s > w[b, kv] + 3, lambda s: s - 1, s)
             return jax.lax.cond(h > 0, lambda: s + w[b, kv], lambda: s * noise)
 
         return jax.tree.leaves(function(x, x, x, score_mod=score_mod))[0]
-
-    def looping(x):
-        return on("xla")(x, x, x, score_mod=lambda s, *_: jax.lax.fori_loop(0, 2, lambda _, s: 2 * s, s))
 
     if jax.device_count() < 2:
         pytest.skip("needs two devices")
@@ -231,8 +230,6 @@ def test_a_function_may_branch_on_split_arrays_and_draw_from_keys():
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
         split = jax.device_put(arrays, jax.P("data"))
         found = jax.jit(functools.partial(attend, on("xla")))(*split)
-        with pytest.raises(TypeError, match=r"lax loop on a mesh.*Python loop"):
-            jax.jit(looping)(split[0])
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 

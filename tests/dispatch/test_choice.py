@@ -81,15 +81,17 @@ def test_a_described_device_names_the_chip_at_lowering(traced):
     assert traced == [("forward", "v5e"), ("backward", "v5e")]
 
 
-@pytest.mark.parametrize("how", [{}, {"implementation": "tpu"}])
-def test_each_pass_is_traced_once_under_vmap_remat_and_repetition(traced, how):
+@pytest.mark.parametrize(("how", "forwards"), [({}, 1), ({"implementation": "tpu"}, 2)])
+def test_each_pass_is_traced_once_under_vmap_remat_and_repetition(traced, how, forwards):
+    """With a known target, `checkpoint` traces the plain forward pass before it learns of the gradient."""
+
     def model(q, k, v):
         for _ in range(3):
             q = jax.checkpoint(jax.vmap(functools.partial(splash_attn.dot_product_attention, **how)))(q, k, v)
         return q.sum()
 
     lower(jax.value_and_grad(model), "tpu")
-    assert [name for name, _ in traced] == ["forward", "backward"]
+    assert [name for name, _ in traced] == ["forward"] * forwards + ["backward"]
 
 
 def test_eager_calls_do_not_trace_again(traced):

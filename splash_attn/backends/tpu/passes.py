@@ -38,7 +38,7 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
-    cotangents = padding.blank_cotangents(inputs, cotangents)
+    cotangents = padding.blank_rows(inputs, cotangents)
     if inputs.q.dtype == jnp.float16:
         outputs = outputs._replace(out=outputs.unrounded_out, out_remainder=None)
     out, out_remainder = jax.tree.map(_widened, (outputs.out, outputs.out_remainder))

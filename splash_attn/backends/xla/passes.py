@@ -50,7 +50,7 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
     # Or XLA would notice that the forward pass made the same scores, and keep them in between.
     q, cotangents = jax.lax.optimization_barrier((inputs.q, cotangents))
     inputs = inputs._replace(q=q)
-    d_out, d_logsumexp = padding.blank_cotangents(inputs, cotangents)
+    d_out, d_logsumexp = padding.blank_rows(inputs, cotangents)
     delta = (widened(d_out) * outputs.unrounded_out).sum(-1) - (0 if d_logsumexp is None else d_logsumexp)
 
     def visit(tile: Tile, sums: Gradients, statistics: Any, d_out: jax.Array, delta: jax.Array) -> Gradients:

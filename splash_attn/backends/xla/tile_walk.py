@@ -47,7 +47,7 @@ class Tile(NamedTuple):
         """With `fill` for the pairs that dropout drops. It does not apply the gain."""
         if (dropout := self.scoring.dropout) is None:
             return weights
-        seeds = (on_pairs(x.kind, self.read(x), 0) for x in (dropout.query_seeds, dropout.key_seeds))
+        seeds = (on_pairs(term.kind, self.read(term), weights.shape[2]) for term in self.scoring.seeds)
         return jnp.where(dropout.keeps(*seeds), weights, fill)
 
 

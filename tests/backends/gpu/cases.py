@@ -79,9 +79,7 @@ class Case:
         cotangents = helpers.random_cotangents(inputs, logsumexp=True)
         run = jax.jit(both_passes, static_argnums=2)
         outputs, gradients = run(*with_nan_padding(inputs, cotangents), settings)
-        helpers.assert_passes_accurate(
-            inputs, outputs, padding.blank_cotangents(inputs, cotangents), gradients
-        )
+        helpers.assert_passes_accurate(inputs, outputs, padding.blank_rows(inputs, cotangents), gradients)
 
 
 def both_passes(inputs, cotangents, settings):
