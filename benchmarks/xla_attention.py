@@ -47,12 +47,12 @@ def workloads(is_cpu: bool) -> dict[str, Workload]:
 
 
 def both_passes(w: Workload, *, ours: bool) -> Callable[..., Any]:
-    def attention(ids: Any, *qkv: Any) -> Any:
+    def attention(ids: Any, q: Any, k: Any, v: Any) -> Any:
         band: dict[str, Any] = {"is_causal": w.causal, "local_window_size": w.window and (w.window - 1, 0)}
         if ours:
-            return splash_attn.dot_product_attention(*qkv, segment_ids=ids, implementation="xla", **band)
-        mask = None if ids is None else ids[:, None, :, None] == ids[:, None, None, :]
-        return jax.nn.dot_product_attention(*qkv, mask=mask, **band)
+            return splash_attn.dot_product_attention(q, k, v, segment_ids=ids, implementation="xla", **band)
+        mask: Any = None if ids is None else ids[:, None, :, None] == ids[:, None, None, :]
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, **band)
 
     def run(ids: Any, d_out: Any, *qkv: Any) -> Any:
         out, pull_back = jax.vjp(functools.partial(attention, ids), *qkv)

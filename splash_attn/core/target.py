@@ -45,8 +45,8 @@ class Target:
         if PLATFORMS.get(device.platform, device.platform) != "gpu":
             return cls(device.platform, device.device_kind)
         if not isinstance(device, jax.sharding.AbstractDevice):
-            found = (getattr(device, name, None) for name in ("core_count", "compute_capability"))
-            return cls("gpu", device.device_kind, *found)
+            cores, capability = (getattr(device, name, None) for name in ("core_count", "compute_capability"))
+            return cls("gpu", device.device_kind, cores, capability)
         attached = jax.devices()[0]
         is_attached = attached.device_kind == device.device_kind
         return cls.of(attached) if is_attached else cls("gpu", device.device_kind, device.num_cores)

@@ -91,8 +91,8 @@ def find_calls(
             )
             old = found.setdefault(key, new)
             if old is not new:
-                given = max(old.cotangents, new.cotangents, key=lambda types: len(jax.tree.leaves(types)))
-                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses, cotangents=given)
+                most = max(old, new, key=lambda each: len(jax.tree.leaves(each.cotangents))).cotangents
+                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses, cotangents=most)
     for each, own_sites in mask_sites.items():
         found[each] = found[each]._replace(call=masks.with_masks(found[each].call, own_sites))
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]

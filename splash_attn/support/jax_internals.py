@@ -71,7 +71,10 @@ def cudnn_attention(
     pass, and needs the program's devices, which are not known to a pass that is traced as it is lowered.
     """
     absent = jnp.zeros(0, qkv[0].dtype)  # The bias, and the tables of packed rows and of pages.
-    run = _cudnn._dot_product_attention_bwd_impl if for_backward else _cudnn._dot_product_attention_fwd_impl
+    run: Any = _cudnn._dot_product_attention_fwd_impl
+    if for_backward:
+        run = _cudnn._dot_product_attention_bwd_impl
+    # Which of these there are depends on the pass and on the release.
     where_taken = {"is_training": True, "score_mod": None, "score_mod_args": ()}
     return run(
         *(*qkv, absent, *(lengths or [absent] * 2), *[absent] * 4, *for_backward),

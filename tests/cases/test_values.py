@@ -129,7 +129,7 @@ def test_padding_mask_is_never_broadcast(route):
     mask = (np.arange(150) < np.array([[150], [1], [70], [129]]))[:, None, None]
     assert_accurate(functools.partial(attend, jnp.asarray(mask)), qkv(150, batch=4), mask)
 
-    length = 16384
+    length = 65536
     long = [jax.ShapeDtypeStruct((4, length, 1, 64), jnp.bfloat16)] * 3
     step = jax.grad(lambda *args: attend(*args)[0].astype(jnp.float32).sum(), (1, 2, 3))
     jaxpr = jax.make_jaxpr(step)(jax.ShapeDtypeStruct((4, 1, 1, length), bool), *long).jaxpr

@@ -61,7 +61,7 @@ def tile_sizes(problem: Problem, platform: str, *, takes_every_head: bool = Fals
         if not _is_traced(problem):
             met = tile_count(2 * problem.keys_per_query + block_q, tile_kv)
             run = min(limits.longest_run, met, tile_count(problem.kv_len, tile_kv), longest**2 // side**2)
-    fitting = limits.most_pairs // (block_q * min(run * tile_kv, problem.kv_len))
+    fitting = limits.most_pairs // (min(block_q, problem.q_len) * min(run * tile_kv, problem.kv_len))
     step_heads = None if takes_every_head or fitting >= heads else _dividing_heads(problem, fitting)
     return BlockSizes(block_q, run * tile_kv, tile_kv, heads_per_step=step_heads)
 

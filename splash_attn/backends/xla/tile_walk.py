@@ -80,7 +80,7 @@ def fold_tiles(visit: Callable[..., Any], sums: Any, inputs: Inputs, settings: S
         def take_step(number: Any, sums: Any) -> Any:
             chunk, run = divmod(number, shape[2])
             row, column = (x[0, 0] if len(x) == 1 else jnp.asarray(x[:, 0])[run] for x in runs)
-            step = Step(*divmod(chunk, shape[1]), row, column, runs.rows.shape[1])
+            step = Step(chunk // shape[1], chunk % shape[1], row, column, runs.rows.shape[1])
             read = functools.partial(_map, functools.partial(grid.read, step))
             allowed = _allowed(grid, step, read(masks))
             if stored is not None:

@@ -149,7 +149,8 @@ def test_memory_is_linear(order):
         step = jax.jit(jax.value_and_grad(differentiated, (0, 1, 2))).lower(array, array, array).compile()
         return step.memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(2**18) < 8 * temporary_bytes(2**15) < 2**29
+    most = 2**29 if jax.default_backend() == "cpu" else 2**33  # An accelerator's tiles are 16 times as large.
+    assert temporary_bytes(2**18) < 8 * temporary_bytes(2**15) < most
 
 
 def test_empty_tiles_are_never_read(small_steps):
