@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 from typing import Any, NamedTuple
 
@@ -93,17 +94,16 @@ XLA = Entry(
     is_tunable=False,
 )
 """Serves every chip and platform, after its kernels."""
+_gpu_kernels = functools.partial(
+    Entry,
+    features=_FEATURES | {"scoring.is_invariant"},
+    key_storages=frozenset(KeyStorage),
+    fused_backward_repeats=False,
+)
 KERNELS = (
     Entry("tpu", "tpu", "tpu", chips.TPU_CHIPS, _UP_TO_32_BITS, has_layouts=True),
-    Entry("hopper", "gpu", "gpu.sm90", ("h100",), _UP_TO_32_BITS, fused_backward_repeats=False),
-    Entry(
-        "ampere",
-        "ampere",
-        "gpu.sm80",
-        tuple(chips.GPUS),
-        ("bfloat16", "float16"),
-        fused_backward_repeats=False,
-    ),
+    _gpu_kernels("hopper", "gpu", "gpu.sm90", ("h100",), _UP_TO_32_BITS),
+    _gpu_kernels("ampere", "ampere", "gpu.sm80", tuple(chips.GPUS), ("bfloat16", "float16")),
     Entry(
         "cudnn_only",
         "cuDNN",

@@ -11,8 +11,9 @@ import jax
 
 from splash_attn.core.block_sizes import BlockSizes, Kernel
 from splash_attn.core.chips import CHIPS, TPU_CHIPS
-from splash_attn.core.inputs import Cotangents, Gradients, Inputs, KeyStorage, Outputs
+from splash_attn.core.inputs import Cotangents, Gradients, Inputs, Outputs
 from splash_attn.core.problem import Problem
+from splash_attn.core.storage import KeyStorage, Paged
 
 __all__ = [
     "CHIPS",
@@ -27,6 +28,7 @@ __all__ = [
     "KeyStorage",
     "LiveTiles",
     "Outputs",
+    "Paged",
     "Pass",
     "Problem",
     "Settings",

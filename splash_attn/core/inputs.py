@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections.abc import Container
 from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from splash_attn.core.storage import KeyStorage, Paged
 from splash_attn.masks.pattern import Pattern
 from splash_attn.scoring.scoring import Scoring
 from splash_attn.support.axes import KV_ROWS, QUERY_ROWS
@@ -35,25 +35,20 @@ class Gradients(NamedTuple):
     """
 
 
-class KeyStorage(enum.Enum):
-    """How k and v lie in memory. A back end is handed only those that the registry declares for it."""
-
-    DENSE = "dense keys"
-
-
 class Inputs(NamedTuple):
     """Arrays are `[batch, heads, seq, dim]`. A back end that transposes them undoes the entry point's
     own transposition, and the compiler drops the pair."""
 
     q: Annotated[jax.Array, QUERY_ROWS]
-    k: Annotated[jax.Array, KV_ROWS]
-    v: Annotated[jax.Array, KV_ROWS]
+    k: Annotated[Any, KV_ROWS]
+    """An array or, in a call that is never differentiated, `Paged`. `v` is stored in the same way."""
+    v: Annotated[Any, KV_ROWS]
     pattern: Pattern
     scoring: Scoring = Scoring()
 
     @property
     def key_storage(self) -> KeyStorage:
-        return KeyStorage.DENSE
+        return KeyStorage.PAGED if isinstance(self.k, Paged) else KeyStorage.DENSE
 
     @property
     def features(self) -> frozenset[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from splash_attn.core.inputs import Inputs
+from splash_attn.core.storage import Paged
 from splash_attn.pair_functions.program import GeneralProgram, Program
 from splash_attn.pair_functions.terms import PairFunction, SampledFunction, TermType
 
@@ -63,6 +64,11 @@ class Problem(CallShape):
     returns_max_logit: bool = False
     precision: str = "HIGHEST"
     """A name in `jax.lax.Precision`."""
+    page_size: int | None = None
+    """None for dense keys."""
+    is_latent: bool = False
+    """Whether the values are the keys' first columns."""
+    is_invariant: bool = False
 
     @property
     def group(self) -> int:
@@ -75,6 +81,7 @@ class Problem(CallShape):
         batch, q_heads, q_len, head_dim = inputs.q.shape
         _, kv_heads, kv_len, head_dim_v = inputs.v.shape
         pattern, scoring = inputs.pattern, inputs.scoring
+        paged = inputs.v if isinstance(inputs.v, Paged) else None
         return cls(
             batch=batch,
             q_len=q_len,
@@ -96,4 +103,7 @@ class Problem(CallShape):
             has_dropout=scoring.dropout is not None,
             returns_max_logit=scoring.returns_max_logit,
             precision=scoring.precision.name,
+            page_size=None if paged is None else paged.page_size,
+            is_latent=bool(paged and paged.latent_dim),
+            is_invariant=scoring.is_invariant,
         )

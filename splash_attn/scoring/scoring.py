@@ -32,6 +32,8 @@ class Scoring:
     precision: jax.lax.Precision = dataclasses.field(default=jax.lax.Precision.HIGHEST, metadata=STATIC)
     """Of products whose operands are float32."""
     returns_max_logit: bool = dataclasses.field(default=False, metadata=STATIC)
+    is_invariant: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether a query's output must have the same bits in any call, and gradients the same on every run."""
 
     @property
     def unit(self) -> float:

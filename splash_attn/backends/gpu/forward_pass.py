@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.gpu.fragments import ROWS, across_columns
+from splash_attn.backends.gpu.fragments import PER_ROW, ROWS, across_columns
 from splash_attn.backends.gpu.mask_tables import Steps, Tables
 from splash_attn.backends.gpu.mods.scorer import Scorer
-from splash_attn.backends.gpu.operands import Corner, Operand
+from splash_attn.backends.gpu.mods.terms import index_of
+from splash_attn.backends.gpu.operands import Corner, Operand, pad_axis
+from splash_attn.backends.gpu.paged_kv import Keys, PagedOperand
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.query_rows import Queries
 from splash_attn.backends.gpu.smem import Ref
 from splash_attn.backends.gpu.softmax import RunningSoftmax
 from splash_attn.backends.gpu.tile_scheduler import Item
-from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.core.backend import Inputs, Outputs, Paged
 from splash_attn.support.rounding import round_up
 
 type ForwardKernel[P] = Callable[[ForwardOperands, Sequence[Any], P], Sequence[jax.Array]]
@@ -27,9 +31,10 @@ type ForwardKernel[P] = Callable[[ForwardOperands, Sequence[Any], P], Sequence[j
 
 class ForwardOperands(NamedTuple):
     q: Operand
-    k: Operand
-    v: Operand
+    k: Keys
+    v: Keys
     sinks: Ref | None
+    """One for each head or, where heads are packed, for each query."""
     scorer: Scorer
     tables: Tables
 
@@ -43,7 +48,9 @@ def attend[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: P, *, heads_
     With `heads_first`, q and the output stay in memory as `Inputs` has them.
     """
     q = Operand.of(inputs.q, plan, heads_first=heads_first)
-    k, v = Operand.of(inputs.k, plan), Operand.of(inputs.v, plan)
+    k, v = (PagedOperand(x) if isinstance(x, Paged) else Operand.of(x, plan) for x in (inputs.k, inputs.v))
+    if (sinks := inputs.scoring.sinks) is not None and sinks.ndim == 3:
+        sinks = pad_axis(sinks, 2, plan.block_q)
     scorer, tables = Scorer.of(inputs, plan), Tables.of(inputs.pattern, plan)
     batch, q_heads, q_len, _ = inputs.q.shape
     out = jax.ShapeDtypeStruct(
@@ -57,7 +64,7 @@ def attend[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: P, *, heads_
             return result[..., :q_len]
         return (result if heads_first else result.swapaxes(1, 2))[..., : inputs.v.shape[-1]]
 
-    found = kernel(ForwardOperands(q, k, v, inputs.scoring.sinks, scorer, tables), types, plan)
+    found = kernel(ForwardOperands(q, k, v, sinks, scorer, tables), types, plan)
     return as_outputs([*map(trimmed, found)], plan)
 
 
@@ -83,7 +90,11 @@ def epilogue(
 ) -> list[tuple[jax.Array, Corner]]:
     """Writes a block's row statistics, and returns the tiles to store, with where they go."""
     q, sinks, scorer, width = operands.q, operands.sinks, operands.scorer, out.shape[1]
-    sink: Any = None if sinks is None else sinks[item.batch if sinks.shape[0] > 1 else 0, queries.head]
+    sink = None
+    if sinks is not None:
+        own = sinks.at[index_of(sinks, queries.place)]
+        by_row = functools.partial(plgpu.load, layout=PER_ROW, optimized=False)
+        sink = by_row(own.at[pl.ds(queries.first, ROWS)]) if own.shape else own[...]
     normaliser, logsumexp, remainder = softmax.finish(scorer.for_softmax, sink)
     max_logit = None if softmax.top is None else softmax.top * scorer.for_softmax.unit
     queries = queries._replace(batch=item.split * q.shape[0] + item.batch)

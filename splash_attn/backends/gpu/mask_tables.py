@@ -149,11 +149,12 @@ class Tables:
             high is None or distance - (self.plan.block_q - 1) <= high,
         )
 
-    def blank_streamed(self, steps: Steps, step: jax.Array, *tiles: Matrix) -> None:
-        """Zeroes what lies past the length, since a weight of 0 does not cancel a NaN."""
+    def blank_streamed(self, steps: Steps, step: jax.Array, *tiles: Matrix, start: Any = None) -> None:
+        """Zeroes what lies past the length or before `start`, since a weight of 0 does not cancel a NaN."""
         if (length := steps.lengths.q if self.plan.holds_keys else steps.lengths.kv) is not None:
             for tile in tiles:
-                tile.keep_rows(length - self.column(steps, step) * tile.height)
+                first = self.column(steps, step) * tile.height
+                tile.keep_rows(length - first, None if start is None else start - first)
 
     def blank_resident(self, steps: Steps, first: jax.Array, *tiles: Matrix) -> None:
         if (length := steps.lengths.kv if self.plan.holds_keys else steps.lengths.q) is not None:

@@ -37,7 +37,10 @@ class Packing:
     def scoring(self, scoring: Scoring) -> Scoring:
         if (dropout := scoring.dropout) is not None:
             dropout = dataclasses.replace(dropout, query_seeds=self._term(dropout.query_seeds))
-        return dataclasses.replace(scoring, function=self.function(scoring.function), dropout=dropout)
+        if (sinks := scoring.sinks) is not None:
+            sinks = sinks.repeat(self.q_len, 1).reshape(len(sinks), -1, self.group * self.q_len)
+        function = self.function(scoring.function)
+        return dataclasses.replace(scoring, function=function, dropout=dropout, sinks=sinks)
 
     def function(self, function: PairFunction | None) -> PairFunction | None:
         return function and PairFunction(function.program, tuple(map(self._term, function.terms)))

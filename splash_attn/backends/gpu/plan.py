@@ -64,6 +64,9 @@ class Plan(abc.ABC):
     """Whether the kernel also reads the output, to spare the pass that would find `delta`."""
     is_training: bool = False
     """Whether a backward pass will find `delta` from the forward kernel's output."""
+    page_size: int | None = None
+    is_latent: bool = False
+    """Whether the values are read from the keys' own tiles."""
     interpret: Any = False
     cost_estimate: Any = None
 
@@ -75,12 +78,18 @@ class Plan(abc.ABC):
         dtype = "bfloat16" if problem.dtype == "float32" else problem.dtype
         features = Features.of(kernel, problem)
         options["multiprocessors"] = options.get("multiprocessors") or GPUS[chip].multiprocessors
+        options |= {"page_size": problem.page_size, "is_latent": problem.is_latent}
         plan = cls(kernel, *shape, dtype, parts_of(problem), problem.dtype, features, chip, **options)
         return plan.completed(problem, stages)
 
     @classmethod
     def default_heads(cls, kernel: Kernel, block_q: int, problem: Problem) -> int:
         return problem.group if kernel in (Kernel.FUSED, Kernel.DKV) else 1
+
+    @classmethod
+    @abc.abstractmethod
+    def invariant_block_kv(cls, problem: Problem) -> int:
+        """The forward kernel's, which orders its sums. It must suit any mask, length and page size."""
 
     @abc.abstractmethod
     def completed(self, problem: Problem, stages: int | None) -> Self:
@@ -169,6 +178,10 @@ class Plan(abc.ABC):
     def row_blocks(self) -> int:
         """The resident tile's blocks of 64 rows."""
         return (self.block_kv if self.holds_keys else self.heads * self.block_q) // ROWS
+
+    @property
+    def pages_per_tile(self) -> int:
+        return max(self.block_kv // (self.page_size or self.block_kv), 1)
 
     @property
     def statistics(self) -> int:

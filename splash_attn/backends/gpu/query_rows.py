@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import jax
 
 from splash_attn.backends.gpu.fragments import ROWS
+from splash_attn.backends.gpu.mask_tables import Steps
 from splash_attn.backends.gpu.mods.terms import Place
 from splash_attn.backends.gpu.operands import Corner, Operand, bytes_per_head
+from splash_attn.backends.gpu.paged_kv import Keys, PagedOperand
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.smem import PANEL, Matrix
 from splash_attn.backends.gpu.tile_scheduler import Item, Order, divide
@@ -55,12 +57,20 @@ class Queries(NamedTuple):
         return operand.at(self.batch, self.head, self.first, first_panel * PANEL)
 
 
-def key_corner(plan: Plan, item: Item, operand: Operand, column: jax.Array, q_heads: int) -> Corner:
-    kv_head, _ = divide(item.head, q_heads // operand.shape[2])
-    return operand.at(item.batch, kv_head, column * plan.block_kv)
+def key_pieces(plan: Plan, steps: Steps, keys: Keys, column: jax.Array, q_heads: int) -> list[Corner]:
+    """Where the equal runs of rows that make up a tile start."""
+    (kv_head, _), first = divide(steps.head, q_heads // keys.shape[2]), column * plan.block_kv
+    if isinstance(keys, PagedOperand):
+        return keys.pieces(steps, kv_head, first, plan.block_kv)
+    return [keys.at(steps.batch, kv_head, first)]
 
 
-def order_of(plan: Plan, q: Operand, k: Operand) -> Order:
+def first_key(steps: Steps, keys: Keys) -> Any:
+    """Any before it may be NaN. None stands for 0."""
+    return keys.start(steps) if isinstance(keys, PagedOperand) else None
+
+
+def order_of(plan: Plan, q: Operand, k: Keys) -> Order:
     batch, q_len, q_heads, _ = q.shape
     streamed = bytes_per_head(plan, k.shape[1]) * plan.heads * k.shape[2] // q_heads
     return Order.of(plan, (batch, q_heads, tile_count(q_len, plan.block_q)), streamed)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from splash_attn.backends.gpu.fragments import DEPTH, ROWS
-from splash_attn.backends.gpu.plan import FIELDS, Plan, heads_to_pack, parts_of
+from splash_attn.backends.gpu.plan import DIM_MULTIPLE, FIELDS, Plan, heads_to_pack, parts_of
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.support.rounding import round_up
@@ -52,13 +52,20 @@ class Sizes:
     def unsupported(self, problem: Problem, chip: str) -> str | None:
         if jax.__version_info__ < (0, 11, 1):
             return f"they need JAX 0.11.1 or later, not {jax.__version__}"
-        if (dim := max(problem.head_dim, problem.head_dim_v)) > self.max_head_dim:
+        dim, kernels = max(problem.head_dim, problem.head_dim_v), _split_form(problem)
+        if (problem.head_dim_v if problem.is_latent and kernels != _SPLIT_FORM else dim) > self.max_head_dim:
             return f"they take head dims up to {self.max_head_dim}, not {dim}"
-        if all(self._default(kernel, None, problem, chip) for kernel in _SPLIT_FORM):
+        # An invariant call must get the same kernels, whether or not its keys are paged.
+        is_copied = (
+            problem.dtype == "float32" or problem.head_dim % DIM_MULTIPLE or problem.head_dim_v % DIM_MULTIPLE
+        )
+        if is_copied and (problem.page_size or problem.is_invariant):
+            return f"pages and invariant=True need 16-bit heads whose dims are multiples of {DIM_MULTIPLE}"
+        if all(self._default(kernel, None, problem, chip) for kernel in kernels):
             return None
         if parts_of(problem) > 1:
             return f"head dim {dim} in float32 at precision {problem.precision} overflows their shared memory"
-        return f"at a head dim of {dim}, the bias or score_mod's arrays overflow their shared memory"
+        return f"at a head dim of {dim}, the tiles and any bias's or score_mod's overflow their shared memory"
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
         q_field, kv_field, heads_field, stages_field = FIELDS[kernel]
@@ -73,6 +80,12 @@ class Sizes:
             return f"{heads_field}={plan.heads} must divide the {problem.group} query heads of each kv head"
         if plan.heads > 1 and not plan.holds_keys and problem.mask_varies_by_head:
             return f"{heads_field}={plan.heads} must be 1 when heads have different masks"
+        if (page := problem.page_size) and max(page, plan.block_kv) % min(page, plan.block_kv):
+            return f"{kv_field}={plan.block_kv} must divide the page size of {page}, or be a multiple of it"
+        if problem.is_invariant and kernel == Kernel.FORWARD:
+            fixed = min(self.plan.invariant_block_kv(problem), round_up(problem.kv_len, DEPTH))
+            if plan.block_kv != fixed:
+                return f"{kv_field}={plan.block_kv} must be {fixed} with invariant=True"
         if obstacle := plan.obstacle():
             return f"{blocks} {obstacle}"
         if plan.shared_bytes > plan.shared_limit:
@@ -106,8 +119,13 @@ class Sizes:
     ) -> BlockSizes:
         deciding = requested or tuned
         fused = self.fuses(problem) if deciding is None else deciding.use_fused_bwd_kernel
-        fused = fused and bool(self._default(Kernel.FUSED, None, problem, chip))
-        kernels = (Kernel.FORWARD, Kernel.FUSED) if fused else _SPLIT_FORM
+        if problem.is_invariant and requested and requested.use_fused_bwd_kernel:
+            raise ValueError(
+                "use_fused_bwd_kernel=True adds in no fixed order on a GPU. Pass False with invariant=True."
+            )
+        can_fuse = not (problem.is_invariant or problem.page_size)
+        fused = fused and can_fuse and bool(self._default(Kernel.FUSED, None, problem, chip))
+        kernels = (Kernel.FORWARD, Kernel.FUSED) if fused else _split_form(problem)
         defaults = {kernel: self._default(kernel, tuned, problem, chip) for kernel in kernels}
         chosen = defaults if requested is None else self._with_requested(requested, defaults, problem, chip)
         return BlockSizes(**functools.reduce(dict.__or__, chosen.values()), use_fused_bwd_kernel=fused)
@@ -145,6 +163,8 @@ class Sizes:
             self.candidates(kernel, problem, chip), key=lambda x: any(map(operator.mod, sides, x))
         )
         candidates = [dict(zip(names, shape, strict=False)) for shape in shapes]
+        if problem.is_invariant and kernel == Kernel.FORWARD:
+            candidates = [x | {"block_kv": self.plan.invariant_block_kv(problem)} for x in candidates]
         if tuned and (kernel == Kernel.FORWARD or tuned.use_fused_bwd_kernel == (kernel == Kernel.FUSED)):
             candidates.insert(0, _fields_of(kernel, tuned))
         complete = (_clamped(kernel, fields, problem) for fields in candidates if {*names[:2]} <= {*fields})
@@ -152,6 +172,11 @@ class Sizes:
 
     def _why_invalid(self, problem: Problem, chip: str, kernel: Kernel, fields: _Fields) -> str | None:
         return self.why_invalid(kernel, _with_fields(fields), problem, chip)
+
+
+def _split_form(problem: Problem) -> tuple[Kernel, ...]:
+    """The kernels that must fit. A paged call has no backward pass, but may have to match one that does."""
+    return (Kernel.FORWARD,) if problem.page_size and not problem.is_invariant else _SPLIT_FORM
 
 
 def sizes_of(kernel: Kernel, shape: Shape) -> BlockSizes:

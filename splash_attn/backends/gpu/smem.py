@@ -23,7 +23,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from splash_attn.backends.gpu.fragments import ROWS, Parts
-from splash_attn.backends.gpu.ptx import inline_asm
+from splash_attn.backends.gpu.ptx import SCALAR, inline_asm
 from splash_attn.support.rounding import tile_count
 
 type Ref = Any
@@ -109,15 +109,24 @@ class Matrix:
         parts = panels.swapaxes(1, 2).reshape(*panels.shape[::2], -1)[..., : self.width]
         return parts.swapaxes(1, 2) if self.transposed else parts
 
-    def keep_rows(self, count: jax.Array) -> None:
+    def pieces(self, count: int) -> list[Matrix]:
+        """The matrices of an array, or equal runs of one matrix's rows."""
+        if self.ref.ndim > 4:
+            return [self[number] for number in range(count)]
+        rows = self.height // count
+        return [self] if count == 1 else [self.rows(first, rows) for first in range(0, self.height, rows)]
+
+    def keep_rows(self, stop: jax.Array, start: jax.Array | None = None) -> None:
         """Zeroes the rest. Several warpgroups may do so at once, since they all write the same."""
 
-        @pl.when(count < self.height)
+        @pl.when(stop < self.height if start is None else (stop < self.height) | (start > 0))
         def _() -> None:
+            first = jnp.int32(0) if start is None else start
             if self.interpret:
-                self.ref[...] = jnp.where(jnp.arange(self.height)[:, None] < count, self.ref[...], 0)
+                rows = jnp.arange(self.height)[:, None]
+                self.ref[...] = jnp.where((first <= rows) & (rows < stop), self.ref[...], 0)
             else:
-                _zero_rows(self.ref, count)
+                _zero_other_rows(self.ref, first, stop)
             plgpu.commit_smem()
 
 
@@ -172,21 +181,21 @@ def _in_swizzled_tiles(panel: ir.Value) -> ir.Value:
     return mgpu.memref_reshape(panel, (rows // SWIZZLE_ROWS, 1, SWIZZLE_ROWS, width))
 
 
-@plgpu.inline_mgpu(arg_types=(PANELS, plgpu.Layout.WG_SPLAT(())))
-def _zero_rows(_: Any, ref: ir.Value, count: Any) -> None:
+@plgpu.inline_mgpu(arg_types=(PANELS, SCALAR, SCALAR))
+def _zero_other_rows(_: Any, ref: ir.Value, start: Any, stop: Any) -> None:
     """The swizzle moves nothing between rows, so each thread takes any 16 bytes of one."""
     parts, panels, rows, _ = ir.MemRefType(ref.type).shape
     part_bytes, panel_bytes, *_ = byte_strides(ref)
     lines = [
-        ".reg .pred past; .reg .b32 thread, to, kept;",
+        ".reg .pred past; .reg .b32 thread, to, start, stop;",
         "mov.u32 thread, %tid.x; and.b32 thread, thread, 127; mad.lo.u32 to, thread, 16, $0;",
-        "shr.u32 thread, thread, 3; sub.s32 kept, $1, thread;",
+        "shr.u32 thread, thread, 3; sub.s32 start, $1, thread; sub.s32 stop, $2, thread;",
     ]
     for row in range(0, rows, _ROWS_PER_PASS):
-        lines.append(f"setp.le.s32 past, kept, {row};")
+        lines.append(f"setp.le.s32 past, stop, {row}; setp.gt.or.s32 past, start, {row}, past;")
         for part, panel in itertools.product(range(parts), range(panels)):
             offset = part * part_bytes + panel * panel_bytes + row * PANEL_BYTES
             lines.append(f"@past st.shared.v4.b32 [to + {offset}], {{0, 0, 0, 0}};")
-    operands = [address(ref), count.registers.item()]
+    operands = [address(ref), start.registers.item(), stop.registers.item()]
     text = "{\n" + "\n".join(lines) + "\n}"
-    inline_asm(text, "r,r", operands)
+    inline_asm(text, "r,r,r", operands)

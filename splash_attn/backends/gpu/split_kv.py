@@ -23,7 +23,7 @@ def attend_on_every_sm[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: 
     packed, plan = packed_if_possible(inputs, plan)
     packs = packed is not inputs
     splits, rows = count_splits(Problem.of(packed), plan), inputs.q.shape[:3]
-    if splits == 1 and not (packs and inputs.scoring.sinks is not None):  # The kernel takes one sink a tile.
+    if splits == 1:
         return jax.tree.map(
             lambda x: x.reshape(*rows, *x.shape[3:]), attend(kernel, packed, plan, heads_first=packs)
         )
@@ -35,6 +35,8 @@ def attend_on_every_sm[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: 
 
 
 def count_splits(problem: Problem, plan: Plan) -> int:
+    if problem.is_invariant:
+        return 1
     items = problem.batch * problem.q_heads // plan.heads * tile_count(problem.q_len, plan.block_q)
     return max(
         min(plan.multiprocessors // items, problem.keys_per_query // (_FEWEST_STEPS * plan.block_kv)), 1

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from splash_attn import masks
 from splash_attn.backends import padding
 from splash_attn.backends.gpu import sm80, sm90
 from splash_attn.core.backend import Problem, Settings
 from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.pattern import Band, Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
 from tests import helpers
 
@@ -162,7 +162,7 @@ CASES = {
     "narrow-grouped-documents": Case(lambda: documents(333), {"batch": 2, "q_heads": 4, "kv_heads": 1}),
     "wide-documents": Case(lambda: documents(333), {"batch": 2, "head_dim": 160}),
     "intervals": Case(lambda: intervals(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
-    "mask-for-each-head": Case(lambda: masks.to_pattern(scattered(4, 300, 390)), GROUPED),
+    "mask-for-each-head": Case(lambda: to_pattern(scattered(4, 300, 390)), GROUPED),
     "traced-mask": Case(lambda: Pattern(300, 390, dense=jnp.asarray(scattered(1, 300, 390))[None])),
     "traced-mask-half-words": Case(
         padded(lambda: Pattern(300, 390, CAUSAL, dense=jnp.asarray(scattered(2, 300, 390))[None]), kv=[290]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,15 +30,19 @@ def _kernel(
     plan: AmperePlan, item: Item, operands: ForwardOperands, results: Sequence[Ref], scratch: Scratch
 ) -> None:
     tables, scorer, steps = operands.tables, operands.scorer, operands.steps(item)
-    (q,), (k, v), blocks = scratch.resident, scratch.streamed, own_blocks(plan)
-    streamed = (operands.k, k), (operands.v, v)
+    (q,), k, blocks = scratch.resident, scratch.streamed[0], own_blocks(plan)
+    v = dataclasses.replace(scratch.streamed[-1], width=plan.head_dim_v)  # Latent values are the keys.
+    streamed = list(zip((operands.k, operands.v), scratch.streamed, strict=False))
     pipeline = key_pipeline(scorer, tables, scratch, item, steps, [operands.q], streamed)
     queries = [Queries.of(plan, item, block) for block in blocks]
     terms = [scorer.rows(each.place) for each in queries]
 
     def visit(step: jax.Array, slot: Any, halfway: Callable[[], None], last: _Progress) -> _Progress:
+        if plan.is_latent:  # The one tile is in use all through the step, as only a second may be.
+            halfway()
         products = mma.multiply([q[block] for block in blocks], k[slot].T)
-        halfway()
+        if not plan.is_latent:
+            halfway()
         tiles = [
             rows.tile(scratch.terms_at(slot, block), lambda: tables.column(steps, step))
             for rows, block in zip(terms, blocks, strict=True)

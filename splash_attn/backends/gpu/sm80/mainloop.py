@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
@@ -16,7 +18,8 @@ from splash_attn.backends.gpu.mask_tables import Steps, Tables
 from splash_attn.backends.gpu.mods.scorer import Scorer
 from splash_attn.backends.gpu.mods.terms import Place
 from splash_attn.backends.gpu.operands import Operand
-from splash_attn.backends.gpu.query_rows import Queries, key_corner
+from splash_attn.backends.gpu.paged_kv import Keys
+from splash_attn.backends.gpu.query_rows import Queries, first_key, key_pieces
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 from splash_attn.backends.gpu.sm80.isa import copies
 from splash_attn.backends.gpu.smem import Matrix, Ref
@@ -128,7 +131,7 @@ def key_pipeline(
     item: Item,
     steps: Steps,
     resident: Sequence[Operand],
-    streamed: Sequence[tuple[Operand, Matrix]],
+    streamed: Sequence[tuple[Keys, Matrix]],
 ) -> Pipeline:
     """For a kernel that holds queries. Starts to load the `resident` operands, if the item has any step."""
     plan: Any = tables.plan
@@ -140,11 +143,19 @@ def key_pipeline(
             for block, queries in enumerate(blocks):
                 copies.load(plan, tiles[block], queries.corner(operand), steps.lengths.q)
 
-    def load(which: int, step: jax.Array, slot: Any) -> None:
-        (operand, tiles), column = streamed[which], tables.column(steps, step)
-        corner = key_corner(plan, item, operand, column, resident[0].shape[2])
-        copies.load(plan, tiles[slot], corner, steps.lengths.kv)
-        if which:
-            scratch.load_terms(scorer, slot, [queries.place for queries in blocks], column)
+    def load(operand: Keys, tiles: Matrix, step: jax.Array, slot: Any) -> None:
+        column, length = tables.column(steps, step), steps.lengths.kv
+        length = jnp.minimum(length, operand.shape[1]) if plan.page_size else length
+        corners = key_pieces(plan, steps, operand, column, resident[0].shape[2])
+        for number, (corner, tile) in enumerate(zip(corners, tiles[slot].pieces(len(corners)), strict=True)):
+            # From positions in the row to those in the corner's own operand, which may be a page.
+            shift = corner.first - column * plan.block_kv - number * tile.height if plan.page_size else 0
+            bounds = (None if x is None else x + shift for x in (length, first_key(steps, operand)))
+            copies.load(plan, tile, corner, *bounds)
 
-    return Pipeline(plan, steps.start, steps.stop, lambda *x: load(0, *x), lambda *x: load(1, *x))
+    def load_last(step: jax.Array, slot: Any) -> None:
+        load(*streamed[-1], step, slot)
+        scratch.load_terms(scorer, slot, [queries.place for queries in blocks], tables.column(steps, step))
+
+    load_first = functools.partial(load, *streamed[0]) if len(streamed) > 1 else lambda *_: None
+    return Pipeline(plan, steps.start, steps.stop, load_first, load_last)

@@ -18,8 +18,9 @@ from splash_attn.backends.gpu.forward_pass import ForwardOperands, as_outputs, e
 from splash_attn.backends.gpu.fragments import STRIP, Parts, across_columns
 from splash_attn.backends.gpu.mask_tables import Steps
 from splash_attn.backends.gpu.mods.scorer import Rows, Tile
-from splash_attn.backends.gpu.operands import Corner, Operand
-from splash_attn.backends.gpu.query_rows import Queries, Share, key_corner, order_of
+from splash_attn.backends.gpu.operands import Corner
+from splash_attn.backends.gpu.paged_kv import Keys
+from splash_attn.backends.gpu.query_rows import Queries, Share, first_key, key_pieces, order_of
 from splash_attn.backends.gpu.sm90 import streamed_terms
 from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
 from splash_attn.backends.gpu.sm90.isa import pipeline, wgmma
@@ -65,16 +66,18 @@ def _load(
     begin(resident_corners(plan, item, operands.q))
     steps = operands.steps(item)
 
-    def corner(operand: Operand, step: jax.Array) -> Corner:
-        return key_corner(plan, item, operand, operands.tables.column(steps, step), operands.q.shape[2])
+    def pieces(operand: Keys, step: jax.Array) -> list[Corner]:
+        return key_pieces(plan, steps, operand, operands.tables.column(steps, step), operands.q.shape[2])
 
     def load_keys(slot: jax.Array, step: jax.Array) -> None:
-        scratch.keys.load(slot, corner(operands.k, step))
+        scratch.keys.load(slot, pieces(operands.k, step))
         load_terms(operands.scorer, scratch, item, slot, operands.tables.column(steps, step))
 
     def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
         pl.when(step + 1 < steps.stop)(lambda: load_keys(scratch.keys.after(slot), step + 1))
-        return scratch.values.load(slot, corner(operands.v, step))
+        if plan.is_latent:
+            return scratch.keys.after(slot)
+        return scratch.values.load(slot, pieces(operands.v, step))
 
     pl.when(steps.start < steps.stop)(lambda: load_keys(slot, steps.start))
     return lax.fori_loop(steps.start, steps.stop, load_step, slot)
@@ -108,7 +111,7 @@ class _Worker:
     share: Share
 
     def run(self, item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
-        pipe, keys, values = self.scratch.queue.pipe, self.scratch.keys, self.scratch.values
+        pipe, keys = self.scratch.queue.pipe, self.scratch.keys
         queries, shared = Queries.of(self.plan, item, self.share.block), self.operands.steps(item)
         steps = self.operands.tables.seen_from(shared, queries.first)
         terms = self.operands.scorer.rows(queries.place)
@@ -126,7 +129,7 @@ class _Worker:
             last = lax.fori_loop(steps.start + 1, steps.stop, functools.partial(self._step, row), first)
             pipe.release(resident)
             out = self._finish_pv(self._issue_pv(last, self._values(row, steps.stop - 1, last.slot)), last)
-            return out, last.softmax, self._pass_over(steps.stop, shared.stop, values.after(last.slot))
+            return out, last.softmax, self._pass_over(steps.stop, shared.stop, keys.after(last.slot))
 
         def see_nothing() -> tuple[jax.Array, RunningSoftmax, jax.Array]:
             pipe.release(resident)
@@ -211,7 +214,8 @@ class _Worker:
     def _logits(
         self, row: _Row, tile: Tile, products: jax.Array, step: jax.Array, slot: jax.Array
     ) -> jax.Array:
-        self.scratch.keys.release(slot)
+        if not self.plan.is_latent:
+            self.scratch.keys.release(slot)
         logits = tile.logits(self.operands.scorer.scoring.scores(products))
         return self.operands.tables.apply(logits, row.steps, step, row.queries.offset)
 
@@ -234,12 +238,13 @@ class _Worker:
 
     def _finish_pv(self, total: wgmma.Product, last: _Progress) -> jax.Array:
         out = total.wait()
-        self.scratch.values.release(last.slot)
+        (self.scratch.values or self.scratch.keys).release(last.slot)
         return out
 
     def _values(self, row: _Row, step: jax.Array, slot: jax.Array) -> Matrix:
-        values = self.share.columns(*self.scratch.values.wait(slot))
-        self.operands.tables.blank_streamed(row.steps, step, values)
+        tiles = self.scratch.keys.at(slot) if self.plan.is_latent else self.scratch.values.wait(slot)
+        values, start = self.share.columns(*tiles), first_key(row.steps, self.operands.v)
+        self.operands.tables.blank_streamed(row.steps, step, values, start=start)
         return values
 
     def _split(self, weights: jax.Array) -> Parts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,7 +11,7 @@ from splash_attn.backends.gpu.operands import Corner, Operand
 from splash_attn.backends.gpu.query_rows import Queries
 from splash_attn.backends.gpu.sm90 import streamed_terms
 from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
-from splash_attn.backends.gpu.sm90.isa.pipeline import Pipeline
+from splash_attn.backends.gpu.sm90.isa.pipeline import Pipeline, copies_per_slot
 from splash_attn.backends.gpu.sm90.persistent import Queue, make_queue
 from splash_attn.backends.gpu.smem import Matrix
 from splash_attn.backends.gpu.tile_scheduler import Item
@@ -20,15 +20,22 @@ from splash_attn.backends.gpu.tile_scheduler import Item
 class Scratch(NamedTuple):
     queue: Queue
     keys: Pipeline
-    values: Pipeline
+    values: Any
+    """A `Pipeline`, or None for latent values."""
     staging: Matrix
     terms: Pipeline | None
 
     @classmethod
     def of(cls, plan: HopperPlan) -> Scratch:
         buffers = plan.buffers()
-        keys, values = (Pipeline.of([tiles], readers=plan.warpgroups) for tiles in buffers["streamed"])
-        return cls(make_queue(plan), keys, values, buffers["staging"], streamed_terms.pipeline_of(plan))
+        keys, *values = (
+            Pipeline.of(
+                [tiles], readers=plan.warpgroups, writers=copies_per_slot([tiles]) * plan.pages_per_tile
+            )
+            for tiles in buffers["streamed"]
+        )
+        terms = streamed_terms.pipeline_of(plan)
+        return cls(make_queue(plan), keys, next(iter(values), None), buffers["staging"], terms)
 
     @property
     def streamed(self) -> list[Pipeline]:

@@ -39,6 +39,10 @@ class AmperePlan(Plan):
             return heads_to_pack(problem, 2)
         return super().default_heads(kernel, block_q, problem)
 
+    @classmethod
+    def invariant_block_kv(cls, problem: Problem) -> int:
+        return 64 if problem.head_dim + problem.head_dim_v <= _WIDEST_TOGETHER else 32
+
     def completed(self, problem: Problem, stages: int | None) -> Self:
         plan = self
         if self.holds_keys:  # Splits of the queries fill the card where there are too few tiles of keys.
@@ -48,7 +52,7 @@ class AmperePlan(Plan):
             splits = max(min(2 * room // items, steps // _FEWEST_STEPS), 1)
             if splits > 1 or self.heads < problem.group:
                 plan = plan.in_splits(splits)
-        plan = dataclasses.replace(plan, stages=stages or 1)
+        plan = dataclasses.replace(plan, stages=stages or 1 + plan.is_latent)
         if plan.shares_keys and not plan.features.differentiated:
             plan = plan.grown(passes_weights=True)
         # A second block hides waits better than a second stage, but decoding has no second block.
@@ -102,7 +106,7 @@ class AmperePlan(Plan):
             "resident": [
                 matrices(self.row_blocks, ROWS, x) for x in dims[: 1 + (self.kernel != Kernel.FORWARD)]
             ],
-            "streamed": [matrices(self.stages, self.width, dim) for dim in dims],
+            "streamed": [matrices(self.stages, self.width, x) for x in dims[: 2 - self.is_latent]],
             # Only a bias goes through shared memory. Vectors are small enough to stay in L1.
             "terms": {
                 n: x for n, x in zip(self.features.streamed, terms, strict=True) if isinstance(x, Matrix)

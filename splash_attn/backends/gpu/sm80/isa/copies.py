@@ -26,47 +26,45 @@ _CHUNK_BYTES = 16
 _CHUNKS = PANEL_BYTES // _CHUNK_BYTES
 
 
-def load(plan: Plan, tile: Matrix, corner: Corner, length: Any = None) -> None:
-    """Starts to fill `tile`. Rows past the operand's end, or past `length`, are not read and become zeros."""
+def load(plan: Plan, tile: Matrix, corner: Corner, length: Any = None, start: Any = None) -> None:
+    """Starts to fill `tile`. The operand's rows before `start`, or past `length` or its end, become zeros."""
     _, end, _, dim = corner.operand.shape
     rows, columns = (end if length is None else jnp.minimum(length, end)) - corner.first, dim - corner.left
+    skipped = 0 if start is None else start - corner.first
     _, panels, height, panel_width = tile.ref.shape
     if plan.interpret:
-        at = (corner.first + jnp.arange(height)[:, None], corner.left + jnp.arange(panels * panel_width))
+        numbers = jnp.arange(height)[:, None]
+        at = (corner.first + numbers, corner.left + jnp.arange(panels * panel_width))
         values = corner.head_ref[...].at[at].get(mode="fill", fill_value=0)
-        values = jnp.where(jnp.arange(height)[:, None] < rows, values, 0)
+        values = jnp.where((skipped <= numbers) & (numbers < rows), values, 0)
         tile.ref[...] = values.reshape(1, height, panels, panel_width).swapaxes(1, 2)
         return
     rows_a_pass, per_chunk = THREADS * plan.warpgroups // _CHUNKS, panel_width // _CHUNKS
 
-    @plgpu.inline_mgpu(arg_types=(PANELS, ptx.READ_ONLY, ptx.SCALAR, ptx.SCALAR))
-    def copy(_: Any, tile: ir.Value, source: ir.Value, rows: Any, columns: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=(PANELS, ptx.READ_ONLY, [ptx.SCALAR] * 3))
+    def copy(_: Any, tile: ir.Value, source: ir.Value, bounds: list[Any]) -> None:
         row_bytes, panel_bytes = byte_strides(source)[0], byte_strides(tile)[1]
         lines = [
-            f""".reg .pred wide, live, own; .reg .b32 thread, row, chunk, to, bytes, rows, columns;
+            f""".reg .pred wide, live, own; .reg .b32 thread, row, chunk, to, bytes, rows, columns, skip;
             .reg .b64 from; mov.u32 thread, %tid.x; shr.u32 row, thread, 3; and.b32 chunk, thread, 7;
             mad.wide.u32 from, row, {row_bytes}, $1; mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from;
-            sub.s32 rows, $2, row; mad.lo.s32 columns, chunk, {-per_chunk}, $3;
+            sub.s32 rows, $2, row; sub.s32 skip, $4, row; mad.lo.s32 columns, chunk, {-per_chunk}, $3;
             and.b32 to, row, 7; xor.b32 to, to, chunk; mad.lo.u32 to, to, {_CHUNK_BYTES}, $0;
             mad.lo.u32 to, row, {PANEL_BYTES}, to;"""
         ]
         for panel, top in itertools.product(range(panels), range(0, height, rows_a_pass)):
             lines.append(
                 f"""setp.gt.s32 wide, columns, {panel * panel_width}; setp.gt.and.s32 live, rows, {top}, wide;
+                {f"setp.le.and.s32 live, skip, {top}, live;" * (start is not None)}
                 selp.u32 bytes, {_CHUNK_BYTES}, 0, live; setp.lt.u32 own, row, {height - top};
                 {"@own" * (top + rows_a_pass > height)} cp.async.cg.shared.global.L2::128B
                     [to + {panel * panel_bytes + top * PANEL_BYTES}],
                     [from + {panel * PANEL_BYTES + top * row_bytes}], {_CHUNK_BYTES}, bytes;"""
             )
-        operands = [
-            address(tile),
-            mgpu.utils.memref_ptr(source),
-            rows.registers.item(),
-            columns.registers.item(),
-        ]
-        ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "r,l,r,r", operands)
+        operands = [address(tile), mgpu.utils.memref_ptr(source), *(x.registers.item() for x in bounds)]
+        ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "r,l,r,r,r", operands)
 
-    copy(tile.ref, corner.window(0, 0, (height, panel_width)), jnp.int32(rows), jnp.int32(columns))
+    copy(tile.ref, corner.window(0, 0, (height, panel_width)), [*map(jnp.int32, (rows, columns, skipped))])
 
 
 def load_vectors(plan: Plan, vectors: Ref, source: Ref) -> None:

@@ -17,7 +17,7 @@ from splash_attn.backends.gpu.fragments import PER_ROW, ROWS, across_columns
 from splash_attn.backends.gpu.mods.runs import in_runs
 from splash_attn.backends.gpu.mods.scorer import dropped
 from splash_attn.backends.gpu.operands import Operand
-from splash_attn.backends.gpu.query_rows import Queries, Share, key_corner, order_of
+from splash_attn.backends.gpu.query_rows import Queries, Share, key_pieces, order_of
 from splash_attn.backends.gpu.row_statistics import MINUS_DELTA, BackwardOperands, out_parts, shifts
 from splash_attn.backends.gpu.sm90 import streamed_terms
 from splash_attn.backends.gpu.sm90.bwd.streamed_delta import find_delta, load_out
@@ -58,9 +58,9 @@ def _kernel(
 
         def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
             column, q_heads = tables.column(steps, step), operands.q.shape[2]
-            scratch.values.load(slot, key_corner(plan, item, operands.v, column, q_heads))
+            scratch.values.load(slot, key_pieces(plan, steps, operands.v, column, q_heads))
             load_terms(operands.scorer, scratch, item, slot, column)
-            return scratch.keys.load(slot, key_corner(plan, item, operands.k, column, q_heads))
+            return scratch.keys.load(slot, key_pieces(plan, steps, operands.k, column, q_heads))
 
         return lax.fori_loop(steps.start, steps.stop, load_step, slot)
 

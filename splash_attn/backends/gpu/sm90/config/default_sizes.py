@@ -92,7 +92,7 @@ def candidates(kernel: Kernel, problem: Problem, chip: str) -> list[Shape]:
 
 def _forward_shapes(problem: Problem) -> list[Shape]:
     keys = [_evened(problem, size, problem.kv_len) for size in (128, 64, 32)]
-    if _is_band(problem):
+    if _is_band(problem) and not problem.page_size:
         keys += [
             _evened(problem, 96, problem.kv_len),
             *[round_up(problem.kv_len, DEPTH)] * (problem.kv_len <= 256),

@@ -43,7 +43,7 @@ class HopperPlan(Plan):
             plan = dataclasses.replace(plan, drifts=True)
         if kernel == Kernel.FUSED and plan.heads < problem.group:
             plan = plan.in_splits(1)
-        plan = dataclasses.replace(plan, stages=stages) if stages else plan.grown(stages=2)
+        plan = dataclasses.replace(plan, stages=stages) if stages else plan.grown(stages=2 + plan.is_latent)
         if kernel == Kernel.DQ and plan.column_groups == 1 and problem.dtype != "float32":
             plan = dataclasses.replace(plan, sums_delta=True)
         if (
@@ -114,6 +114,8 @@ class HopperPlan(Plan):
     def buffers(self) -> dict[str, Any]:
         """The shared memory of each of the kernel's pipelines and staging areas."""
         dims = [self.group_width(dim) * self.column_groups for dim in (self.head_dim, self.head_dim_v)]
+        if self.kernel == Kernel.FORWARD:  # It cuts only the values into groups.
+            dims = [max(self.head_dim, dims[1])] if self.is_latent else [self.head_dim, dims[1]]
 
         def matrices(*shape: int) -> Matrix:
             return Matrix.of(shape, self.dtype, parts=self.parts, interpret=self.interpret)
@@ -152,13 +154,19 @@ class HopperPlan(Plan):
             return f"need {self.warpgroups} warpgroups, of {most}, for {self.heads} heads a step"
         if self.column_groups > 1 and self.has_dq_warpgroup:
             return f"are for the fused kernel, which takes head dims up to {WIDEST}"
-        if self.stages < 2 and self.kernel == Kernel.FORWARD:
-            return "need room for pipeline_stages=2 or more"
+        # Values trail their keys by a step, and latent ones hold the keys' slot that long.
+        if self.stages < (fewest := 2 + self.is_latent) and self.kernel == Kernel.FORWARD:
+            return f"need room for pipeline_stages={fewest} or more"
         if (registers := self.tile_registers + _SCALAR_REGISTERS) > self.register_limit:
             return f"need {registers} registers a thread, of {self.register_limit}"
         if self.width > (widest := self.features.widest_tile):
             return f"stream {self.width} tokens a step, and a table by distance allows {widest}"
         return None
+
+    @classmethod
+    def invariant_block_kv(cls, problem: Problem) -> int:
+        dims = problem.head_dim + problem.head_dim_v
+        return 128 if dims <= 256 and not problem.score_function else 64 if dims <= 512 else 32
 
     @classmethod
     def default_heads(cls, kernel: Kernel, block_q: int, problem: Problem) -> int:
@@ -170,6 +178,6 @@ class HopperPlan(Plan):
 
 def may_keep_max(problem: Problem) -> bool:
     """A score function may raise a row's max at every tile, as ALiBi does, and dropout takes the registers
-    that a second try needs."""
-    needs_maximum = parts_of(problem) > 1 or problem.returns_max_logit
+    that a second try needs. And whether a warp tries again depends on all of its rows."""
+    needs_maximum = parts_of(problem) > 1 or problem.returns_max_logit or problem.is_invariant
     return not (needs_maximum or problem.score_function or problem.has_dropout)

@@ -22,7 +22,7 @@ from splash_attn.backends.gpu.smem import PANEL, Matrix, Ref, part_of
 from splash_attn.support.rounding import tile_count
 
 type Source = Corner | list[Corner] | Ref
-"""What fills a matrix, or a matrix for each block of rows, or a plain buffer."""
+"""What fills a matrix, or each of its `pieces`, or a plain buffer."""
 
 FIRST_SLOT: Any = np.int32(0)
 _ASSISTANT_REGISTERS = 64
@@ -104,7 +104,9 @@ class Pipeline:
 def copies(source: Source, buffer: Any) -> list[tuple[Ref, Ref]]:
     """The TMA copies that fill one slot's `buffer`."""
     if isinstance(source, list):
-        return [copy for block, part in enumerate(source) for copy in copies(part, buffer[block])]
+        return [
+            copy for pair in zip(source, buffer.pieces(len(source)), strict=True) for copy in copies(*pair)
+        ]
     if isinstance(source, Corner):
         return [(source.window(part, left, panel.shape), panel) for part, left, panel in buffer.panels()]
     return [(source, buffer)]
