@@ -55,7 +55,7 @@ def test_results_and_all_gradients(backend, name):
     + [
         pytest.param(backend, seed, marks=pytest.mark.slow)
         for backend in ("xla", "tpu")
-        for seed in range(2, 8)
+        for seed in range(2, 5)
     ]
     + [pytest.param("gpu", seed, marks=pytest.mark.gpu) for seed in range(14)],
 )

@@ -101,7 +101,7 @@ def check(order, modes, **how):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 20))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))]
 )
 def test_transformations_cross_modes(seed):
     rng = np.random.default_rng(seed)

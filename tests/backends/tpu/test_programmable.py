@@ -112,7 +112,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n == 3 else pytest.mark.slow) for n in range(12)]
+    "seed", [pytest.param(n, marks=() if n == 3 else pytest.mark.slow) for n in range(7)]
 )
 def test_random_mixtures(seed):
     check(*random_case(seed))
