@@ -15,11 +15,13 @@ import numpy as np
 
 import splash_attn
 from splash_attn import BlockSizes, QKVLayout
+from splash_attn.backends.registry import XLA
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, with_other_backward
-from splash_attn.core.target import Target as DispatchTarget
+from splash_attn.core.chips import GPUS
 from tuner.check import accuracy, calls
 from tuner.check.case import Case, Form, Operands
 from tuner.check.results import Result, Status
+from tuner.support.chips import entry_for
 
 MOST_CASES_AHEAD = 8
 """A worker keeps the programs and references of this many cases."""
@@ -35,7 +37,11 @@ class Target(NamedTuple):
 
     @property
     def implementation(self) -> str:
-        return DispatchTarget.of_chip(self.chip).platform
+        return entry_for(self.chip).name
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.chip in GPUS
 
 
 class _NotCovered(Exception):
@@ -93,8 +99,8 @@ def _too_far(name: str, share: float) -> str:
 
 
 def _repeatable(target: Target, sizes: BlockSizes) -> set[str]:
-    """What must repeat bit for bit. Hopper's fused backward adds in no fixed order, as XLA's scatter may."""
-    adds_in_any_order = target.implementation == "gpu" and sizes.use_fused_bwd_kernel
+    """What must repeat bit for bit. A GPU's fused backward adds in no fixed order, as XLA's scatter may."""
+    adds_in_any_order = not entry_for(target.chip).fused_backward_repeats and sizes.use_fused_bwd_kernel
     return {
         "output",
         "logsumexp",
@@ -115,13 +121,13 @@ def _expected(case: Case) -> dict[str, accuracy.Expected]:
 
 @functools.lru_cache(3 * MOST_CASES_AHEAD)
 def _compiled(case: Case, form: Form, target: Target) -> _Compiled:
-    if case.needs_mesh and target.interpret and target.implementation == "gpu":
+    if case.needs_mesh and target.interpret and target.is_gpu:
         # As each device ends a kernel, it asserts that no device holds a barrier.
         raise _NotCovered("JAX's GPU interpreter runs one device only")
     requested = _requested_sizes(case, form, target)
     sizes = _resolved_sizes(case, target, requested)
     if form.is_fused not in (None, sizes.use_fused_bwd_kernel):
-        raise _NotCovered(f"the {target.implementation.upper()} kernels have no {form.name} for this call")
+        raise _NotCovered(f"{entry_for(target.chip).title} have no {form.name} for this call")
     # A named implementation never falls back, so a pass is the kernels' own.
     step = _step(
         case, block_sizes=requested, implementation=target.implementation, interpret=target.interpret
@@ -142,11 +148,17 @@ def _requested_sizes(case: Case, form: Form, target: Target) -> BlockSizes | Non
 @functools.lru_cache(3 * MOST_CASES_AHEAD)
 def _resolved_sizes(case: Case, target: Target, requested: BlockSizes | None) -> BlockSizes:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), _operands(case).arrays)
-    with _mesh_for(case, target):
-        row, *_ = splash_attn.explain(_step(case, block_sizes=requested), *shapes, chip=target.chip)
-    if row.fallback_reason:
+
+    def explained(**options: Any) -> Any:
+        with _mesh_for(case, target):
+            return splash_attn.explain(
+                _step(case, block_sizes=requested, **options), *shapes, chip=target.chip
+            )[0]
+
+    if (row := explained()).backend == XLA.label:
         raise _NotCovered(row.fallback_reason)
-    return row.block_sizes
+    is_ours = row.backend == entry_for(target.chip).label  # On some chips, cuDNN goes first.
+    return (row if is_ours else explained(implementation=target.implementation)).block_sizes
 
 
 def _step(case: Case, **options: Any) -> Callable[..., dict[str, jax.Array]]:

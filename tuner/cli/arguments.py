@@ -85,7 +85,7 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     add("--cases", nargs="+", metavar="NAME", help="only these, and no timings")
     add("--list", action="store_true", help="print the cases' names")
     add("--interpret", action="store_true", help="on the CPU, with shorter sequences and no timings")
-    add("--chip", help="whose kernels to interpret: a TPU (default: v6e) or h100")
+    add("--chip", help="whose kernels to interpret: a TPU (default: v6e) or a GPU, such as h100 or l4")
     add("--repeats", metavar="N", help="runs of each case, to expose a race (default: 20; interpreted, 2)")
     add("--jobs", metavar="N", help="worker processes (default: a core each up to 16; on a TPU, 1)")
     add("--timeout", metavar="TIME", help="start nothing after this long (default: 8m)")
