@@ -43,11 +43,14 @@ class Schedule(NamedTuple):
         return (self.stop - self.start).sum(-1)
 
 
-def schedule_by_query(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
-    """For each query tile, its key tiles: the order of the forward and dq kernels."""
+def schedule_by_query(pattern: Pattern, block_q: int, block_kv: int, *, in_order: bool = False) -> Schedule:
+    """For each query tile, its key tiles: the order of the forward and dq kernels.
+
+    A list of columns has its partial tiles first, unless they are to be `in_order`, from left to right.
+    """
     if pattern.is_band:
         return _band_schedule(pattern.band, pattern.q_len, pattern.kv_len, block_q, block_kv)
-    return _schedule(pattern, block_q, block_kv, by_key=False)
+    return _schedule(pattern, block_q, block_kv, by_key=False, in_order=in_order)
 
 
 def schedule_by_key(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
@@ -60,10 +63,12 @@ def schedule_by_key(pattern: Pattern, block_q: int, block_kv: int) -> Schedule:
     return schedule
 
 
-def schedule_within(kinds: Array, pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool) -> Schedule:
+def schedule_within(
+    kinds: Array, pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool, in_order: bool = False
+) -> Schedule:
     """For the pairs that `pattern` shares with another mask, whose tiles are of these `kinds`."""
     kinds = tiles.intersect_kinds(kinds, tiles.tile_kinds(pattern, block_q, block_kv))
-    return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds)
+    return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds, in_order)
 
 
 @functools.lru_cache(maxsize=4)
@@ -80,11 +85,15 @@ def tile_counts(host_part: Pattern, block_q: int, block_kv: int) -> dict[TileKin
     }
 
 
-def _schedule(pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool) -> Schedule:
+def _schedule(
+    pattern: Pattern, block_q: int, block_kv: int, *, by_key: bool, in_order: bool = False
+) -> Schedule:
     if (listed := sparse_tiles(pattern, block_q, block_kv)) is None:
         kinds = tiles.tile_kinds(pattern, block_q, block_kv)
-        return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds)
+        return _from_table(kinds.swapaxes(-1, -2) if by_key else kinds, in_order)
     kinds = tiles.tile_kinds(pattern, block_q, block_kv, listed)
+    if in_order:  # PARTIAL is always a safe answer.
+        kinds = (kinds != TileKind.EMPTY.value).astype(np.int8)
     stored = stored_tiles(pattern, block_q, block_kv, listed)
     if by_key:
         return _from_list(kinds, TileIndices(*listed[::-1]), tile_count(pattern.kv_len, block_kv), stored)
@@ -114,18 +123,24 @@ def _from_list(kinds: Array, listed: TileIndices, rows: int, stored: StoredTiles
     )
 
 
-def _from_table(kinds: Array) -> Schedule:
+def _from_table(kinds: Array, in_order: bool) -> Schedule:
     """Plain ranges where each row's live and full tiles are unbroken, and lists of columns otherwise."""
     if isinstance(kinds, np.ndarray) and (ranges := _as_ranges(kinds)) is not None:
         return ranges
     xp = array_module(kinds)
     partial, full = kinds == TileKind.PARTIAL.value, kinds == TileKind.FULL.value
-    partial_count = partial.sum(-1, dtype=np.int32)
-    live_count = partial_count + full.sum(-1, dtype=np.int32)
-    columns = xp.argsort(xp.where(partial, 0, xp.where(full, 1, 2)), axis=-1, stable=True).astype(np.int32)
+    live_count, ranks = (partial | full).sum(-1, dtype=np.int32), xp.where(partial, 0, xp.where(full, 1, 2))
+    full_start, full_stop = partial.sum(-1, dtype=np.int32), live_count
+    if in_order:  # Only the first run of full tiles is spared the mask's code.
+        columns = np.arange(kinds.shape[-1], dtype=np.int32)
+        is_before = columns < full.argmax(-1)[..., None]
+        end = xp.where(partial & ~is_before, columns, len(columns)).min(-1, keepdims=True)
+        full_start = (partial & is_before).sum(-1, dtype=np.int32)
+        full_stop, ranks = full_start + (full & (columns < end)).sum(-1, dtype=np.int32), ranks // 2
+    columns = xp.argsort(ranks, axis=-1, stable=True).astype(np.int32)
     if isinstance(kinds, np.ndarray):
         columns = columns[..., : max(int(live_count.max()), 1)]
-    return Schedule(xp.zeros_like(live_count), partial_count, live_count, live_count, columns)
+    return Schedule(xp.zeros_like(live_count), full_start, full_stop, live_count, columns)
 
 
 def _band_schedule(band: Band, row_len: int, column_len: int, block_row: int, block_column: int) -> Schedule:

@@ -83,6 +83,25 @@ def test_tiles_match_the_pairs(name, is_listed, monkeypatch):
         assert (found[-1] <= expected[-1]).all()
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_tiles_in_order_go_from_left_to_right(name, is_listed, monkeypatch):
+    if is_listed:
+        list_every_mask(monkeypatch)
+    pattern, pairs = CASES[name]
+    rows = jax.device_get(
+        jax.jit(lambda x: schedule.schedule_by_query(x, BLOCK_Q, BLOCK_KV, in_order=True))(pattern)
+    )
+    expected = true_kinds(pairs)
+    found = scheduled_kinds(rows, expected.shape)
+    assert ((found > 0) == (expected > 0)).all() and (found <= expected).all()
+    for row in range(len(expected) if rows.columns is not None else 0):
+        columns = rows.columns[
+            0, 0, row % rows.columns.shape[2], rows.start[0, 0, row] : rows.stop[0, 0, row]
+        ]
+        assert (np.diff(columns) > 0).all()
+
+
 @pytest.mark.parametrize("name", ["array", "traced array"])
 def test_stored_tiles_hold_the_pairs(name):
     pattern, pairs = CASES[name]

@@ -22,6 +22,7 @@ from splash_attn.backends.tile.mask import batch_and_head, masked
 from splash_attn.core.backend import Kernel
 from splash_attn.masks import schedule as schedules
 from splash_attn.masks.pattern import Array, Band, Lengths, Pattern, SegmentIds, array_module
+from splash_attn.masks.tiles import interval_tile_bounds
 
 
 class Steps(NamedTuple):
@@ -226,11 +227,15 @@ class Tables:
 
 def _schedule(pattern: Pattern, array_kinds: Array | None, plan: Plan) -> schedules.Schedule:
     """Leaves the lengths out where it is made of ranges, which a kernel shortens for itself."""
-    blocks = plan.block_q, plan.block_kv
+    blocks, unpadded = (plan.block_q, plan.block_kv), dataclasses.replace(pattern, lengths=None)
     if array_kinds is not None:
-        return schedules.schedule_within(array_kinds, pattern, *blocks, by_key=plan.holds_keys)
-    build = schedules.schedule_by_key if plan.holds_keys else schedules.schedule_by_query
-    if not jax.tree.leaves(unpadded := dataclasses.replace(pattern, lengths=None)):
+        options = {"by_key": plan.holds_keys, "in_order": plan.is_invariant}
+        return schedules.schedule_within(array_kinds, pattern, *blocks, **options)
+    if not plan.holds_keys and dataclasses.replace(unpadded, intervals=None).is_band:
+        return schedules.Schedule(*interval_tile_bounds(unpadded.visible_keys(), pattern.kv_len, *blocks))
+    by_query = functools.partial(schedules.schedule_by_query, in_order=plan.is_invariant)
+    build = schedules.schedule_by_key if plan.holds_keys else by_query
+    if not jax.tree.leaves(unpadded):
         schedule = build(unpadded, *blocks)
         if schedule.columns is None or pattern.lengths is None:
             return schedule

@@ -67,6 +67,7 @@ class Plan(abc.ABC):
     page_size: int | None = None
     is_latent: bool = False
     """Whether the values are read from the keys' own tiles."""
+    is_invariant: bool = False
     interpret: Any = False
     cost_estimate: Any = None
 
@@ -78,7 +79,7 @@ class Plan(abc.ABC):
         dtype = "bfloat16" if problem.dtype == "float32" else problem.dtype
         features = Features.of(kernel, problem)
         options["multiprocessors"] = options.get("multiprocessors") or GPUS[chip].multiprocessors
-        options |= {"page_size": problem.page_size, "is_latent": problem.is_latent}
+        options |= {name: getattr(problem, name) for name in ("page_size", "is_latent", "is_invariant")}
         plan = cls(kernel, *shape, dtype, parts_of(problem), problem.dtype, features, chip, **options)
         return plan.completed(problem, stages)
 

@@ -52,10 +52,10 @@ def test_a_thousand_repeats_neither_hang_nor_drift(form):
     gaps = [np.float32(0)] * len(first)
     for _ in range(1000):
         gaps = widen(gaps, run(*arguments))
-    out, logsumexp, dq, dk, dv = map(float, gaps)
-    assert out == logsumexp == dk == dv == 0
+    *outputs, dq, dk, dv = map(float, gaps)
+    assert {*outputs, dk, dv} == {0}
     # The fused kernel adds into dq in any order, which can move a rounding by one place.
-    assert dq <= (2**-7 * float(abs(first[2]).max()) if form.fused else 0)
+    assert dq <= (2**-7 * float(abs(first[-3]).max()) if form.fused else 0)
 
 
 @pytest.mark.parametrize("form", HOPPER, ids=str)
