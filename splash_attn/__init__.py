@@ -4,6 +4,7 @@ from splash_attn import splash_attention_kernel, splash_attention_mask
 from splash_attn._version import __version__
 from splash_attn.api.context_parallel import context_parallel_attention
 from splash_attn.api.dot_product import dot_product_attention
+from splash_attn.api.paged import paged_attention
 from splash_attn.compat.flax import flax_attention_fn
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.dispatch.residuals import RESIDUAL_CHECKPOINT_NAME
@@ -68,6 +69,7 @@ __all__ = [
     "make_splash_mha_single_device",
     "make_splash_mqa",
     "make_splash_mqa_single_device",
+    "paged_attention",
     "restore_sequence",
     "splash_attention_kernel",
     "splash_attention_mask",

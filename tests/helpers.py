@@ -75,7 +75,7 @@ def assert_matches(function, plain_function, *args, gradients=True):
     shapes = jax.eval_shape(plain_function, *args)
     cotangents = _random_like(shapes) if gradients else None
     actual = _evaluate(function, args, cotangents)
-    _assert_trees_meet_bar(actual, *_plain_and_exact(plain_function, args, cotangents))
+    _assert_trees_meet_bar(actual, *plain_and_exact(plain_function, args, cotangents))
     return actual
 
 
@@ -108,7 +108,7 @@ def assert_passes_accurate(inputs: Inputs, outputs: Outputs, cotangents=None, gr
             zeros[1] if cotangents.logsumexp is None else cotangents.logsumexp,
             zeros[2],
         )
-    _assert_trees_meet_bar(actual, *_plain_and_exact(plain, (inputs.differentiated,), cotangents))
+    _assert_trees_meet_bar(actual, *plain_and_exact(plain, (inputs.differentiated,), cotangents))
 
 
 def _random_like(shapes):
@@ -126,7 +126,7 @@ def _evaluate(function, args, cotangents):
     return jax.device_get(quick_jit(run, args, cotangents))
 
 
-def _plain_and_exact(function, args, cotangents):
+def plain_and_exact(function, args, cotangents):
     plain = _evaluate(function, args, cotangents)
     with jax.enable_x64(True):
         wide = jax.tree.map(lambda x: np.asarray(x).astype(np.float64), (args, cotangents))

@@ -1,4 +1,4 @@
-"""Checks and converts the arguments that both entry points take."""
+"""Checks and converts the arguments that the entry points share."""
 
 from __future__ import annotations
 

@@ -52,6 +52,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     return_max_logits: bool = False,
+    invariant: bool = False,
     precision: jax.lax.PrecisionLike = None,
     batch_axis_name: AxisName | None = None,
     head_axis_name: AxisName | None = None,
@@ -101,6 +102,8 @@ def dot_product_attention(
       dropout_rng: A key. It drops the same pairs on every back end and mesh, and at every block size.
       return_max_logits: Also return each row's largest logit, after any logsumexp and in its shape. It
         leaves the sink out, is -inf for a row that sees no key, and has no gradient.
+      invariant: A query's output has the same bits in every call that shows it the same keys and values at
+        the same positions, here or in `paged_attention`, and gradients have the same bits on every run.
       precision: Of float32 products, as in `jax.lax`. None is the highest.
       batch_axis_name: The mesh axes that split the batch. With this and `head_axis_name` both None, the
         split follows the program's own shardings.
@@ -140,6 +143,7 @@ def dot_product_attention(
         dropout_rng=dropout_rng,
         precision=precision,
         return_max_logits=return_max_logits,
+        invariant=invariant,
     )
     options = arguments.options(block_sizes, implementation, interpret)
     outputs = batch_and_heads.attend(
@@ -150,7 +154,7 @@ def dot_product_attention(
     return results(outputs, added_axes, return_residual)
 
 
-def without_pairs(q: jax.Array, v: jax.Array, sinks: Any, q_lengths: Any, return_max_logits: Any) -> Outputs:
+def without_pairs(q: jax.Array, v: Any, sinks: Any, q_lengths: Any, return_max_logits: Any) -> Outputs:
     """For an empty batch or sequence. Any query that there is sees no key."""
     zeros = jnp.zeros_like(q[..., :1])  # Split over the mesh as q is.
     lowest = zeros[..., 0].astype(sum_dtype(q.dtype)) - jnp.inf

@@ -49,10 +49,10 @@ def pattern_of(
 ) -> Pattern:
     """`query_offset` is the caller's own, which may be wider than `where`'s."""
     pattern = _of_mask(mask, Scores(*where[:4]), segments)
-    left, right = _window_sides(window, where.batch)
+    left, right = window_sides(window, where.batch)
     offset = shapes.per_row("query_offset", query_offset, where.batch)
     for sides in [(left, None), (None, right), (None, 0 if checks.flag("is_causal", is_causal) else None)]:
-        pattern = _with_window(pattern, offset, *sides)
+        pattern = with_window(pattern, offset, *sides)
     return pattern if mask_mod is None else with_mask_mod(pattern, mask_mod, where)
 
 
@@ -121,7 +121,7 @@ def _with_blocks(pattern: Pattern, mask: BlockMask, scores: Scores) -> Pattern:
     )
 
 
-def _window_sides(window: Any, batch: int) -> list[Any]:
+def window_sides(window: Any, batch: int) -> list[Any]:
     """Each is None, an int or an array."""
     sides = tuple(window) if isinstance(window, Sequence) or np.ndim(window) else (window, window)
     if len(sides) != 2:
@@ -132,7 +132,7 @@ def _window_sides(window: Any, batch: int) -> list[Any]:
     return [left, right]
 
 
-def _with_window(pattern: Pattern, offset: Any, left: Any, right: Any) -> Pattern:
+def with_window(pattern: Pattern, offset: Any, left: Any, right: Any) -> Pattern:
     """For a window with at most one side: as a band if all is known now, and else as intervals."""
     if left is None and right is None:
         return pattern

@@ -39,13 +39,14 @@ def scoring_of(
     *,
     scale: Any,
     logits_soft_cap: Any,
-    bias: Any,
-    score_mod: Any,
-    sinks: Any,
-    dropout_rate: Any,
-    dropout_rng: Any,
-    precision: Any,
-    return_max_logits: Any,
+    bias: Any = None,
+    score_mod: Any = None,
+    sinks: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+    precision: Any = None,
+    return_max_logits: Any = False,
+    invariant: Any = False,
 ) -> tuple[jax.Array, Scoring]:
     """Also returns the queries, through which a traced scale gets its gradient."""
     q, factor = _apply_scale(q, scale)
@@ -60,6 +61,7 @@ def scoring_of(
         dropout=dropout(dropout_rate, dropout_rng, where),
         precision=_precision(precision),
         returns_max_logit=checks.flag("return_max_logits", return_max_logits),
+        is_invariant=checks.flag("invariant", invariant),
     )
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.core.backend import Inputs, Outputs, Paged
 from splash_attn.masks.pattern import Lengths
 
 
 def blank_inputs(inputs: Inputs) -> Inputs:
+    """Pages are left for the back end to blank as it reads them."""
     q_lengths, kv_lengths = inputs.pattern.lengths or Lengths()
-    k, v = (_fill_past(array, kv_lengths, 0) for array in (inputs.k, inputs.v))
+    k, v = (x if isinstance(x, Paged) else _fill_past(x, kv_lengths, 0) for x in (inputs.k, inputs.v))
     return inputs._replace(q=_fill_past(inputs.q, q_lengths, 0), k=k, v=v)
 
 

@@ -89,7 +89,9 @@ XLA = Entry(
     "xla",
     chips=(),
     dtypes=(*_UP_TO_32_BITS, "float64"),
+    features=_FEATURES | {"scoring.is_invariant"},
     passes=frozenset(Pass),
+    key_storages=frozenset(KeyStorage),
     runs_any_function=True,
     is_tunable=False,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
@@ -11,15 +12,18 @@ import jax.numpy as jnp
 from splash_attn.api.dot_product import dot_product_attention
 
 
-def use_in_keras() -> None:
-    """From now on, `keras.ops.dot_product_attention` and the attention layers run this library's kernels."""
+def use_in_keras(*, invariant: bool = False) -> None:
+    """From now on, `keras.ops.dot_product_attention` and the attention layers run this library's kernels.
+
+    `invariant` is as in `dot_product_attention`.
+    """
     backend = importlib.import_module("keras.src.backend")
     if backend.backend() != "jax":
         raise RuntimeError(
             f"Keras is running on {backend.backend()}. Set KERAS_BACKEND=jax before importing it."
         )
     operations = backend.nn if hasattr(backend, "nn") else backend.ops.nn  # Later releases have the second.
-    operations.dot_product_attention = _attention
+    operations.dot_product_attention = functools.partial(_attention, invariant=invariant)
 
 
 def _attention(
@@ -32,6 +36,8 @@ def _attention(
     is_causal: bool = False,
     flash_attention: bool | None = None,
     attn_logits_soft_cap: float | None = None,
+    *,
+    invariant: bool,
 ) -> jax.Array:
     as_tensor = importlib.import_module("keras").ops.convert_to_tensor
     arrays = [as_tensor(x) for x in (query, key, value)]
@@ -45,5 +51,6 @@ def _attention(
         scale=as_tensor(scale) if hasattr(scale, "trainable") else scale,
         is_causal=is_causal,
         logits_soft_cap=attn_logits_soft_cap,
+        invariant=invariant,
         implementation="xla" if flash_attention is False else None,
     )

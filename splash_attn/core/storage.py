@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 
-from splash_attn.support.axes import PER_HEAD, STATIC
+from splash_attn.support.axes import PER_HEAD, STATIC, Axes, Axis
 
 
 class KeyStorage(enum.Enum):
@@ -30,9 +30,9 @@ class Paged:
 
     pool: jax.Array
     """As the user keeps it: `[pages, page_size, heads, width]`."""
-    table: Annotated[jax.Array, PER_HEAD]
+    table: jax.Array
     """int32 `[batch, 1, pages_per_row]`."""
-    start: Annotated[jax.Array | None, PER_HEAD] = None
+    start: jax.Array | None = None
     """int32 `[batch, 1]`: under a window, no query of the row sees an earlier key."""
     heads_first: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether the pool is `[heads, pages, page_size, width]` instead."""
@@ -40,6 +40,19 @@ class Paged:
     """Head `h` is the pool's `interleaved[0] + h * interleaved[1]`, for a pool with both keys and values."""
     latent_dim: int | None = dataclasses.field(default=None, metadata=STATIC)
     """For values that are the keys' first columns, as in MLA. All else is then the same as in the keys."""
+
+    @property
+    def axes(self) -> list[Axes]:
+        """Of each of its arrays."""
+        pool = (
+            (Axis.KV_HEAD, Axis.PAGE, Axis.SLOT) if self.heads_first else (Axis.PAGE, Axis.SLOT, Axis.KV_HEAD)
+        )
+        by_row = Axes(PER_HEAD.names, broadcasts=False)
+        return [Axes(pool), by_row, *[by_row] * (self.start is not None)]
+
+    @property
+    def heads_axis(self) -> int:
+        return 0 if self.heads_first else 2
 
     @property
     def page_count(self) -> int:
@@ -52,7 +65,7 @@ class Paged:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        heads = self.pool.shape[0 if self.heads_first else 2] // self.interleaved[1]
+        heads = self.pool.shape[self.heads_axis] // self.interleaved[1]
         batch, _, pages = self.table.shape
         return batch, heads, pages * self.page_size, self.latent_dim or self.pool.shape[3]
 

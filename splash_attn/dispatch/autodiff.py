@@ -17,7 +17,16 @@ from jax.interpreters import ad, mlir
 
 from splash_attn.backends import xla
 from splash_attn.backends.tile import softmax
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass, Problem, Settings
+from splash_attn.core.backend import (
+    Cotangents,
+    Gradients,
+    Inputs,
+    KeyStorage,
+    Outputs,
+    Pass,
+    Problem,
+    Settings,
+)
 from splash_attn.core.options import Operands, Options
 from splash_attn.core.target import expected_target, mesh_of, needs_splitting
 from splash_attn.dispatch import passes, primitives, residuals
@@ -51,6 +60,11 @@ def _pass_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, options: Options, **_: Any
 ) -> Any:
     operands = tree.unflatten(primals)
+    if operands.inputs.key_storage == KeyStorage.PAGED:
+        raise NotImplementedError(
+            "Attention over a paged cache has no derivative. Train with dot_product_attention, or put "
+            "jax.lax.stop_gradient on this call's arguments."
+        )
     if operands.kind == Pass.BACKWARD:
         return _jvp_on_xla(_xla_backward, primals, tangents, tree=tree, options=options)
     # `ad.Zero` is itself a pytree in some releases, so None stands for it here.

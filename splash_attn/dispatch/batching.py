@@ -12,7 +12,7 @@ from jax.interpreters import batching
 
 from splash_attn.core.options import Options
 from splash_attn.dispatch import shared_keys
-from splash_attn.support.axes import QUERY_ROWS, Axes, axes_of
+from splash_attn.support.axes import QUERY_ROWS, Axes, Axis, axes_of
 from splash_attn.support.modes import library_modes
 
 type Bind = Callable[[Any, Options], Sequence[jax.Array]]
@@ -41,8 +41,9 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
         declared = axes_of(operands[0])
         declared += [QUERY_ROWS] * (len(leaves) - len(declared))
         batch = types[0].shape[0]
+        leaves, dims = _with_one_pool(leaves, dims, declared, size, mesh_axis)
         stays = [
-            dim is None and axes.broadcasts and kind.shape[0] == 1
+            Axis.PAGE in axes.names or (dim is None and axes.broadcasts and kind.shape[0] == 1)
             for dim, axes, kind in zip(dims, declared, types, strict=True)
         ]
         copies_a_bias = batch != 1 and any(
@@ -69,6 +70,23 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
         return list(map(unfold, folded, likes)), [0] * len(folded)
 
     batching.fancy_primitive_batchers[primitive] = rule
+
+
+def _with_one_pool(leaves: Any, dims: Any, declared: Sequence[Axes], size: Any, mesh_axis: Any) -> Any:
+    """Lays mapped pools of pages end to end, and renumbers their tables. Each follows its pool."""
+    leaves, dims = list(leaves), list(dims)
+    for pool, axes in enumerate(declared):
+        if Axis.PAGE in axes.names and dims[pool] is not None:
+            position, table = axes.names.index(Axis.PAGE), pool + 1
+            pages = jnp.moveaxis(leaves[pool], dims[pool], position)
+            count = pages.shape[position + 1]
+            own = jnp.clip(batching.bdim_at_front(leaves[table], dims[table], size, mesh_axis), 0, count - 1)
+            leaves[pool], dims[pool] = jax.lax.collapse(pages, position, position + 2), None
+            leaves[table], dims[table] = (
+                own + count * jnp.arange(size, dtype=jnp.int32)[:, None, None, None],
+                0,
+            )
+    return leaves, dims
 
 
 def _is_bias(kind: Any, axes: Axes) -> bool:

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.backends import padding
-from splash_attn.core.backend import Inputs, Outputs, Pass
+from splash_attn.core.backend import Inputs, KeyStorage, Outputs, Pass
 from splash_attn.core.options import Operands
 from splash_attn.core.target import mesh_of
 from splash_attn.masks.lowering import with_intervals
@@ -44,6 +44,8 @@ def saves_memory(types: Any, dims: Dims, size: Any) -> bool:
     A backward pass owes each mapped row its own dk and dv. On a mesh, the rows are about to be dealt out.
     """
     if not isinstance(types, Operands) or types.kind == Pass.BACKWARD or (dims[1], dims[2]) != (None, None):
+        return False
+    if types.inputs.key_storage == KeyStorage.PAGED:  # Rows can share pages as it is.
         return False
     mesh, (q, k, v, *others) = mesh_of(types), jax.tree.leaves(types)
     is_whole = all(mesh.shape[axis] == 1 or axis in mesh.manual_axes for axis in mesh.axis_names)

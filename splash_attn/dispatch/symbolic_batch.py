@@ -18,7 +18,7 @@ def needs_known_batch(backend: str, operands: Operands) -> bool:
     if not _is_symbolic(inputs.q):
         return False
     if backend == "xla":
-        return inputs.pattern.dense is not None
+        return inputs.pattern.dense is not None or inputs.scoring.is_invariant
     return backend != "tpu" or bool(jax.tree.leaves((inputs.pattern, inputs.scoring)))
 
 

@@ -46,9 +46,12 @@ class AutomaticSplit:
             kinds = (jax.sharding.AxisType.Auto,) * len(sizes)
             mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), kinds)
         q: Any = types.inputs.q
-        batch, heads, doubt = (*self.stated, None) if self.stated else infer_axes(q.shape, mesh, annotations)
+        k = types.inputs.k
+        batch, heads, doubt = (
+            (*self.stated, None) if self.stated else infer_axes(q.shape, k, mesh, annotations)
+        )
         # An explicit axis is left only if `vmap` hid it, and then it splits the batch.
-        placement = Placement.of(q, types.inputs.k, mesh, as_axes(q.sharding.spec[0]) + batch, heads)
+        placement = Placement.of(q, k, mesh, as_axes(q.sharding.spec[0]) + batch, heads)
         if unused := [axis for axis in batch + heads if axis not in placement.batch + placement.q_heads]:
             doubt = (
                 doubt

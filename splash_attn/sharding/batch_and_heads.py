@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.core.backend import Inputs, Outputs, Paged
 from splash_attn.core.options import Options
 from splash_attn.core.target import mesh_of
 from splash_attn.dispatch import autodiff, shared_keys
@@ -25,6 +25,9 @@ def attend(
     """Differentiable attention on whatever mesh is in force. Every entry point but the ring's calls this."""
     mesh = mesh_of(inputs)
     batch, heads = stated_axes(inputs.q, mesh, batch_axis_name, head_axis_name)
+    if isinstance(inputs.k, Paged) and head_axis_name is None:  # Moving the queries costs far less.
+        heads = as_axes(jax.typeof(inputs.k.pool).sharding.spec[inputs.k.heads_axis]) or heads
+        batch = tuple(axis for axis in batch if axis not in heads)
 
     def among(kind: MeshAxes) -> tuple[MeshAxes, MeshAxes]:
         return tuple(axis for axis in batch if axis in kind), tuple(axis for axis in heads if axis in kind)
@@ -51,9 +54,23 @@ def attend(
 
 def _check_sequence_is_whole(inputs: Inputs, mesh: Any) -> None:
     for name, array in (("query", inputs.q), ("key", inputs.k), ("value", inputs.v)):
-        inner = [axis for entry in jax.typeof(array).sharding.spec[2:] for axis in as_axes(entry)]
-        if split := [axis for axis in inner if mesh.shape[axis] > 1]:
+        if isinstance(array, Paged):
+            _check_pages_are_whole(name, array, mesh)
+        elif split := _splitting(jax.typeof(array).sharding.spec[2:], mesh):
             raise ValueError(
                 f"{name} is sharded along its sequence or head dim, over {split[0]!r}. Shard only the batch "
                 "and heads, or use splash_attn.context_parallel_attention to split the sequence."
             )
+
+
+def _check_pages_are_whole(name: str, paged: Paged, mesh: Any) -> None:
+    spec = jax.typeof(paged.pool).sharding.spec
+    if split := _splitting([x for axis, x in enumerate(spec) if axis != paged.heads_axis], mesh):
+        raise ValueError(
+            f"The {name} pages are sharded over {split[0]!r} along an axis other than their heads. For a "
+            "cache on each device, with its own tables, make the call inside a shard_map."
+        )
+
+
+def _splitting(entries: Any, mesh: Any) -> list[Any]:
+    return [axis for entry in entries for axis in as_axes(entry) if mesh.shape[axis] > 1]

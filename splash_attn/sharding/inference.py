@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from splash_attn.core.storage import Paged
 from splash_attn.sharding.annotations import Annotation
 from splash_attn.sharding.placement import MeshAxes
 
@@ -22,12 +23,22 @@ class _Dimension(NamedTuple):
     axes: MeshAxes
 
 
-def infer_axes(q_shape: tuple[int, ...], mesh: Any, annotations: Sequence[Annotation]) -> Inferred:
+def infer_axes(q_shape: tuple[int, ...], k: Any, mesh: Any, annotations: Sequence[Annotation]) -> Inferred:
     """Follows an array shaped like the queries. Without one, the batch follows any array that has
-    `[batch, seq]`, and the heads take every other axis that the program uses."""
+    `[batch, seq]`, and the heads take every other axis that the program uses.
+
+    A paged cache that is split by heads comes before all of these, since it costs the most to move.
+    """
     seen = (_dimensions(found, mesh) for found in annotations)
     arrays = [array for array in seen if any(dimension.axes for dimension in array)]
-    if found := next(filter(None, (_as_queries(array, q_shape) for array in arrays)), None):
+    found = next(filter(None, (_as_queries(array, q_shape) for array in arrays)), None)
+    if isinstance(k, Paged):
+        pools = (x[-4:] for x in arrays if tuple(dimension.size for dimension in x[-4:]) == k.pool.shape)
+        if heads := next((pool[k.heads_axis].axes for pool in pools), ()):
+            return Inferred(
+                tuple(axis for axis in (found.batch if found else ()) if axis not in heads), heads
+            )
+    if found:
         return found
     if not arrays:
         is_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)

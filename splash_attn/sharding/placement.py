@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Inputs
+from splash_attn.core.backend import Inputs, Paged
 from splash_attn.support.axes import Axes, Axis, map_with_axes
 
 type MeshAxes = tuple[Any, ...]
@@ -69,7 +69,10 @@ class Placement:
     def of(cls, q: Any, k: Any, mesh: Any, batch: Sequence[Any], heads: Sequence[Any]) -> Placement:
         heads = dividing_prefix(heads, mesh, q.shape[1])
         kv_heads = dividing_prefix(heads, mesh, k.shape[1])
-        return cls(dividing_prefix(batch, mesh, q.shape[0]), kv_heads, heads[len(kv_heads) :])
+        group = heads[len(kv_heads) :]
+        if isinstance(k, Paged) and k.shape[1] > math.prod(mesh.shape[axis] for axis in kv_heads):
+            group = ()  # Picking a device's own kv heads would copy the whole cache.
+        return cls(dividing_prefix(batch, mesh, q.shape[0]), kv_heads, group)
 
     @property
     def q_heads(self) -> MeshAxes:

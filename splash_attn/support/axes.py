@@ -35,11 +35,14 @@ class Axis(enum.Enum):
     KEY = enum.auto()
     DISTANCE = enum.auto()
     """Holds `key - query`, from `1 - q_len` to `kv_len - 1`."""
+    PAGE = enum.auto()
+    SLOT = enum.auto()
+    """Within a page."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """What an array's leading axes run over. Every operand starts with the batch and the heads.
+    """What an array's leading axes run over. All but a pool of pages start with the batch and the heads.
 
     Along queries or keys, an axis shorter than the sequence has one entry for each equal run of tokens.
     """
@@ -70,12 +73,13 @@ KV_ROWS = Axes((Axis.BATCH, Axis.KV_HEAD, Axis.KEY), broadcasts=False)
 def axes_of(node: Any, declared: Axes | None = None) -> list[Axes]:
     """The `Axes` of each array in a pytree, in the order of its leaves.
 
-    A dataclass whose axes depend on its static fields gives them in an `axes` property instead.
+    A dataclass whose axes depend on its static fields gives them in an `axes` property instead: one for all
+    its arrays, or a list.
     """
     if not (leaves := jax.tree.leaves(node)):
         return []
-    if declared := declared or getattr(node, "axes", None):
-        return [declared] * len(leaves)
+    if given := getattr(node, "axes", declared):
+        return given if isinstance(given, list) else [given] * len(leaves)
     if fields := _declarations(node.__class__):
         return [axes for name, given in fields for axes in axes_of(getattr(node, name), given)]
     if isinstance(node, tuple):

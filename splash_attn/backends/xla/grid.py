@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.core.backend import Inputs
+from splash_attn.backends.xla import pages
+from splash_attn.core.backend import Inputs, Paged
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.masks import tiles
 from splash_attn.masks.live_tiles import live_tiles
@@ -45,7 +46,9 @@ class Grid:
         tile_kv, chunks = sizes.block_kv_compute or sizes.block_kv, (1, 1)
         if step_heads := sizes.heads_per_step:
             chunks = batch // max(step_heads // heads, 1), max(heads // step_heads, 1)
-        blocks = min(sizes.block_q, pattern.q_len), min(tile_kv, pattern.kv_len)
+        blocks = sizes.block_q, tile_kv
+        if not inputs.scoring.is_invariant:
+            blocks = min(sizes.block_q, pattern.q_len), min(tile_kv, pattern.kv_len)
         return cls(pattern, *blocks, sizes.block_kv // tile_kv, chunks)
 
     def runs(self) -> list[TileIndices]:
@@ -78,6 +81,8 @@ class Grid:
 
     def padded(self, term: Term) -> Term:
         """To whole tiles, with zeros."""
+        if isinstance(term.values, Paged):
+            return term
         widths = [(0, 0)] * term.values.ndim
         for axis, sides in enumerate(self._padding(term.kind), 2):
             widths[axis] = sides
@@ -92,6 +97,11 @@ class Grid:
 
     def read(self, step: Step, term: Term) -> jax.Array:
         starts, sizes = self._window(step, term)
+        if isinstance(term.values, Paged) and self.pattern.lengths is not None:
+            spans = (
+                first + jnp.arange(n, dtype=jnp.int32) for first, n in zip(starts, sizes[:3], strict=False)
+            )
+            return pages.gathered(term.values, self.pattern.lengths.kv, *spans)
         if sizes == term.values.shape:
             return term.values
         return jax.lax.dynamic_slice(term.values, starts, sizes, allow_negative_indices=False)
@@ -113,16 +123,20 @@ class Grid:
 
     def _window(self, step: Step, term: Term) -> tuple[list[Any], tuple[int, ...]]:
         shape = term.values.shape
-        spans = [
-            (0, size) if count == 1 or size == 1 else (chunk * (size // count), size // count)
-            for chunk, count, size in zip(step[:2], self.chunks, shape[:2], strict=True)
-        ]
+        spans = [*map(_share, step[:2], self.chunks, shape[:2])]
         (top, height), (left, width) = queries, keys = self._spans(step)
         below = self.pattern.q_len + -self.pattern.q_len % self.block_q - top - height
         spans += _by_kind(term.kind, queries, keys, distances=(left + below, height + width - 1))
         spans += [(0, size) for size in shape[len(spans) :]]
         starts, sizes = zip(*spans, strict=True)
         return [np.int32(x) if isinstance(x, int) else x for x in starts], sizes
+
+
+def _share(chunk: Any, count: int, size: int) -> tuple[Any, int]:
+    """Where a chunk's part of an axis begins, and its length. Several chunks of heads may share a kv head."""
+    if count == 1 or size == 1:
+        return 0, size
+    return (chunk // (count // size), 1) if size < count else (chunk * (size // count), size // count)
 
 
 def _by_kind[Value](kind: TermKind, queries: Value, keys: Value, distances: Value) -> list[Value]:

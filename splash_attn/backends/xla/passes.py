@@ -25,7 +25,7 @@ def unsupported(problem: Problem, chip: str) -> None:
 
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
-    inputs, products = padding.blank_inputs(vary_together(inputs)), Products.of(inputs)
+    inputs, products = padding.blank_inputs(vary_together(inputs)), Products.of(inputs, settings)
 
     def visit(tile: Tile, sums: Any) -> Any:
         (q, k, v, terms), (out, total, row_max) = tile.arrays, sums
@@ -46,7 +46,7 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
     inputs, outputs, cotangents = vary_together((inputs, outputs, cotangents))
-    products, gain, primals = Products.of(inputs), _gain(inputs), inputs.differentiated
+    products, gain, primals = Products.of(inputs, settings), _gain(inputs), inputs.differentiated
     # Or XLA would notice that the forward pass made the same scores, and keep them in between.
     q, cotangents = jax.lax.optimization_barrier((inputs.q, cotangents))
     inputs = inputs._replace(q=q)
@@ -73,7 +73,7 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
 def tangent(inputs: Inputs, outputs: Outputs, tangents: Gradients, settings: Settings) -> Cotangents:
     """The transpose of `backward`."""
     inputs, outputs, tangents = vary_together((inputs, outputs, tangents))
-    products = Products.of(inputs)
+    products = Products.of(inputs, settings)
 
     def visit(tile: Tile, sums: Any, statistics: Any, moved: Gradients) -> Any:
         q, k, v, terms = tile.arrays

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Inputs
+from splash_attn.core.backend import Inputs, Settings
 from splash_attn.support.dtypes import sum_dtype, widened
 
 _PARTS = 3  # In bfloat16, which together hold a float32.
@@ -27,10 +27,11 @@ class Products:
     group: int
 
     @classmethod
-    def of(cls, inputs: Inputs) -> Products:
+    def of(cls, inputs: Inputs, settings: Settings) -> Products:
         dtype = inputs.q.dtype
         precision = inputs.scoring.precision if dtype.itemsize > 2 else jax.lax.Precision.DEFAULT
-        return cls(dtype, precision, inputs.q.shape[1] // inputs.k.shape[1])
+        group = inputs.q.shape[1] // inputs.k.shape[1]
+        return cls(dtype, precision, min(group, settings.block_sizes.heads_per_step or group))
 
     def for_pairs(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
         return self._unstacked(self._dot(self._stacked(per_query), per_key, 3, 3))

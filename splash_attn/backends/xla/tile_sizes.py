@@ -24,10 +24,12 @@ class _Limits(NamedTuple):
     """Under a mask that may turn out to hide nothing, tiles are at least this large."""
     longest_run: int
     """Neighbouring live tiles that make one step. Each length of run is compiled apart."""
+    invariant_tile: tuple[int, int]
+    """A product's shape decides the order of its sums, so an invariant call takes this tile of one head."""
 
 
-_ACCELERATOR = _Limits(2**27, 2**23, 4096, 1024, 4)
-_CPU = _Limits(2**20, 2**16, 1024, 256, 1)  # The scores stay in its cache.
+_ACCELERATOR = _Limits(2**27, 2**23, 4096, 1024, 4, (256, 1024))
+_CPU = _Limits(2**20, 2**16, 1024, 256, 1, (64, 256))  # The scores stay in its cache.
 _SHORTEST_SIDE = 128
 _FEWEST_TILES = 3  # Along a side. With two, a causal mask skips only a quarter.
 _ALIGNMENT = 16
@@ -48,6 +50,10 @@ def tile_sizes(problem: Problem, platform: str, *, takes_every_head: bool = Fals
     limits = _CPU if platform == "cpu" else _ACCELERATOR
     has_known_batch = isinstance(problem.batch, int)
     takes_every_head |= not has_known_batch
+    if problem.is_invariant and not takes_every_head:
+        return BlockSizes(*limits.invariant_tile, heads_per_step=1)
+    if problem.page_size:
+        return _for_pages(problem, limits, takes_every_head)
     heads = problem.q_heads * (max(problem.batch, 1) if has_known_batch else 1)
     area = max(limits.most_pairs // (heads if takes_every_head else problem.group), _SHORTEST_SIDE**2)
     longest = min(limits.longest_side, _power_of_two(math.isqrt(area)))
@@ -64,6 +70,19 @@ def tile_sizes(problem: Problem, platform: str, *, takes_every_head: bool = Fals
     fitting = limits.most_pairs // (min(block_q, problem.q_len) * min(run * tile_kv, problem.kv_len))
     step_heads = None if takes_every_head or fitting >= heads else _dividing_heads(problem, fitting)
     return BlockSizes(block_q, run * tile_kv, tile_kv, heads_per_step=step_heads)
+
+
+def _for_pages(problem: Problem, limits: _Limits, takes_every_head: bool) -> BlockSizes:
+    """A step runs if any of its rows has keys there, so it takes as few rows as are worth launching.
+
+    Gathering a key costs about as much as a pair does for each of its elements.
+    """
+    block_q, tile_kv = (_even_part(length, limits.traced_side) for length in (problem.q_len, problem.kv_len))
+    per_key = min(block_q, problem.q_len) + (problem.head_dim + problem.head_dim_v) // problem.group
+    most = max(4 * limits.fewest_pairs // (per_key * tile_kv), 1)
+    return BlockSizes(
+        block_q, tile_kv, heads_per_step=None if takes_every_head else _dividing_heads(problem, most)
+    )
 
 
 def _skipping_side(problem: Problem, limits: _Limits, heads: int) -> int | None:

@@ -130,6 +130,7 @@ def _make_splash_attention(
     residual_checkpoint_name: str | None = None,
     interpret: Any = False,
     implementation: str | None = None,
+    invariant: bool = False,
 ) -> SplashAttentionKernel:
     """Makes the kernel for a mask.
 
@@ -146,9 +147,11 @@ def _make_splash_attention(
       residual_checkpoint_name: Names the output and logsumexp, for a `jax.checkpoint` policy to keep.
       interpret: Run the kernels on the CPU: the TPU's, unless `implementation` names the GPU's.
       implementation: As in `dot_product_attention`.
+      invariant: Likewise.
     """
     check_mask_value(mask_value)
-    scoring = Scoring(soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap))
+    soft_cap = arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap)
+    scoring = Scoring(soft_cap=soft_cap, is_invariant=checks.flag("invariant", invariant))
     options = arguments.options(block_sizes, implementation, interpret)
     options = dataclasses.replace(options, residual_checkpoint_name=checkpoint_name(residual_checkpoint_name))
     advice = "For one mask on every head, pass MultiHeadMask([mask]) or array[None]."

@@ -31,12 +31,23 @@ class KernelSettings:
     save_residuals: bool
     mask_value: float
     implementation: str | None
+    invariant: bool
 
     @classmethod
-    def of(cls, config: Any, is_mqa: Any, save_residuals: Any, mask_value: Any, implementation: Any) -> Self:
+    def of(
+        cls,
+        config: Any,
+        is_mqa: Any,
+        save_residuals: Any,
+        mask_value: Any,
+        implementation: Any,
+        invariant: Any = False,
+    ) -> Self:
         calls.check_mask_value(mask_value)
         flags = checks.flag("is_mqa", is_mqa), checks.flag("save_residuals", save_residuals)
-        settings = cls(_as_config(config), *flags, float(mask_value), implementation)
+        settings = cls(
+            _as_config(config), *flags, float(mask_value), implementation, checks.flag("invariant", invariant)
+        )
         settings.scoring(), settings.options()  # So that the maker refuses a bad config, and not the call.
         return settings
 
@@ -52,6 +63,7 @@ class KernelSettings:
             scale=math.log(2) if self.config.q_prescaled_log2e else 1.0,
             soft_cap=arguments.soft_cap("attn_logits_soft_cap", self.config.attn_logits_soft_cap),
             returns_max_logit=self.save_residuals,
+            is_invariant=self.invariant,
         )
 
     def options(self) -> Options:

@@ -38,6 +38,7 @@ def dot_product_attention(
     precision: jax.lax.PrecisionLike = None,
     implementation: str | Sequence[str] | None = None,
     q_sharding: jax.sharding.NamedSharding | None = None,
+    invariant: bool = False,
 ) -> jax.Array:
     """As `splash_attn.dot_product_attention`, with any number of batch axes, which may broadcast.
 
@@ -73,6 +74,7 @@ def dot_product_attention(
         "logits_soft_cap": None if caps_a_bias else cap,
         "score_mod": (lambda score, *_: cap * jnp.tanh(score / cap)) if caps_a_bias else None,
         "precision": precision,
+        "invariant": invariant,
         "implementation": _implementation(implementation),
     }
     return _over_batch_axes(options, len(batch), arrays).astype(dtype)

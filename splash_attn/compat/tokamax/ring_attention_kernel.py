@@ -60,6 +60,10 @@ class RingSplashAttentionKernel:
         0 if it holds numbers.
         """
         settings = self._settings.overridden(overrides)
+        if settings.invariant:
+            raise ValueError(
+                "invariant=True needs all of a row's keys on one device, and a ring splits them."
+            )
         if rate := settings.config.dropout_rate:
             raise ValueError(f"dropout_rate={rate}: this ring takes no key. Use context_parallel_attention.")
         mesh = mesh_of(arguments.operands(q=q, k=k, v=v))

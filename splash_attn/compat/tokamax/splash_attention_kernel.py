@@ -132,6 +132,7 @@ def _make_splash_attention(
     partial_mask_blocks_dtype: jax.typing.DTypeLike = np.int8,
     q_seq_shards: int,
     implementation: str | None = None,
+    invariant: bool = False,
 ) -> SplashAttentionKernel:
     """Makes the kernel for a mask.
 
@@ -145,8 +146,9 @@ def _make_splash_attention(
       partial_mask_blocks_dtype: Has no effect either.
       q_seq_shards: Into how many parts `shard_map` will cut the queries.
       implementation: As in `dot_product_attention`.
+      invariant: Likewise.
     """
-    settings = KernelSettings.of(config, is_mqa, save_residuals, mask_value, implementation)
+    settings = KernelSettings.of(config, is_mqa, save_residuals, mask_value, implementation, invariant)
     pattern, dense = lower_mask(mask)
     check_divides("q_seq_shards", q_seq_shards, pattern.q_len, "queries")
     # A NumPy leaf belongs to no trace, so a kernel made under one `jit` can be kept for another.
@@ -165,6 +167,7 @@ def _make_dynamic_splash_attention(
     downcast_smem_data: bool = True,
     partial_mask_blocks_dtype: jax.typing.DTypeLike = np.int8,
     implementation: str | None = None,
+    invariant: bool = False,
 ) -> Any:
     """As `make_splash_mha`, for a boolean `[q_len, kv_len]` array that may be traced.
 
@@ -180,6 +183,7 @@ def _make_dynamic_splash_attention(
         mask_value=mask_value,
         q_seq_shards=1,
         implementation=implementation,
+        invariant=invariant,
     )
     if mesh is None or mask_spec is None:
         return kernel

@@ -1,0 +1,23 @@
+"""Gathers a tile of keys or values from a paged cache."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from splash_attn.core.backend import Paged
+
+
+def gathered(
+    paged: Paged, lengths: jax.Array, rows: jax.Array, heads: jax.Array, keys: jax.Array
+) -> jax.Array:
+    """`[rows, heads, keys, dim]`, with 0 for the keys that may be NaN."""
+    entries, slots = jnp.divmod(keys, paged.page_size)
+    pages = paged.table.at[rows[:, None, None], 0, entries].get(mode="clip")
+    heads = (paged.interleaved[0] + heads * paged.interleaved[1])[:, None]
+    place = (heads, pages, slots) if paged.heads_first else (pages, slots, heads)
+    tile = paged.pool.at[place].get(mode="clip")[..., : paged.shape[3]]
+    is_used = keys < jnp.minimum(lengths.at[rows].get(mode="clip"), paged.shape[2])
+    if paged.start is not None:
+        is_used &= keys >= paged.start[rows]
+    return jnp.where(is_used[:, None, :, None], tile, 0)
