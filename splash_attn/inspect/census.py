@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from splash_attn.core.backend import Cotangents, Inputs
 from splash_attn.core.options import PASS_PRIMITIVE, Operands, Options
@@ -105,7 +106,7 @@ def _spans_devices(value: Any) -> bool:
 
 def _states_sharding(jaxpr: Any) -> bool:
     """Whether some mesh axes may be left for the compiler to split over."""
-    for eqn in known_values.equations(jaxpr):
+    for eqn in jaxpr.eqns:
         if eqn.primitive.name == PASS_PRIMITIVE:
             if any(needs_splitting(var.aval.sharding.mesh) for var in eqn.invars):
                 return True
@@ -113,7 +114,7 @@ def _states_sharding(jaxpr: Any) -> bool:
         stated = jax.tree.leaves(
             [x for name, x in eqn.params.items() if "sharding" in name or name == "devices"]
         )
-        if any(map(_spans_devices, stated)) or any(map(_states_sharding, known_values.inner_jaxprs(eqn))):
+        if any(map(_spans_devices, stated)) or any(map(_states_sharding, jaxprs_in_params(eqn.params))):
             return True
     return False
 

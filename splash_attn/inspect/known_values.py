@@ -12,31 +12,15 @@ import numpy as np
 from jax.extend import core
 
 from splash_attn.inspect.formulas import Bind, Formula, Formulas, Index, Recurrence, Slice, Unknown, variable
+from splash_attn.pair_functions import graph
 
 type Thunk = Callable[[], Formula]
 
 _MODEL_WORK = ("dot_general", "conv_general_dilated", "ragged_dot_general", "pallas_call", "splash_attention")
 """A mask that comes through these would take a run of the model."""
-_CALLS = (
-    "jit",
-    "pjit",
-    "closed_call",
-    "checkpoint",
-    "remat2",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "shard_map",
-)
+_CALLS = (*graph.PLAIN_CALLS, *graph.CUSTOM_CALLS, "shard_map")
 _LOOPS = ("scan", "while")
-_MOVES_ONLY = (
-    "sharding_constraint",
-    "reshard",
-    "mesh_cast",
-    "device_put",
-    "pvary",
-    "pcast",
-    "optimization_barrier",
-)
+_MOVES_ONLY = (*graph.COPIES, "device_put")
 _MOST_ELEMENTS = 1 << 28
 
 
@@ -59,9 +43,9 @@ class Scope:
     """The variables of one jaxpr, each as a `Formula` that is made on demand."""
 
     def __init__(self, program: Program, jaxpr: Any, arguments: Sequence[Thunk], shard: Shard) -> None:
-        self._program, self._jaxpr, self._shard = program, _open(jaxpr), shard
+        self._program, self._jaxpr, self._shard = program, jaxpr, shard
         self._arguments = dict(zip(reversed(self._jaxpr.invars), reversed(arguments), strict=False))
-        constants = (functools.partial(program.given, x) for x in getattr(jaxpr, "consts", ()))
+        constants = (functools.partial(program.given, x) for x in jaxpr.consts)
         self._arguments.update(zip(self._jaxpr.constvars, constants, strict=False))
         self._formulas: dict[Any, Formula] = {}
         self._inner: dict[object, Scope] = {}
@@ -96,7 +80,7 @@ class Scope:
             return self._program.formulas.of(Index(tuple(cuts)), (whole,), shape)
 
         # The jaxpr's arguments are the equation's last operands.
-        operands = zip(reversed(eqn.invars), reversed(specs), reversed(_open(jaxpr).invars), strict=False)
+        operands = zip(reversed(eqn.invars), reversed(specs), reversed(jaxpr.invars), strict=False)
         arguments = [functools.partial(argument, *x) for x in operands][::-1]
         return self._inner.setdefault(key, Scope(self._program, jaxpr, arguments, shard))
 
@@ -127,7 +111,7 @@ class Scope:
         if name == "axis_index":
             return formulas.of_array(np.int32(_place(eqn.params["axis_name"], self._shard).number))
         if name in _CALLS:
-            inner = self.inner(eqn, inner_jaxprs(eqn)[0])
+            inner = self.inner(eqn, next(core.jaxprs_in_params(eqn.params)))
             return _exactly(inner._formula(inner._jaxpr.outvars[position]), var.aval.shape)
         if name in _LOOPS and position < self._loop(eqn).carries:
             return self._loop(eqn).carried(position, self._loop(eqn).turns)
@@ -144,8 +128,7 @@ class _Loop:
     def __init__(self, outer: Scope, eqn: Any) -> None:
         self._outer, self._eqn, self._formulas = outer, eqn, outer._program.formulas
         self._is_scan = eqn.primitive.name == "scan"
-        self._body = eqn.params["jaxpr" if self._is_scan else "body_jaxpr"]
-        body = _open(self._body)
+        self._body = body = eqn.params["jaxpr" if self._is_scan else "body_jaxpr"]
         self.carries = sum(
             a.aval.shape == b.aval.shape for a, b in zip(eqn.outvars, body.outvars, strict=True)
         )
@@ -239,18 +222,9 @@ class Program:
         return self.formulas.of_array(value)
 
 
-def inner_jaxprs(eqn: Any) -> list[Any]:
-    values = (x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else [value]))
-    return [value for value in values if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
-
-
-def equations(jaxpr: Any) -> Sequence[Any]:
-    return _open(jaxpr).eqns
-
-
 def _does_model_work(eqn: Any) -> bool:
     """Or has an effect, such as printing."""
-    inner = (each for jaxpr in inner_jaxprs(eqn) for each in equations(jaxpr))
+    inner = (each for jaxpr in core.jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
     return eqn.primitive.name in _MODEL_WORK or bool(eqn.effects) or any(map(_does_model_work, inner))
 
 
@@ -267,7 +241,3 @@ def _exactly(formula: Formula, shape: tuple[int, ...]) -> Formula:
     if formula.shape != shape:
         raise Unknown
     return formula
-
-
-def _open(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from splash_attn.core.options import PASS_PRIMITIVE, Operands
 from splash_attn.inspect import known_mask
 from splash_attn.inspect.call import Call
 from splash_attn.inspect.formulas import Formula, Index, Unknown
-from splash_attn.inspect.known_values import Place, Program, Scope, Shard, equations, inner_jaxprs
+from splash_attn.inspect.known_values import Place, Program, Scope, Shard
 from splash_attn.inspect.mask_samples import MaskSample, Tally
 from splash_attn.masks.pattern import Pattern
 
@@ -67,12 +68,12 @@ class Site(NamedTuple):
 
 
 def sites_in(jaxpr: Any, path: tuple[_Level, ...] = ()) -> Iterator[Site]:
-    for eqn in equations(jaxpr):
+    for eqn in jaxpr.eqns:
         if eqn.primitive.name == PASS_PRIMITIVE:
             yield Site(eqn, path)
-            continue
-        for inner in inner_jaxprs(eqn) if eqn.primitive.name != "scan" or eqn.params["length"] else ():
-            yield from sites_in(inner, (*path, _Level(eqn, inner)))
+        elif eqn.primitive.name != "scan" or eqn.params["length"]:
+            for inner in jaxprs_in_params(eqn.params):
+                yield from sites_in(inner, (*path, _Level(eqn, inner)))
 
 
 type _OnShard = tuple[Formula | None, ...]

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.pair_functions.program import OPERATIONS, ROUNDINGS, Program, Step
+from splash_attn.pair_functions.program import OPERATIONS, ROUNDINGS, Step
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind
 from splash_attn.support.rounding import tile_count
 
@@ -46,8 +46,7 @@ def live_and_full(
             np.arange(tile_count(n, size), dtype=np.int32) for n, size in zip(lengths, tile, strict=True)
         )
         at = rows[:, None], columns[None]
-    program = function.program
-    assert isinstance(program, Program)
+    program = function.kernel_program
     ranges: list[_Range] = []
     for step in program.steps:
         if step.operation == "term":
@@ -105,7 +104,6 @@ def _by_distance(
 
 def _step_range(step: Step, *arguments: _Range) -> _Range:
     first, last = arguments[0], arguments[-1]
-    is_logic = step.kind == "bool"
     match step.operation:
         case "lt":
             return _Range(first.high < last.low, ~(first.low >= last.high))
@@ -117,10 +115,8 @@ def _step_range(step: Step, *arguments: _Range) -> _Range:
             return _Range(*(~bound for bound in reversed(_equality(first, last))))
         case "not":
             return _Range(~first.high, ~first.low)
-        case "and" | "or" if is_logic:
-            return _Range(*map(OPERATIONS[step.operation], first, last))
-        case "max" | "min":
-            return _Range(*map(OPERATIONS[step.operation], first, last))
+        case name if name in ("max", "min") or (name in ("and", "or") and step.kind == "bool"):
+            return _Range(*map(OPERATIONS[name], first, last))
         case "where":
             either = _Range(
                 jnp.minimum(arguments[1].low, last.low), jnp.maximum(arguments[1].high, last.high)
@@ -133,9 +129,8 @@ def _step_range(step: Step, *arguments: _Range) -> _Range:
         case "abs":
             negated = _arithmetic(step._replace(operation="neg"), first)
             low = jnp.maximum(jnp.maximum(first.low, negated.low), 0)
-            return _choose(
-                _may_have_wrapped(step, negated), negated, _Range(low, jnp.maximum(first.high, negated.high))
-            )
+            may_wrap = step.kind == "int" and negated.low == _INT32.min  # The lowest is its own negation.
+            return _choose(may_wrap, negated, _Range(low, jnp.maximum(first.high, negated.high)))
         case "add" | "sub" | "mul" | "neg" | "exp" | "log" | "log1p" | "tanh" | "sqrt":
             return _arithmetic(step, *arguments)
         case "div" | "int_div":
@@ -170,11 +165,6 @@ def _equality(first: _Range, second: _Range) -> _Range:
 
 def _unknown(step: Step) -> _Range:
     return _Range(np.nan, np.nan) if step.kind == "float" else _Range(*_WIDEST[step.kind])
-
-
-def _may_have_wrapped(step: Step, found: _Range) -> Any:
-    """For the range of a negation: that of int32's lowest value is itself."""
-    return step.kind == "int" and found.low == _INT32.min
 
 
 def _choose(condition: Any, first: _Range, second: _Range) -> _Range:

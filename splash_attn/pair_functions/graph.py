@@ -18,9 +18,9 @@ from splash_attn.pair_functions.program import folded
 from splash_attn.pair_functions.spans import Span
 from splash_attn.support.varying import replicated, vary_over, vary_together, varying_axes
 
-_PLAIN_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2", "remat")
-_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
-COPIES = ("copy", "copy_p", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
+PLAIN_CALLS = ("jit", "closed_call", "remat2")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+COPIES = ("copy", "pvary", "name", "optimization_barrier", "reshard", "sharding_constraint")
 """Operations whose value is their argument's."""
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 APPROXIMATE = ("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "rsqrt")
@@ -155,7 +155,7 @@ class Node:
 def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = True) -> list[Node]:
     """The nodes of `jaxpr`'s results, with its calls inlined. One with its own derivative may stay whole."""
     known: dict[Any, Node] = dict(zip(jaxpr.invars, arguments, strict=True))
-    for variable, value in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
+    for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
         known[variable] = Node(variable.aval, Source.ARRAY, value=value)
 
     def read(atom: Any) -> Node:
@@ -166,7 +166,7 @@ def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = Tr
 
     for equation in jaxpr.eqns:
         inputs, name = tuple(map(read, equation.invars)), equation.primitive.name
-        if name in _PLAIN_CALLS or (name in _CUSTOM_CALLS and not keep_custom_rules):
+        if name in PLAIN_CALLS or (name in CUSTOM_CALLS and not keep_custom_rules):
             results = build(_body(equation), inputs, keep_custom_rules=keep_custom_rules)
             if equation.params.get("name") == "floor_divide" and _is_from_jax_numpy(equation):
                 results = [dataclasses.replace(results[0], quotient_of=inputs)]
@@ -181,7 +181,7 @@ def build(jaxpr: Any, arguments: Sequence[Node], *, keep_custom_rules: bool = Tr
 
 def body_of(node: Node) -> Node | None:
     """For a call with its own derivative: the same value, by plain operations on the same inputs."""
-    if node.operation not in _CUSTOM_CALLS:
+    if node.operation not in CUSTOM_CALLS:
         return None
     return build(_body(node.equation), node.inputs, keep_custom_rules=False)[node.output]
 

@@ -40,10 +40,17 @@ _LARGEST_DIFFERENTIATED = 1e30
 _BY_QUERY, _BY_KEY = (TermKind.QUERY, TermKind.PAIR), (TermKind.KEY, TermKind.PAIR)
 _FARTHEST_OFFSET = 2**30
 """The entry points bring a traced `query_offset` within this of 0."""
-_SPLIT_ARRAY_ADVICE = (
-    "slices an array that is split over an explicit mesh axis, which JAX cannot do. "
-    "Index it in one step, as in ids[b, q], or first apply jax.reshard(array, jax.P())."
-)
+_ADVICE: dict[type[Exception], str] = {
+    jax.errors.TracerArrayConversionError: "uses NumPy on its arguments. "
+    "Use jax.numpy, and jnp.asarray on what it indexes.",
+    jax.errors.TracerIntegerConversionError: "uses an argument as a Python int. "
+    "To index a list, wrap it in jnp.asarray.",
+    jax.errors.TracerBoolConversionError: "branches on its arguments. "
+    "Use jnp.where, & and | for `if`, `and` and `or`.",
+    jax.errors.ConcretizationTypeError: "uses an argument as a Python number. Use jax.numpy for `math`.",
+    ShardingTypeError: "slices an array that is split over an explicit mesh axis, which JAX cannot do. "
+    "Index it in one step, as in ids[b, q], or first apply jax.reshard(array, jax.P()).",
+}
 
 
 class Coordinates(NamedTuple):
@@ -97,24 +104,9 @@ class Tracing:
             raise TypeError(f"{name} must be a function of {signature}, but it is {function!r}.")
         try:
             result = _trace_as_run(function, arguments)
-        except jax.errors.TracerArrayConversionError as error:
-            raise TypeError(
-                f"{name} uses NumPy on its arguments. Use jax.numpy, and jnp.asarray on what it indexes."
-            ) from error
-        except jax.errors.TracerIntegerConversionError as error:
-            raise TypeError(
-                f"{name} uses an argument as a Python int. To index a list, wrap it in jnp.asarray."
-            ) from error
-        except jax.errors.TracerBoolConversionError as error:
-            raise TypeError(
-                f"{name} branches on its arguments. Use jnp.where, & and | for `if`, `and` and `or`."
-            ) from error
-        except jax.errors.ConcretizationTypeError as error:
-            raise TypeError(
-                f"{name} uses an argument as a Python number. Use jax.numpy for `math`."
-            ) from error
-        except ShardingTypeError as error:
-            raise TypeError(f"{name} {_SPLIT_ARRAY_ADVICE}") from error
+        except tuple(_ADVICE) as error:
+            advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
+            raise TypeError(f"{name} {advice}") from error
         if not isinstance(result, Node) or result.aval.shape:
             found = result.aval.str_short() if isinstance(result, Node) else type(result).__name__
             raise TypeError(f"{name} must return one scalar for each {signature}, but it returns {found}.")
@@ -160,7 +152,7 @@ class Tracing:
         try:
             return mapped(batch, heads, rows, keys, offsets)
         except ShardingTypeError as error:
-            raise TypeError(f"score_mod or mask_mod {_SPLIT_ARRAY_ADVICE}") from error
+            raise TypeError(f"score_mod or mask_mod {_ADVICE[ShardingTypeError]}") from error
 
     def term(self, node: Node, float_dtype: Any) -> Term:
         kind = term_kind(node)
