@@ -21,22 +21,10 @@ _FEW_ROWS = 32
 
 def folded(pattern: Pattern) -> Pattern:
     """The same pairs, with lengths and sorted documents as intervals, which are counted in linear time."""
-    parts = [] if pattern.intervals is None else [pattern.intervals]
-    if pattern.lengths is not None:
-        q, kv = (
-            np.full((1, 1, 1), whole) if length is None else length[..., None]
-            for length, whole in zip(pattern.lengths, (pattern.q_len, pattern.kv_len), strict=True)
-        )
-        stop = np.where(np.arange(pattern.q_len) < q, kv, 0).astype(np.int32)
-        parts.append(KeyIntervals(np.zeros_like(stop), stop))
-    segments = pattern.segments
+    intervals, segments = dataclasses.replace(pattern, fixed=()).key_intervals(), pattern.segments
     if segments is not None and (documents := _documents(*map(np.asarray, segments))) is not None:
-        parts, segments = [*parts, documents], None
-    for part in parts[1:]:
-        parts[0] = parts[0].intersect(part)
-    return dataclasses.replace(
-        pattern, intervals=parts[0] if parts else None, lengths=None, segments=segments
-    )
+        intervals, segments = documents.intersect(intervals or documents), None
+    return dataclasses.replace(pattern, intervals=intervals, lengths=None, segments=segments)
 
 
 def is_intervals(pattern: Pattern) -> bool:

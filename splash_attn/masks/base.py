@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -11,8 +10,8 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from splash_attn.masks.frozen import FrozenMask, Runs, scan
-from splash_attn.masks.pattern import Band
+from splash_attn.masks.frozen import Runs, scan
+from splash_attn.masks.pattern import Band, FixedMask
 from splash_attn.support.checks import integer
 
 
@@ -37,21 +36,9 @@ class Mask:
     def __and__(self, other: Mask) -> Mask:
         return LogicalAnd(self, other)
 
-    def _runs(self) -> Runs | None:
-        """The mask by arithmetic on rows, where its class knows how."""
-        return None
-
-    def _is_described_by(self, method: str) -> bool:
-        """A shortcut describes its own class's `__getitem__`, so it is void once a subclass replaces that."""
-        author = next(cls for cls in type(self).__mro__ if method in vars(cls))
-        return type(self).__getitem__ is getattr(author, "__getitem__", None)
-
-    def _freeze(self) -> FrozenMask:
+    def _freeze(self) -> FixedMask:
         if len(self.shape) != 2:
             raise ValueError(f"Expected one head's mask, [q_len, kv_len], but its shape is {self.shape}.")
-        return (self._runs() if self._is_described_by("_runs") else None) or self._scan()
-
-    def _scan(self) -> FrozenMask:
         q_len, kv_len = self.shape
         return scan((q_len, kv_len), lambda rows: self[rows, 0:kv_len])
 
@@ -62,8 +49,13 @@ class ComparedByParts(Mask):
     def _parts(self) -> tuple[Any, ...]:
         raise NotImplementedError
 
+    def _is_as_built(self) -> bool:
+        """The parts describe their own class's `__getitem__`, so they are void if a subclass has another."""
+        author = next(cls for cls in type(self).__mro__ if "_parts" in vars(cls))
+        return type(self).__getitem__ is getattr(author, "__getitem__", None)
+
     def __eq__(self, other: Any) -> bool:
-        is_comparable = type(other) is type(self) and self._is_described_by("_parts")
+        is_comparable = type(other) is type(self) and self._is_as_built()
         return self is other or (is_comparable and self._parts() == other._parts())
 
     def __hash__(self) -> int:
@@ -86,7 +78,9 @@ class FullMask(ComparedByParts):
     def __getitem__(self, idx: Any) -> np.ndarray:
         return np.ones([len(axis) for axis in positions(idx, self.shape)], bool)
 
-    def _runs(self) -> Runs:
+    def _freeze(self) -> FixedMask:
+        if type(self).__getitem__ is not FullMask.__getitem__:
+            return super()._freeze()
         return Runs.of_band(Band(), np.arange(self.shape[0]), self.shape[1])
 
     def _parts(self) -> tuple[Any, ...]:
@@ -144,20 +138,14 @@ class _Combination(ComparedByParts):
     def _parts(self) -> tuple[Any, ...]:
         return self.left, self.right
 
-    def _freeze(self) -> FrozenMask:
-        if len(self.shape) != 2 or type(self).__getitem__ is not _Combination.__getitem__:
+    def _freeze(self) -> FixedMask:
+        is_as_built = len(self.shape) == 2 and type(self).__getitem__ is _Combination.__getitem__
+        if not (is_as_built and isinstance(self.left, Mask) and isinstance(self.right, Mask)):
             return super()._freeze()
-        if not (isinstance(self.left, Mask) and isinstance(self.right, Mask)):
-            return self._scan()
-        return _combined(type(self)._combine, self.left._freeze(), self.right._freeze())
-
-
-@functools.lru_cache(maxsize=8)
-def _combined(combine: Callable[[Any, Any], Any], left: FrozenMask, right: FrozenMask) -> FrozenMask:
-    """Remembered, since a scan visits every pair and each layer of a model would repeat it."""
-    if isinstance(left, Runs) and isinstance(right, Runs):
-        return combine(left, right)
-    return scan(left.shape, lambda rows: combine(left[rows, :], right[rows, :]))
+        combine, left, right = type(self)._combine, self.left._freeze(), self.right._freeze()
+        if isinstance(left, Runs) and isinstance(right, Runs):
+            return combine(left, right)
+        return scan(left.shape, lambda rows: combine(left[rows, :], right[rows, :]))
 
 
 class LogicalOr(_Combination):
@@ -208,15 +196,10 @@ class MultiHeadMask(ComparedByParts):
 
 def is_mask(value: object) -> bool:
     """True for our masks, and for those of JAX's splash package and its forks, such as tokamax's."""
-    return isinstance(value, Mask) or any(map(_is_from_splash_package, type(value).__mro__))
+    return isinstance(value, Mask) or any(map(is_from_splash_package, type(value).__mro__))
 
 
-def is_from_known_package(cls: type) -> bool:
-    """In these, a mask class means what ours of the same name does."""
-    return _is_from_splash_package(cls) and cls.__module__.partition(".")[0] in ("jax", "tokamax", "maxtext")
-
-
-def _is_from_splash_package(cls: type) -> bool:
+def is_from_splash_package(cls: type) -> bool:
     return cls.__module__.rpartition(".")[2] == "splash_attention_mask"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from splash_attn.masks.base import Mask, checked_shape, positions
 from splash_attn.masks.frozen import Runs
-from splash_attn.masks.pattern import Band
+from splash_attn.masks.pattern import Band, FixedMask
 from splash_attn.support.checks import integer
 
 _OPEN_SIDE = 2**62
@@ -99,9 +99,9 @@ class IntervalMask(ComputableMask):
         has_own_function = getattr(self.mask_function, "__func__", None) is IntervalMask.mask_function
         return has_own_function and type(self).__getitem__ is ComputableMask.__getitem__
 
-    def _runs(self) -> Runs | None:
+    def _freeze(self) -> FixedMask:
         if not self._is_as_built() or self.kv_sequence is not None:
-            return None
+            return super()._freeze()
         return Runs(*self._row_intervals(), kv_len=self.shape[1])
 
     def _identity(self) -> tuple[Any, ...]:
@@ -154,7 +154,10 @@ class LocalMask(IntervalMask):
         offset: int,
         shard_count: int = 1,
     ) -> None:
-        self.window_size = checked_window("window_size", window_size)
+        if not isinstance(window_size, Sequence) or len(window_size) != 2:
+            raise ValueError(f"window_size must be a pair (left, right), but it is {window_size!r}.")
+        left, right = (None if side is None else integer("window_size", side) for side in window_size)
+        self.window_size = left, right
         self.offset = integer("offset", offset)
         super().__init__(shape, shard_count)
 
@@ -184,13 +187,6 @@ def _checked_positions(name: str, sequence: Any, length: int) -> np.ndarray:
         given = f"{sequence.dtype}{list(sequence.shape)}"
         raise ValueError(f"{name} must be int[{length}], one position a token, but it is {given}.")
     return sequence
-
-
-def checked_window(name: str, window: Any) -> tuple[int | None, int | None]:
-    if not isinstance(window, Sequence) or len(window) != 2:
-        raise ValueError(f"{name} must be a pair (left, right), but it is {window!r}.")
-    left, right = (None if side is None else integer(name, side) for side in window)
-    return left, right
 
 
 def window_band(window: tuple[int | None, int | None], offset: int = 0) -> Band:

@@ -30,7 +30,8 @@ class View(Mask):
 def adopt(mask: Any) -> Mask:
     """Replaces their built-in masks with ours of the same name. A subclass is read pair by pair."""
     kind = type(mask)
-    if base.is_from_known_package(kind):
+    # In these packages, a mask class means what ours of the same name does.
+    if base.is_from_splash_package(kind) and kind.__module__.startswith(("jax.", "tokamax.", "maxtext.")):
         kind = getattr(computable, kind.__name__, None) or getattr(base, kind.__name__, kind)
     if issubclass(kind, MultiHeadMask) and kind.__getitem__ is MultiHeadMask.__getitem__:
         adopted = {id(head): adopt(head) for head in mask.masks}

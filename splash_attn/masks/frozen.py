@@ -1,4 +1,4 @@
-"""The two immutable forms of one head's mask. Both are a `FixedMask`, and equal when their contents are.
+"""The two immutable forms of one head's mask.
 
 A `Pattern` is a key of JAX's compilation cache, so it holds these and never a user's own object, whose
 equality may ignore part of what it computes.
@@ -6,41 +6,18 @@ equality may ignore part of what it computes.
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Callable
 
 import numpy as np
 
 from splash_attn.masks import tiles
-from splash_attn.masks.pattern import Band, KeyIntervals, TileKind
+from splash_attn.masks.pattern import Band, FixedMask, KeyIntervals
 from splash_attn.support.rounding import tile_count
 
 _SIDE = 64  # A bitmap's cells are this many pairs a side, so that a cell's row is one uint64.
 
 
-class _Frozen:
-    shape: tuple[int, int]
-    _contents: tuple[np.ndarray, ...]
-
-    @functools.cached_property
-    def _digest(self) -> bytes:
-        digest = hashlib.sha256(repr((type(self), self.shape, [x.shape for x in self._contents])).encode())
-        for array in self._contents:
-            digest.update(np.ascontiguousarray(array))
-        return digest.digest()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Frozen) and self._digest == other._digest
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(shape={self.shape}, digest={self._digest[:4].hex()})"
-
-
-class Runs(_Frozen):
+class Runs(FixedMask):
     """Query `i` sees the keys `start[r, i] <= key < stop[r, i]` of each run `r`."""
 
     def __init__(self, start: np.ndarray, stop: np.ndarray, kv_len: int) -> None:
@@ -85,24 +62,22 @@ class Runs(_Frozen):
     def rows(self, rows: slice) -> Runs:
         return Runs(self.start[:, rows], self.stop[:, rows], self.shape[1])
 
-    def key_intervals(self) -> KeyIntervals | None:
-        return KeyIntervals(self.start[0], self.stop[0]) if len(self.start) == 1 else None
-
     def runs(self) -> KeyIntervals:
         return KeyIntervals(self.start, self.stop)
 
     def pair_count(self) -> int:
         return int((self.stop - self.start).sum(dtype=np.int64))
 
-    def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
-        return tiles.fixed_tile_kinds(self, self.shape[1], block_q, block_kv)
+    def tile_kinds(self, block_q: int, block_kv: int, at: tiles.TileIndices | None = None) -> np.ndarray:
+        edges = tiles.interval_tile_bounds(self.runs(), self.shape[1], block_q, block_kv)
+        return np.asarray(tiles.kinds_within(edges, tile_count(self.shape[1], block_kv), at)).max(0)
 
     def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
         keys = np.arange(*index[1].indices(self.shape[1]), dtype=np.int32)
         return ((self.start[:, index[0], None] <= keys) & (keys < self.stop[:, index[0], None])).any(0)
 
 
-class Bitmap(_Frozen):
+class Bitmap(FixedMask):
     """Any mask, in square cells of which each distinct one is kept once.
 
     Cell `(i, j)` is `cells[index[i, j]]`. Cell 0 is empty and cell 1 is full.
@@ -112,24 +87,18 @@ class Bitmap(_Frozen):
         self.shape = shape
         self.cells, self.index = self._contents = cells, index
 
-    def rows(self, rows: slice) -> FrozenMask:
+    def rows(self, rows: slice) -> FixedMask:
         first, end, _ = rows.indices(self.shape[0])
-        shape = (end - first, self.shape[1])
+        if (shape := (end - first, self.shape[1])) == self.shape:
+            return self
         return scan(shape, lambda strip: self[first + strip.start : first + strip.stop, :])
-
-    def key_intervals(self) -> None:
-        return None
-
-    def runs(self) -> None:
-        return None
 
     def pair_count(self) -> int:
         return int(np.bitwise_count(self.cells).sum(1, dtype=np.int64)[self.index].sum())
 
-    def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
+    def tile_kinds(self, block_q: int, block_kv: int, at: tiles.TileIndices | None = None) -> np.ndarray:
         live, not_full = (self._any_in_tiles(self.index != cell, block_q, block_kv) for cell in (0, 1))
-        if_live = np.where(not_full, TileKind.PARTIAL, TileKind.FULL)
-        return np.where(live, if_live, TileKind.EMPTY).astype(np.int8)
+        return np.asarray(tiles.by_tile(tiles.kinds_of(live, ~not_full), at))
 
     def _any_in_tiles(self, flags: np.ndarray, *blocks: int) -> np.ndarray:
         """Whether each tile touches a flagged cell. A tile's edge may fall inside a cell."""
@@ -151,10 +120,7 @@ class Bitmap(_Frozen):
         return pairs[top % _SIDE :, left % _SIDE :][: bottom - top, : right - left]
 
 
-type FrozenMask = Runs | Bitmap
-
-
-def scan(shape: tuple[int, int], read_rows: Callable[[slice], np.ndarray]) -> FrozenMask:
+def scan(shape: tuple[int, int], read_rows: Callable[[slice], np.ndarray]) -> FixedMask:
     """Reads every pair once, a strip of rows at a time. Gives `Runs` if each row is one interval."""
     q_len, kv_len = shape
     numbers = {bytes(8 * _SIDE): 0, b"\xff" * 8 * _SIDE: 1}

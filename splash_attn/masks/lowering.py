@@ -11,8 +11,8 @@ import numpy as np
 from splash_attn.masks.base import ComparedByParts, LogicalAnd, LogicalOr, Mask, MultiHeadMask, NumpyMask
 from splash_attn.masks.computable import IntervalMask
 from splash_attn.masks.foreign import View, adopt
-from splash_attn.masks.frozen import FrozenMask, Runs
-from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
+from splash_attn.masks.frozen import Runs
+from splash_attn.masks.pattern import Band, FixedMask, KeyIntervals, Pattern, SegmentIds
 from splash_attn.masks.segments import hidden_by
 from splash_attn.support.axes import Array
 
@@ -25,7 +25,7 @@ def to_pattern(mask: Mask | np.ndarray) -> Pattern:
     return pattern_of_heads(_freeze_each(_heads(adopt(mask))))
 
 
-def pattern_of_heads(heads: Sequence[FrozenMask]) -> Pattern:
+def pattern_of_heads(heads: Sequence[FixedMask]) -> Pattern:
     q_len, kv_len = heads[0].shape
     if any(head is not heads[0] and head != heads[0] for head in heads):
         return Pattern(q_len, kv_len, fixed=tuple(heads))
@@ -75,11 +75,11 @@ def _heads(mask: Mask) -> Sequence[Mask]:
     return [View(mask, (head,)) for head in range(mask.shape[0])]
 
 
-def _freeze_each(heads: Sequence[Mask]) -> list[FrozenMask]:
+def _freeze_each(heads: Sequence[Mask]) -> list[FixedMask]:
     """Equal heads, which are the usual case, are worked out once."""
-    distinct: list[tuple[Mask, FrozenMask]] = []
+    distinct: list[tuple[Mask, FixedMask]] = []
 
-    def freeze(head: Mask) -> FrozenMask:
+    def freeze(head: Mask) -> FixedMask:
         for other, frozen in distinct:
             if _have_same_pairs(head, other):
                 return frozen
@@ -95,7 +95,7 @@ def _have_same_pairs(first: Mask, second: Mask) -> bool:
         return first is second
     if isinstance(first, LogicalAnd | LogicalOr):
         sides = map(_have_same_pairs, first._parts(), second._parts())  # type: ignore[attr-defined]
-        return first._is_described_by("_parts") and all(sides)
+        return first._is_as_built() and all(sides)
     return (
         type(first).__eq__ in (ComparedByParts.__eq__, IntervalMask.__eq__, View.__eq__) and first == second
     )

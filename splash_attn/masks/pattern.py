@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import enum
 import functools
-from typing import Annotated, Any, NamedTuple, Protocol
+import hashlib
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,20 +108,45 @@ class Band:
         return KeyIntervals(xp.clip(start, 0, kv_len), xp.clip(stop, 0, kv_len))
 
 
-class FixedMask(Protocol):
-    """One head's `[q_len, kv_len]` mask, known on the host. Hashable, and equal when the pairs are."""
+class FixedMask(abc.ABC):
+    """One head's `[q_len, kv_len]` mask, in a form from `frozen.py`. Equal when the contents are."""
 
-    def key_intervals(self) -> KeyIntervals | None:
-        """int32 `[q_len]` arrays, or None if some query's keys are not one interval."""
+    shape: tuple[int, int]
+    _contents: tuple[np.ndarray, ...]
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256(repr((type(self), self.shape, [x.shape for x in self._contents])).encode())
+        for array in self._contents:
+            digest.update(np.ascontiguousarray(array))
+        return digest.digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FixedMask) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, digest={self._digest[:4].hex()})"
 
     def runs(self) -> KeyIntervals | None:
         """int32 `[runs, q_len]` arrays, or None if the mask is not held as a few intervals for each query."""
+        return None
 
+    def key_intervals(self) -> KeyIntervals | None:
+        """int32 `[q_len]` arrays, or None if some query's keys are not one interval."""
+        runs = self.runs()
+        return KeyIntervals(runs.start[0], runs.stop[0]) if runs and len(runs.start) == 1 else None
+
+    @abc.abstractmethod
     def pair_count(self) -> int: ...
 
-    def tile_kinds(self, block_q: int, block_kv: int) -> np.ndarray:
+    @abc.abstractmethod
+    def tile_kinds(self, block_q: int, block_kv: int, at: Any = None) -> np.ndarray:
         """int8 `TileKind` of each tile, judged on pairs in bounds. PARTIAL is always a safe answer."""
 
+    @abc.abstractmethod
     def __getitem__(self, index: tuple[slice, slice], /) -> np.ndarray: ...
 
 
@@ -209,8 +236,9 @@ class Pattern:
             whole if length is None else length[..., None]
             for length, whole in zip(self.lengths, (self.q_len, self.kv_len), strict=True)
         )
-        stop = jnp.where(jnp.arange(self.q_len, dtype=jnp.int32) < q, kv, 0).astype(jnp.int32)
-        return KeyIntervals(jnp.zeros_like(stop), stop)
+        xp = array_module(q, kv)
+        stop = xp.where(xp.arange(self.q_len, dtype=np.int32) < q, kv, 0).astype(np.int32)
+        return KeyIntervals(xp.zeros_like(stop), stop)
 
     def _fixed_intervals(self) -> KeyIntervals | None:
         heads = [found for mask in self.fixed if (found := mask.key_intervals()) is not None]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from splash_attn.masks.frozen import FrozenMask
 from splash_attn.masks.lowering import pattern_of_heads
 from splash_attn.masks.pattern import KeyIntervals, Pattern
 from splash_attn.support.axes import Array
@@ -25,7 +23,8 @@ def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ..
     if whole.is_band and whole.band.is_open:
         return (Pattern(len(rows), whole.kv_len),), None
     if not whole.needs_stored_tiles:
-        intervals = _intervals(whole, None if holds_all_heads else heads, rows)
+        bounds = whole.visible_keys(jnp.asarray(rows))
+        intervals = KeyIntervals(*(bound if holds_all_heads else bound[:, heads] for bound in bounds))
         shard = Pattern(len(rows), whole.kv_len, intervals=intervals, expected_keys=whole.keys_per_query())
         return (shard,), None
     # Stored tiles are compiled in, so each different shard becomes a branch of the program.
@@ -36,25 +35,16 @@ def select(whole: Pattern, heads: Array, rows: Array) -> tuple[tuple[Pattern, ..
     return patterns, jnp.array(numbers, jnp.int32)[head_shard][rows[0] // len(rows)]
 
 
-def _intervals(whole: Pattern, heads: Array | None, rows: Array) -> KeyIntervals:
-    bounds = whole.visible_keys(jnp.asarray(rows))
-    return KeyIntervals(*(bound if heads is None else bound[:, heads] for bound in bounds))
-
-
 @functools.lru_cache(maxsize=16)
 def _cut(whole: Pattern, head_count: int, row_count: int) -> tuple[tuple[Pattern, ...], list[list[int]]]:
     """The distinct shards, and which of them each `[head shard, row shard]` is."""
     numbers: dict[Pattern, int] = {}
-    rows_of: Callable[..., FrozenMask] = functools.cache(_rows)
+    rows_of = functools.cache(lambda mask, first: mask.rows(slice(first, first + row_count)))
 
     def number(head: int, row: int) -> int:
-        masks = [rows_of(mask, row, row + row_count) for mask in whole.fixed[head : head + head_count]]
+        masks = [rows_of(mask, row) for mask in whole.fixed[head : head + head_count]]
         return numbers.setdefault(pattern_of_heads(masks), len(numbers))
 
     first_heads, first_rows = range(0, len(whole.fixed), head_count), range(0, whole.q_len, row_count)
     grid = [[number(head, row) for row in first_rows] for head in first_heads]
     return tuple(numbers), grid
-
-
-def _rows(mask: FrozenMask, start: int, stop: int) -> FrozenMask:
-    return mask if stop - start == mask.shape[0] else mask.rows(slice(start, stop))

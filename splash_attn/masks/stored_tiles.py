@@ -64,7 +64,7 @@ def _fixed_tiles(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices 
         return number
 
     def index_of(mask: FixedMask) -> np.ndarray:
-        kinds = tiles.fixed_tile_kinds(mask, pattern.kv_len, block_q, block_kv, at)
+        kinds = mask.tile_kinds(block_q, block_kv, at)
         index, is_partial = (kinds == TileKind.FULL.value).astype(np.int32), kinds == TileKind.PARTIAL.value
         places = np.indices(kinds.shape, sparse=True) if at is None else at
         rows, columns = (np.broadcast_to(x, kinds.shape)[is_partial] for x in places)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.masks import block_tiles
-from splash_attn.masks.pattern import FixedMask, KeyIntervals, Pattern, SegmentIds, TileKind
+from splash_attn.masks.pattern import KeyIntervals, Pattern, SegmentIds, TileKind
 from splash_attn.pair_functions import bounds
 from splash_attn.support.axes import Array, array_module
 from splash_attn.support.rounding import round_up, tile_count
@@ -62,15 +62,6 @@ def interval_tile_bounds(
     return start, full_start, full_stop, stop
 
 
-def fixed_tile_kinds(
-    mask: FixedMask, kv_len: int, block_q: int, block_kv: int, at: TileIndices | None = None
-) -> np.ndarray:
-    if (runs := mask.runs()) is None:
-        return np.asarray(by_tile(mask.tile_kinds(block_q, block_kv), at))
-    edges = interval_tile_bounds(runs, kv_len, block_q, block_kv)
-    return np.asarray(_kinds_within(edges, tile_count(kv_len, block_kv), at)).max(0)
-
-
 def dense_tile_kinds(dense: Array, block_q: int, block_kv: int) -> Array:
     tiles = split_into_tiles(split_into_tiles(dense, block_kv), block_q, axis=-3)
     return kinds_of(tiles.any(axis=(-3, -1)), tiles.all(axis=(-3, -1)))
@@ -98,7 +89,7 @@ def tile_kinds(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices | 
     # With a traced part, the host works out a vector for the rows, and leaves the table to the device.
     xp = array_module(*jax.tree.leaves(pattern))
     edges = interval_tile_bounds(pattern.visible_keys(), pattern.kv_len, block_q, block_kv)
-    parts = [_kinds_within([xp.asarray(edge) for edge in edges], tile_count(pattern.kv_len, block_kv), at)]
+    parts = [kinds_within([xp.asarray(edge) for edge in edges], tile_count(pattern.kv_len, block_kv), at)]
     if pattern.blocks is not None:
         parts.append(by_tile(kinds_of(*block_tiles.live_and_full(pattern, block_q, block_kv)), at))
     if pattern.function is not None:
@@ -109,7 +100,7 @@ def tile_kinds(pattern: Pattern, block_q: int, block_kv: int, at: TileIndices | 
     if pattern.dense is not None:
         parts.append(by_tile(dense_tile_kinds(pattern.dense, block_q, block_kv), at))
     if pattern.fixed and pattern.needs_stored_tiles:
-        heads = [fixed_tile_kinds(mask, pattern.kv_len, block_q, block_kv, at) for mask in pattern.fixed]
+        heads = [mask.tile_kinds(block_q, block_kv, at) for mask in pattern.fixed]
         parts.append(np.stack(heads)[None])
     return intersect_kinds(*parts)
 
@@ -147,7 +138,7 @@ def _by_column(values: Array, at: TileIndices | None) -> Array:
     return values[..., None, :] if at is None else values.take(at.columns, axis=-1, mode="clip")
 
 
-def _kinds_within(edges: Sequence[Array], columns: int, at: TileIndices | None) -> Array:
+def kinds_within(edges: Sequence[Array], columns: int, at: TileIndices | None) -> Array:
     start, full_start, full_stop, stop = (_by_row(edge, at) for edge in edges)
     column = np.arange(columns, dtype=np.int32) if at is None else at.columns
     return kinds_of((start <= column) & (stop > column), (full_start <= column) & (full_stop > column))

@@ -74,7 +74,7 @@ def cut(pattern: Pattern, rows: Spans, columns: Spans) -> Pattern:
     banded = frozen.Runs.of_band(pattern.band, positions, pattern.kv_len)
     band = _cut_runs(banded.start, banded.stop, columns)
 
-    def cut_head(head: FixedMask) -> frozen.FrozenMask:
+    def cut_head(head: FixedMask) -> FixedMask:
         if isinstance(head, frozen.Runs):
             return _cut_runs(head.start[:, positions], head.stop[:, positions], columns) & band
         return frozen.scan(band.shape, lambda strip: _read(head, positions[strip], columns) & band[strip, :])

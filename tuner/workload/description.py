@@ -18,7 +18,7 @@ from splash_attn.core.backend import Inputs
 from splash_attn.masks import frozen
 from splash_attn.masks.base import Mask, is_mask
 from splash_attn.masks.lowering import pattern_of_heads, to_pattern
-from splash_attn.masks.pattern import Band, Pattern, SegmentIds
+from splash_attn.masks.pattern import Band, FixedMask, Pattern, SegmentIds
 from splash_attn.scoring.scoring import Scoring
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count, parse_counts
@@ -252,9 +252,8 @@ class Workload:
             raise TunerError("chunk applies to named masks; use `mask & ChunkedCausalMask(...)`.")
 
 
-def _block(mask: Any, rows: slice, kv_len: int) -> frozen.FrozenMask:
-    if mask.shape[0] != rows.stop - rows.start:
-        mask = mask.rows(rows)
+def _block(mask: Any, rows: slice, kv_len: int) -> FixedMask:
+    mask = mask.rows(rows)
     if mask.shape[1] == kv_len:
         return mask
     if isinstance(mask, frozen.Runs):
