@@ -99,6 +99,7 @@ XLA = Entry(
 _gpu_kernels = functools.partial(
     Entry,
     features=_FEATURES | {"scoring.is_invariant"},
+    passes=frozenset(Pass),
     key_storages=frozenset(KeyStorage),
     fused_backward_repeats=False,
 )

@@ -10,13 +10,16 @@ import jax
 
 from splash_attn.backends import cost, padding
 from splash_attn.backends.gpu import split_kv
-from splash_attn.backends.gpu.forward_pass import ForwardKernel
+from splash_attn.backends.gpu.forward_pass import ForwardKernel, attend
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.row_statistics import BackwardOperands, row_statistics
+from splash_attn.backends.gpu.sizes import tangent_sizes
+from splash_attn.backends.gpu.tangents import Moving
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.support.rounding import round_up
 
 type _Arrays = Sequence[jax.Array]
+_STILL = Moving()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,26 @@ class Passes[P: Plan]:
             plan = self._plan(Kernel.FORWARD, inputs, settings)
             outputs = split_kv.attend_on_every_sm(self.attend, inputs, plan)
         return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs)
+
+    def forward_and_tangent(
+        self, inputs: Inputs, tangents: Gradients, settings: Settings
+    ) -> tuple[Outputs, Cotangents]:
+        moving = Moving(*(x is not None for x in tangents[:3]), bool(tangents.terms))
+        sizes = tangent_sizes(self.plan, Problem.of(inputs), settings.chip, moving)
+        assert sizes is not None and any(moving)
+        with _tracing():
+            plan = self._plan(
+                Kernel.FORWARD, inputs, dataclasses.replace(settings, block_sizes=sizes), moving
+            )
+            outputs, moved = attend(self.attend, inputs, plan, tangents)
+        if inputs.scoring.is_invariant:  # The tangent's narrower tiles give other bits.
+            return self.forward(inputs, settings), moved
+        return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs), moved
+
+    def unsupported_tangent(self, problem: Problem, chip: str) -> str | None:
+        if tangent_sizes(self.plan, problem, chip, Moving(True, True, True, True)):
+            return None
+        return f"an output and a tangent of {problem.head_dim_v} columns in {problem.dtype} do not fit them"
 
     def backward(
         self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings
@@ -58,7 +81,7 @@ class Passes[P: Plan]:
         dk, dv = self.dkv(BackwardOperands.of(inputs, cotangents.out, statistics, dkv_plan), dkv_plan)
         return dq, dk, dv, *terms
 
-    def _plan(self, kernel: Kernel, inputs: Inputs, settings: Settings) -> P:
+    def _plan(self, kernel: Kernel, inputs: Inputs, settings: Settings, moving: Moving = _STILL) -> P:
         if settings.interpret and jax.__version_info__ < (0, 12, 1):
             raise ValueError(
                 f"interpret=True needs JAX 0.12.1 or later for the GPU kernels, not {jax.__version__}. "
@@ -66,7 +89,7 @@ class Passes[P: Plan]:
             )
         problem = Problem.of(inputs)
         options = {name: getattr(settings, name) for name in ("multiprocessors", "interpret", "is_training")}
-        plan = self.plan.of(kernel, settings.block_sizes, problem, settings.chip, **options)
+        plan = self.plan.of(kernel, settings.block_sizes, problem, settings.chip, moving=moving, **options)
         pairs = cost.live_pairs(problem, inputs.pattern, plan.block_q, plan.block_kv)
         # The output is about as large as q, and a backward pass moves a gradient for each array too.
         arrays = (inputs, inputs.q) * (1 if kernel == Kernel.FORWARD else 2)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from splash_attn.backends.gpu.fragments import ROWS, WIDEST
 from splash_attn.backends.gpu.mods.features import Features
 from splash_attn.backends.gpu.smem import PANEL
+from splash_attn.backends.gpu.tangents import Moving
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.core.chips import GPUS
@@ -68,6 +69,8 @@ class Plan(abc.ABC):
     is_latent: bool = False
     """Whether the values are read from the keys' own tiles."""
     is_invariant: bool = False
+    moving: Moving = Moving()  # noqa: RUF009
+    """The forward kernel's operands that come with a tangent."""
     interpret: Any = False
     cost_estimate: Any = None
 
@@ -77,7 +80,7 @@ class Plan(abc.ABC):
         heads = heads or cls.default_heads(kernel, block_q, problem)
         shape = block_q, block_kv, heads, padded_dim(problem.head_dim), padded_dim(problem.head_dim_v)
         dtype = "bfloat16" if problem.dtype == "float32" else problem.dtype
-        features = Features.of(kernel, problem)
+        features = Features.of(kernel, problem, with_tangents=options.get("moving", Moving()).terms)
         options["multiprocessors"] = options.get("multiprocessors") or GPUS[chip].multiprocessors
         options |= {name: getattr(problem, name) for name in ("page_size", "is_latent", "is_invariant")}
         plan = cls(kernel, *shape, dtype, parts_of(problem), problem.dtype, features, chip, **options)
@@ -167,10 +170,15 @@ class Plan(abc.ABC):
         return (self.head_dim if self.kernel == Kernel.DQ else self.head_dim_v,)
 
     @property
+    def outputs(self) -> int:
+        """How many the forward kernel sums: the second is the first's tangent."""
+        return 1 + any(self.moving)
+
+    @property
     def column_groups(self) -> int:
         """Into how many a wide result is cut. Each computes the scores for itself: as a warpgroup of its own
         in a kernel that holds queries, and as a work item of its own in one that holds keys."""
-        return tile_count(max(self.result_dims), WIDEST)
+        return tile_count(max(self.result_dims) * self.outputs, WIDEST)
 
     def group_width(self, dim: int) -> int:
         return dim if self.column_groups == 1 else round_up(tile_count(dim, self.column_groups), PANEL)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,9 +14,10 @@ import jax
 
 from splash_attn.backends.gpu.fragments import DEPTH, ROWS
 from splash_attn.backends.gpu.plan import DIM_MULTIPLE, FIELDS, Plan, heads_to_pack, parts_of
+from splash_attn.backends.gpu.tangents import Moving
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.support.rounding import round_up
+from splash_attn.support.rounding import round_up, tile_count
 from splash_attn.support.warn import warn
 
 _MAX_BLOCK = 256
@@ -172,6 +175,18 @@ class Sizes:
 
     def _why_invalid(self, problem: Problem, chip: str, kernel: Kernel, fields: _Fields) -> str | None:
         return self.why_invalid(kernel, _with_fields(fields), problem, chip)
+
+
+@functools.cache
+def tangent_sizes(kind: type[Plan], problem: Problem, chip: str, moving: Moving) -> BlockSizes | None:
+    """The largest tile that fits. With two sums in its registers, the kernel has few to choose from."""
+    shapes = itertools.product((2 * ROWS, ROWS)[problem.q_len <= ROWS :], range(2 * ROWS, 0, -DEPTH))
+    for block_q, most in sorted(shapes, key=math.prod, reverse=True):
+        block_kv = round_up(tile_count(problem.kv_len, tile_count(problem.kv_len, most)), DEPTH)
+        plan = kind.of(Kernel.FORWARD, sizes := BlockSizes(block_q, block_kv), problem, chip, moving=moving)
+        if plan.obstacle() is None and plan.shared_bytes <= plan.shared_limit:
+            return sizes
+    return None
 
 
 def _split_form(problem: Problem) -> tuple[Kernel, ...]:

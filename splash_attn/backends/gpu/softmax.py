@@ -65,6 +65,8 @@ class RunningSoftmax(NamedTuple):
     top: jax.Array | None
     """The largest score, if the call returns it. The row max may lag behind it."""
     rounding: Rounding | None
+    tangent_sums: tuple[jax.Array, ...] = ()
+    """Of the weights times their logits' tangents: as they are, and as rounded for the product."""
 
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         """Also returns the tile's weights, and the factor by which each row's earlier weights shrink."""
@@ -88,7 +90,18 @@ class RunningSoftmax(NamedTuple):
         sums = self.sums * across_columns(shrink, STRIP) + fold(lax.add, weights)
         largest = None if self.top is None else jnp.maximum(self.top, top)
         rounding = self.rounding and Rounding(self.rounding.excess * shrink, sums.sum(axis=1))
-        return type(self)(row_max, sums, largest, rounding), weights, shrink
+        tangent_sums = tuple(x * across_columns(shrink, STRIP) for x in self.tangent_sums)
+        return type(self)(row_max, sums, largest, rounding, tangent_sums), weights, shrink
+
+    def with_tangent(
+        self, weights: jax.Array, d_logits: jax.Array, plan: Plan
+    ) -> tuple[RunningSoftmax, jax.Array]:
+        """Counts a tile after `update`, and returns the tangent of its weights."""
+        moved = jnp.where(weights == 0, 0.0, weights * d_logits)
+        # Where a row attends to few keys, the output's share all but cancels these, if it is rounded alike.
+        rounded = moved if plan.is_exact else moved.astype(plan.dtype).astype(jnp.float32)
+        sums = (x + fold(lax.add, y) for x, y in zip(self.tangent_sums, (moved, rounded), strict=True))
+        return self._replace(tangent_sums=tuple(sums)), rounded
 
     def with_rounding_of(self, rounded: jax.Array, sums: jax.Array) -> RunningSoftmax:
         """Counts a tile whose weights, with these `sums`, have been added already."""
@@ -142,11 +155,19 @@ class LogitSoftmax(ExactSoftmax):
 
 def empty_softmax(plan: Plan) -> RunningSoftmax:
     has_function = plan.features.program is not None
-    kind = ExactSoftmax if plan.is_exact else LogitSoftmax if has_function else RunningSoftmax
+    # A tangent needs a dominant weight to be exactly 1, which only the true row max makes it.
+    kind = (
+        ExactSoftmax
+        if plan.is_exact or any(plan.moving)
+        else LogitSoftmax
+        if has_function
+        else RunningSoftmax
+    )
     row_max = per_row(float(np.finfo(np.float32).min) if has_function else -HUGE)
     sums = zeros(STRIP)
     top = per_row(-math.inf) if plan.features.returns_max_logit else None
-    return kind(row_max, sums, top, Rounding(per_row(0), per_row(0)) if plan.tracks_rounding else None)
+    rounding = Rounding(per_row(0), per_row(0)) if plan.tracks_rounding else None
+    return kind(row_max, sums, top, rounding, (sums, sums) * plan.moving.logits)
 
 
 def _weights_under(row_max: jax.Array, scores: jax.Array, factor: float) -> jax.Array:

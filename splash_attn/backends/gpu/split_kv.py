@@ -25,10 +25,10 @@ def attend_on_every_sm[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: 
     splits, rows = count_splits(Problem.of(packed), plan), inputs.q.shape[:3]
     if splits == 1:
         return jax.tree.map(
-            lambda x: x.reshape(*rows, *x.shape[3:]), attend(kernel, packed, plan, heads_first=packs)
+            lambda x: x.reshape(*rows, *x.shape[3:]), attend(kernel, packed, plan, heads_first=packs).outputs
         )
     packed = packed._replace(scoring=packed.scoring.for_further_keys())
-    found = attend(kernel, packed, plan.in_splits(splits), heads_first=packs)
+    found = attend(kernel, packed, plan.in_splits(splits), heads_first=packs).outputs
     found = jax.tree.map(lambda x: x.reshape(splits, *rows, *x.shape[3:]), found)
     merged = merge(found, inputs.scoring, by_element=splits <= _MOST_UNROLLED)
     return merged.rounded(inputs.q.dtype, keep_remainder=plan.is_training)

@@ -42,7 +42,7 @@ CALLS = {
     "gemma2-softcap": Call((2, 8192, 16, 256), 8, window(4096, logits_soft_cap=50.0)),
     "oss-window": Call((4, 8192, 64, 64), 8, window(128, sinks=SINKS)),
     "packed-docs": Call((2, 16384, 32, 128), 8, CAUSAL | {"segment_ids": ints(2, 16384)}),
-    "chunked": Call((4, 4096, 16, 128), 4, {"mask": splash_attn.masks.ChunkedCausalMask((4096, 4096), 2000)}),
+    "chunked": Call((4, 4096, 16, 128), 4, {"mask": splash_attn.ChunkedCausalMask((4096, 4096), 2000)}),
     "decode": Call((64, 1, 32, 128), 8, {"key_value_seq_lengths": ints(64)}, kv_len=4096, backward=False),
 }
 SLOW_CALLS = {

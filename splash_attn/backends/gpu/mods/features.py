@@ -39,17 +39,21 @@ class Features:
     kernel: Kernel = Kernel.FORWARD
     program: Program | None = None
     terms: tuple[TermType, ...] = ()
-    """The score function's, and then dropout's seeds for the queries and for the keys."""
+    """The score function's, any tangents of those, and then dropout's seeds for the queries and the keys."""
     has_dropout: bool = False
     returns_max_logit: bool = False
     shares_bias: bool = False
     """Whether every batch row reads the same array of pairs."""
+    moved: tuple[int, ...] = ()
+    """The numbers of the terms that have tangents."""
 
     @classmethod
-    def of(cls, kernel: Kernel, problem: Problem) -> Features:
+    def of(cls, kernel: Kernel, problem: Problem, *, with_tangents: bool = False) -> Features:
         function = problem.score_function
         program, terms = (None, ()) if function is None else (function.program, function.terms)
         assert program is None or isinstance(program, Program)
+        moved = tuple(number for number, term in enumerate(terms) if term.needs_gradient and with_tangents)
+        terms += tuple(terms[number] for number in moved)
         if kernel in (Kernel.FORWARD, Kernel.DKV):  # The split backward finds their gradients beside dq.
             terms = tuple(term._replace(needs_gradient=False) for term in terms)
         if problem.has_dropout:
@@ -57,7 +61,7 @@ class Features:
                 TermType(kind, "int32", True, True, False, False) for kind in (TermKind.QUERY, TermKind.KEY)
             )
         shares_bias = any(term.kind == TermKind.PAIR and not term.varies_by_batch for term in terms)
-        return cls(kernel, program, terms, problem.has_dropout, problem.returns_max_logit, shares_bias)
+        return cls(kernel, program, terms, problem.has_dropout, problem.returns_max_logit, shares_bias, moved)
 
     @property
     def holds_keys(self) -> bool:

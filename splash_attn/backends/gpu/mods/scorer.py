@@ -6,6 +6,7 @@ A plain call's scorer has no terms, and adds nothing to a kernel.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from splash_attn.backends.gpu.softmax import times_slope, weights_of
 from splash_attn.backends.tile.scoring import kept, unfused
 from splash_attn.core.backend import Inputs
 from splash_attn.pair_functions.program import Program
+from splash_attn.pair_functions.terms import Term
 from splash_attn.scoring.dropout import Dropout
 from splash_attn.scoring.scoring import Scoring
 from splash_attn.support.axes import STATIC
@@ -47,10 +49,12 @@ class Scorer:
     """The results that hold `gradients`, once a kernel has them."""
 
     @classmethod
-    def of(cls, inputs: Inputs, plan: Plan) -> Scorer:
+    def of(cls, inputs: Inputs, plan: Plan, tangents: Sequence[jax.Array] = ()) -> Scorer:
+        """`tangents` are those of `Features.moved`."""
         scoring, dropout = inputs.scoring, inputs.scoring.dropout
         grid = Grid(plan, inputs.pattern.q_len, inputs.pattern.kv_len)
-        terms, call = Terms.of((*scoring.terms, *scoring.seeds), grid), inputs.q.shape[:2]
+        moved = (Term(x, scoring.terms[n].kind) for n, x in zip(plan.features.moved, tangents, strict=True))
+        terms, call = Terms.of((*scoring.terms, *moved, *scoring.seeds), grid), inputs.q.shape[:2]
         gradients = tuple(
             Gradient(
                 grid, terms.form(n), plan.features.terms[n].dtype, scoring.terms[n].values.shape[:2], call
@@ -128,6 +132,21 @@ class Tile:
         if (program := self.scorer.plan.features.program) is None:
             return scores
         return _rounded(program, *self._evaluate(program, scores, [program.result]))
+
+    def tangent(self, scores: jax.Array, d_products: jax.Array | None) -> jax.Array:
+        """Of the natural logits. It may be NaN at a masked pair."""
+        scoring, features = self.scorer.scoring, self.scorer.plan.features
+        d_scores = [] if d_products is None else [times_slope(scoring, d_products * scoring.scale, scores)]
+        if (program := features.program) is None:
+            return d_scores[0]
+        first = len(features.terms) - len(features.moved) - 2 * features.has_dropout
+        moves = [*d_scores, *(self._read(first + n).astype(jnp.float32) for n in range(len(features.moved)))]
+        steps: list[Any] = [
+            *[program.score_slope] * len(d_scores),
+            *(program.term_slopes[n] for n in features.moved),
+        ]
+        slopes = zip(moves, steps, self._evaluate(program, scores, steps), strict=True)
+        return functools.reduce(lax.add, (x if program.is_constant(n, 1) else x * y for x, n, y in slopes))
 
     def kept(self, weights: Any) -> jax.Array:
         """Dropout, without its gain."""

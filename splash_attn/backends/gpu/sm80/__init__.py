@@ -13,6 +13,7 @@ _SIZES = Sizes(
 )
 
 forward, backward = _PASSES.forward, _PASSES.backward
+forward_and_tangent, unsupported_tangent = _PASSES.forward_and_tangent, _PASSES.unsupported_tangent
 unsupported, resolve_block_sizes = _SIZES.unsupported, _SIZES.resolve_block_sizes
 search_space, why_invalid = _SIZES.search_space, _SIZES.why_invalid
 relative_cost = default_sizes.relative_cost

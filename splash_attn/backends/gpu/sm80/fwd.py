@@ -3,63 +3,80 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 
-from splash_attn.backends.gpu.forward_pass import ForwardOperands, as_outputs, epilogue
+from splash_attn.backends.gpu.forward_pass import (
+    ForwardOperands,
+    Results,
+    epilogue,
+    masked_logits,
+    softmax_step,
+)
 from splash_attn.backends.gpu.fragments import across_columns, zeros
 from splash_attn.backends.gpu.query_rows import Queries, order_of
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 from splash_attn.backends.gpu.sm80.isa import copies, mma
 from splash_attn.backends.gpu.sm80.mainloop import Scratch, key_pipeline, own_blocks, run_kernel
-from splash_attn.backends.gpu.smem import Ref
+from splash_attn.backends.gpu.smem import Matrix, Ref
 from splash_attn.backends.gpu.softmax import RunningSoftmax, empty_softmax
+from splash_attn.backends.gpu.tangents import Factors, factors
 from splash_attn.backends.gpu.tile_scheduler import Item
 
-type _Progress = tuple[list[jax.Array], list[RunningSoftmax]]
-"""The unnormalised output and the softmax of each of a warpgroup's blocks."""
+type _Progress = tuple[list[list[jax.Array]], list[RunningSoftmax]]
+"""The unnormalised output and any tangent of it, and the softmax, each for all of a warpgroup's blocks."""
 
 
 def forward(operands: ForwardOperands, results: Sequence[Any], plan: AmperePlan) -> Sequence[jax.Array]:
-    return run_kernel(_kernel, plan, order_of(plan, operands.q, operands.k), operands, results)
+    return run_kernel(_kernel, plan, order_of(plan, operands.q[0], operands.k[0]), operands, results)
 
 
 def _kernel(
-    plan: AmperePlan, item: Item, operands: ForwardOperands, results: Sequence[Ref], scratch: Scratch
+    plan: AmperePlan, item: Item, operands: ForwardOperands, refs: Sequence[Ref], scratch: Scratch
 ) -> None:
-    tables, scorer, steps = operands.tables, operands.scorer, operands.steps(item)
-    (q,), k, blocks = scratch.resident, scratch.streamed[0], own_blocks(plan)
-    v = dataclasses.replace(scratch.streamed[-1], width=plan.head_dim_v)  # Latent values are the keys.
-    streamed = list(zip((operands.k, operands.v), scratch.streamed, strict=False))
-    pipeline = key_pipeline(scorer, tables, scratch, item, steps, [operands.q], streamed)
+    tables, scorer, steps, blocks = operands.tables, operands.scorer, operands.steps(item), own_blocks(plan)
+    keys, values = scratch.streamed[: len(operands.k)], scratch.streamed[len(operands.k) :]
+    loads = [list(zip(*each, strict=False)) for each in ((operands.k, keys), (operands.v, values))]
+    if plan.is_latent:  # The one tile is in use all through a step, as only a pipeline's second may be.
+        loads, values = loads[::-1], [dataclasses.replace(keys[0], width=plan.head_dim_v)]
+    pipeline = key_pipeline(scorer, tables, scratch, item, steps, operands.q, *loads)
     queries = [Queries.of(plan, item, block) for block in blocks]
     terms = [scorer.rows(each.place) for each in queries]
 
     def visit(step: jax.Array, slot: Any, halfway: Callable[[], None], last: _Progress) -> _Progress:
-        if plan.is_latent:  # The one tile is in use all through the step, as only a second may be.
+        def logits_of(n: int) -> list[jax.Array]:
+            mask = functools.partial(tables.apply, steps=steps, step=step, offset=queries[n].offset)
+            return masked_logits(tiles[n], [each[n] for each in products], mask)
+
+        if plan.is_latent:
             halfway()
-        products = mma.multiply([q[block] for block in blocks], k[slot].T)
+        q = [[tile[block] for block in blocks] for tile in scratch.resident]
+        products = [_sum(each) for each in factors(q, [k[slot].T for k in keys])]
         if not plan.is_latent:
             halfway()
         tiles = [
             rows.tile(scratch.terms_at(slot, block), lambda: tables.column(steps, step))
             for rows, block in zip(terms, blocks, strict=True)
         ]
-        logits = [
-            tables.apply(tile.logits(scorer.scoring.scores(x)), steps, step, each.offset)
-            for tile, x, each in zip(tiles, products, queries, strict=True)
-        ]
-        weights, outs, softmaxes = [], [], []
-        for tile, own_logits, out, before in zip(tiles, logits, *last, strict=True):
-            softmax, own_weights, shrink = before.update(own_logits, scorer.for_softmax)
-            weights.append(tile.kept(own_weights).astype(plan.dtype))
-            outs.append(out * across_columns(shrink, plan.head_dim_v))
-            softmaxes.append(softmax)
-        return mma.multiply(weights, v[slot], outs), softmaxes
+        logits = [logits_of(n) for n in range(len(blocks))]
+        softmaxes, weights, shrinks = zip(*map(softmax_step, tiles, logits, last[1]), strict=True)
+        shrinks = tuple(across_columns(shrink, plan.head_dim_v) for shrink in shrinks)
+        pairs = factors(list(zip(*weights, strict=True)), [v[slot] for v in values])
+        shrunk = (list(map(lax.mul, out, shrinks)) for out in last[0])
+        return list(map(_sum, pairs, shrunk)), list(softmaxes)
 
-    empty = [zeros(plan.head_dim_v) for _ in blocks], [empty_softmax(plan) for _ in blocks]
-    for each, out, softmax in zip(queries, *pipeline.run(visit, empty), strict=True):
-        for tile, corner in epilogue(operands, as_outputs(results, plan), item, each, 0, out, softmax):
+    outs = [[zeros(plan.head_dim_v) for _ in blocks] for _ in range(plan.outputs)]
+    outs, softmaxes = pipeline.run(visit, (outs, [empty_softmax(plan) for _ in blocks]))
+    for each, softmax, *sums in zip(queries, softmaxes, *outs, strict=True):
+        for tile, corner in epilogue(operands, Results.of(refs, plan), item, each, 0, sums, softmax):
             copies.store(plan, tile, corner)
+
+
+def _sum(pairs: Factors[Any, Matrix], total: Sequence[jax.Array] = ()) -> list[jax.Array]:
+    for lefts, right in pairs:
+        total = mma.multiply(lefts, right, total)
+    return list(total)

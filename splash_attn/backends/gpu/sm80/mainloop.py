@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -131,7 +130,8 @@ def key_pipeline(
     item: Item,
     steps: Steps,
     resident: Sequence[Operand],
-    streamed: Sequence[tuple[Keys, Matrix]],
+    first: Sequence[tuple[Keys, Matrix]],
+    second: Sequence[tuple[Keys, Matrix]],
 ) -> Pipeline:
     """For a kernel that holds queries. Starts to load the `resident` operands, if the item has any step."""
     plan: Any = tables.plan
@@ -153,9 +153,13 @@ def key_pipeline(
             bounds = (None if x is None else x + shift for x in (length, first_key(steps, operand)))
             copies.load(plan, tile, corner, *bounds)
 
-    def load_last(step: jax.Array, slot: Any) -> None:
-        load(*streamed[-1], step, slot)
+    def load_first(step: jax.Array, slot: Any) -> None:
+        for each in first:
+            load(*each, step, slot)
+
+    def load_second(step: jax.Array, slot: Any) -> None:
+        for each in second:
+            load(*each, step, slot)
         scratch.load_terms(scorer, slot, [queries.place for queries in blocks], tables.column(steps, step))
 
-    load_first = functools.partial(load, *streamed[0]) if len(streamed) > 1 else lambda *_: None
-    return Pipeline(plan, steps.start, steps.stop, load_first, load_last)
+    return Pipeline(plan, steps.start, steps.stop, load_first, load_second)

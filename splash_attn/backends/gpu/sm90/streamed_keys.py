@@ -29,9 +29,7 @@ class Scratch(NamedTuple):
     def of(cls, plan: HopperPlan) -> Scratch:
         buffers = plan.buffers()
         keys, *values = (
-            Pipeline.of(
-                [tiles], readers=plan.warpgroups, writers=copies_per_slot([tiles]) * plan.pages_per_tile
-            )
+            Pipeline.of(tiles, readers=plan.warpgroups, writers=copies_per_slot(tiles) * plan.pages_per_tile)
             for tiles in buffers["streamed"]
         )
         terms = streamed_terms.pipeline_of(plan)

@@ -38,8 +38,8 @@ def _kernel(
     tables, scorer = operands.tables, operands.adding_to(results[1:]).scorer
     steps = tables.steps(item.batch, item.head, item.row)
     (q, d_out), (k, v), blocks = scratch.resident, scratch.streamed, own_blocks(plan)
-    streamed = (operands.v, v), (operands.k, k)  # The values are done with first.
-    pipeline = key_pipeline(scorer, tables, scratch, item, steps, [operands.q, operands.d_out], streamed)
+    streamed = [(operands.v, v)], [(operands.k, k)]  # The values are done with first.
+    pipeline = key_pipeline(scorer, tables, scratch, item, steps, [operands.q, operands.d_out], *streamed)
     queries = [Queries.of(plan, item, block) for block in blocks]
 
     def statistic(own: Queries, which: int) -> jax.Array:

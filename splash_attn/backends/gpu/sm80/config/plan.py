@@ -75,8 +75,8 @@ class AmperePlan(Plan):
     def block_registers(self) -> int:
         """What a thread holds of one block of 64 rows. A float32 tile takes one register for two columns."""
         sums = max(self.result_dims) if self.shares_keys else sum(self.result_dims)
-        scores = self.width * (1 if self.kernel == Kernel.FORWARD else 2)
-        return (sums + scores) // 2 + self.features.registers(self.width)
+        scores = self.width * (1 + self.moving.logits if self.kernel == Kernel.FORWARD else 2)
+        return (sums * self.outputs + scores) // 2 + self.features.registers(self.width)
 
     @property
     def blocks_per_warpgroup(self) -> int:
@@ -102,11 +102,11 @@ class AmperePlan(Plan):
 
         dims = self.head_dim, self.head_dim_v
         terms = self.features.buffers(self.stages, self.row_blocks, self.width, self.interpret)
+        resident = dims[:1] * (1 + self.moving.q) if self.kernel == Kernel.FORWARD else dims
+        streamed = [dims[0]] * (1 + self.moving.k) + [dims[1]] * (1 + self.moving.v - self.is_latent)
         buffers: dict[str, Any] = {
-            "resident": [
-                matrices(self.row_blocks, ROWS, x) for x in dims[: 1 + (self.kernel != Kernel.FORWARD)]
-            ],
-            "streamed": [matrices(self.stages, self.width, x) for x in dims[: 2 - self.is_latent]],
+            "resident": [matrices(self.row_blocks, ROWS, dim) for dim in resident],
+            "streamed": [matrices(self.stages, self.width, dim) for dim in streamed],
             # Only a bias goes through shared memory. Vectors are small enough to stay in L1.
             "terms": {
                 n: x for n, x in zip(self.features.streamed, terms, strict=True) if isinstance(x, Matrix)

@@ -37,7 +37,7 @@ class HopperPlan(Plan):
         is_narrow_window = (
             problem.keys_per_query <= 2 * block_kv and 2 * problem.keys_per_query < problem.kv_len
         )
-        if kernel == Kernel.FORWARD and may_keep_max(problem) and not is_narrow_window:
+        if kernel == Kernel.FORWARD and may_keep_max(problem) and not (is_narrow_window or any(plan.moving)):
             plan = dataclasses.replace(plan, keeps_max=True)
         if kernel == Kernel.DKV and not plan.shares_keys and problem.keys_per_query <= _FEW_KEYS:
             plan = dataclasses.replace(plan, drifts=True)
@@ -105,10 +105,10 @@ class HopperPlan(Plan):
     def tile_registers(self) -> int:
         """Those of a thread's registers that hold tiles. A float32 tile takes one for every two columns."""
         widths = [self.group_width(dim) for dim in self.result_dims]
-        sums = (max(widths) if self.shares_keys else sum(widths)) // 2
-        streamed, sums = self.width, sums + self.features.registers(self.width)
+        sums = (max(widths) if self.shares_keys else sum(widths)) // 2 * self.outputs
+        streamed, sums = self.width * (1 + self.moving.logits), sums + self.features.registers(self.width)
         if self.parts > 1:  # Each tile's product is added to its sum by hand.
-            return sums + max(widths) // 2 + streamed * (2 + self.parts) // 4
+            return sums + max(widths) // 2 * self.outputs + streamed * (2 + self.parts) // 4
         return sums + (streamed if self.kernel == Kernel.DQ else streamed * 3 // 4)
 
     def buffers(self) -> dict[str, Any]:
@@ -129,11 +129,14 @@ class HopperPlan(Plan):
             "terms": self.features.buffers(self.stages, self.row_blocks, self.width, self.interpret),
         }
         if not self.holds_keys:
-            resident = dims if self.kernel == Kernel.DQ else dims[:1]
+            resident = dims if self.kernel == Kernel.DQ else dims[:1] * (1 + self.moving.q)
             buffers["resident"] = [
                 matrices(self.resident_slots, self.row_blocks, ROWS, dim) for dim in resident
             ]
-            buffers["streamed"] = [matrices(self.stages, self.block_kv, dim) for dim in dims]
+            buffers["streamed"] = [
+                [matrices(self.stages, self.block_kv, dim)] * (1 + moves)
+                for dim, moves in zip(dims, (self.moving.k, self.moving.v), strict=False)
+            ]
             return buffers
         buffers["resident"] = [matrices(self.resident_slots, self.block_kv, dim) for dim in dims]
         buffers["streamed"] = [matrices(self.stages, self.block_q, dim) for dim in dims]

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,27 +74,38 @@ def multiply(
 
     A `mirrored` product has the very bits of the unmirrored `(right.T @ left.T).T`.
     """
+    return sum_of_products([(left, right)], plus, mirrored=mirrored, widest=widest)
+
+
+def sum_of_products(
+    factors: Sequence[tuple[Matrix | Parts, Matrix]],
+    plus: jax.Array | None = None,
+    *,
+    mirrored: bool = False,
+    widest: int = WIDEST,
+) -> Product:
+    """As `multiply`, for pairs of factors that are all alike in shape and place."""
+    left, right = factors[0]
     parts = right.ref.shape[0]
     # The tensor cores truncate as they add. So small products go first, and the long sums of float32 are
     # kept by ordinary, rounded additions.
     pairs = [(i, order - i) for order in reversed(range(parts)) for i in range(order + 1)]
     pairs = [pair[::-1] for pair in pairs] if mirrored else pairs
     if right.interpret:
-        return Product(product_on_host(left, right, pairs), plus, interpret=True)
+        total = functools.reduce(jnp.add, (product_on_host(*each, pairs) for each in factors))
+        return Product(total, plus, interpret=True)
     initial, addend = ([], plus) if plus is None or parts > 1 else ([plus], None)
-    lefts = [left.ref] if isinstance(left, Matrix) else list(left)
-    left_types = [PANELS if isinstance(left, Matrix) else plgpu.Layout.WGMMA] * len(lefts)
+    operands = [([x.ref] if isinstance(x, Matrix) else list(x), y.ref) for x, y in factors]
+    left_types = [PANELS if isinstance(left, Matrix) else plgpu.Layout.WGMMA] * len(operands[0][0])
     depth, width = right.shape
     shape = _Shape(
         depth, width, widest, pairs, isinstance(left, Matrix) and left.transposed, not right.transposed
     )
     inline = plgpu.inline_mgpu(
-        arg_types=(left_types, PANELS, [plgpu.Layout.WGMMA] * len(initial)),
+        arg_types=([(left_types, PANELS)] * len(factors), [plgpu.Layout.WGMMA] * len(initial)),
         return_type=plgpu.ShapeDtypeStruct((ROWS, width), jnp.dtype(jnp.float32), _IN_FLIGHT),
     )
-    return Product(
-        inline(functools.partial(_issue, shape))(lefts, right.ref, initial), addend, interpret=False
-    )
+    return Product(inline(functools.partial(_issue, shape))(operands, initial), addend, interpret=False)
 
 
 class _Shape(NamedTuple):
@@ -106,10 +117,19 @@ class _Shape(NamedTuple):
     right_contracts_rows: bool
 
 
-def _issue(shape: _Shape, _: Any, lefts: list[Any], right: ir.Value, initial: list[Any]) -> Any:
+def _issue(shape: _Shape, _: Any, factors: list[tuple[list[Any], ir.Value]], initial: list[Any]) -> Any:
     asm = ptx.Assembly(
         shape.width // 2, scalars(initial[0].to_layout(_IN_FLIGHT.to_mgpu())) if initial else []
     )
+    lines = [".reg .b32 low; .reg .b64 left, right;", "wgmma.fence.sync.aligned;"]
+    for number, (lefts, right) in enumerate(factors):
+        lines += _instructions(shape, asm, lefts, right, continues=bool(initial or number))
+    return _in_flight(asm.run([*lines, "wgmma.commit_group.sync.aligned;"]))
+
+
+def _instructions(
+    shape: _Shape, asm: ptx.Assembly, lefts: list[Any], right: ir.Value, *, continues: bool
+) -> Iterator[str]:
     in_registers = isinstance(lefts[0], mgpu.FragmentedArray)
     right_base = asm.operand(_descriptor_base(right))
     if in_registers:
@@ -117,27 +137,22 @@ def _issue(shape: _Shape, _: Any, lefts: list[Any], right: ir.Value, initial: li
     else:
         left_base = asm.operand(_descriptor_base(lefts[0]))
     dtype = ir.MemRefType(right.type).element_type
-    lines = [".reg .b32 low; .reg .b64 left, right;", "wgmma.fence.sync.aligned;"]
     for column, (i, j), depth in itertools.product(
         range(0, shape.width, shape.widest), shape.pairs, range(0, shape.depth, DEPTH)
     ):
-        lines.append(_describe("right", right_base, right, (j, depth, column), shape.right_contracts_rows))
+        yield _describe("right", right_base, right, (j, depth, column), shape.right_contracts_rows)
         if in_registers:
-            left, transposes = "{" + ", ".join(words[i][depth // 4 : depth // 4 + 4]) + "}", ""
+            left, transposes = ptx.vector_of(words[i][depth // 4 : depth // 4 + 4]), ""
         else:
-            lines.append(_describe("left", left_base, lefts[0], (i, depth, 0), shape.left_contracts_rows))
+            yield _describe("left", left_base, lefts[0], (i, depth, 0), shape.left_contracts_rows)
             left, transposes = "left", f"{shape.left_contracts_rows:d}, "
-        width, adds = (
-            min(shape.widest, shape.width - column),
-            bool(initial or depth or (i, j) != shape.pairs[0]),
-        )
-        results = ", ".join(f"${number}" for number in range(column // 2, (column + width) // 2))
-        lines.append(
-            f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{DEPTH}.f32.{dtype}.{dtype} {{{results}}}, "
+        width = min(shape.widest, shape.width - column)
+        adds = bool(continues or depth or (i, j) != shape.pairs[0])
+        results = ptx.vector_of(f"${number}" for number in range(column // 2, (column + width) // 2))
+        yield (
+            f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{DEPTH}.f32.{dtype}.{dtype} {results}, "
             f"{left}, right, {adds:d}, 1, 1, {transposes}{shape.right_contracts_rows:d};"
         )
-    lines.append("wgmma.commit_group.sync.aligned;")
-    return _in_flight(asm.run(lines))
 
 
 def _describe(name: str, base: str, ref: ir.Value, place: tuple[int, int, int], contracts_rows: bool) -> str:
