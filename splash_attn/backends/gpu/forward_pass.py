@@ -138,7 +138,7 @@ def epilogue(
     normaliser, logsumexp, remainder = softmax.finish(scorer.for_softmax, sink)
     max_logit = None if softmax.top is None else softmax.top * scorer.for_softmax.unit
     queries = queries._replace(batch=item.split * q.shape[0] + item.batch)
-    means = [x.sum(axis=1) * normaliser for x in softmax.tangent_sums] or [None]
+    means: list[Any] = [x.sum(axis=1) * normaliser for x in softmax.tangent_sums] or [None]
     statistics = list(zip(results[1:4], (logsumexp, remainder, max_logit), strict=True))
     if refs.tangents is not None:
         statistics.append((refs.tangents.logsumexp, per_row(0) if means[0] is None else means[0]))

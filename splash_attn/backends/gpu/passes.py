@@ -42,7 +42,7 @@ class Passes[P: Plan]:
     def forward_and_tangent(
         self, inputs: Inputs, tangents: Gradients, settings: Settings
     ) -> tuple[Outputs, Cotangents]:
-        moving = Moving(*(x is not None for x in tangents[:3]), bool(tangents.terms))
+        moving = Moving._make(bool(jax.tree.leaves(x)) for x in tangents)
         sizes = tangent_sizes(self.plan, Problem.of(inputs), settings.chip, moving)
         assert sizes is not None and any(moving)
         with _tracing():

@@ -38,8 +38,11 @@ def on_card(chip):
     return jax.NamedSharding(jax.sharding.Mesh([card], ("card",)), jax.P())
 
 
-def compile_for(chip, function, arrays, monkeypatch, capfd):
-    """Returns the compiled program, and what ptxas printed about its Mosaic GPU kernels."""
+def compile_for(chip, function, arrays, monkeypatch, capfd, card="h100"):
+    """Returns the compiled program, and what ptxas printed about its Mosaic GPU kernels.
+
+    Mosaic uses `chip`'s instructions. ptxas assembles for `card`, which a process can choose only once.
+    """
     import nvidia.cuda_nvcc
 
     root = next(iter(nvidia.cuda_nvcc.__path__))
@@ -53,9 +56,9 @@ def compile_for(chip, function, arrays, monkeypatch, capfd):
         "xla_gpu_enable_triton_gemm": False,
         "xla_gpu_cuda_data_dir": root,
     }
-    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card(chip)), arrays)
+    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card(card)), arrays)
     compiled = jax.jit(function).lower(*placed).compile(options)
-    return compiled, "".join(capfd.readouterr())
+    return compiled, capfd and "".join(capfd.readouterr())
 
 
 def spilled_bytes(report):

@@ -1,6 +1,8 @@
 """The kernels pass through the real ptxas with their default block sizes, and gain no spills."""
 
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -101,20 +103,27 @@ def test_compiles_with_no_new_spills(name, monkeypatch, capfd):
     assert "are serialized" not in report, "ptxas made each WGMMA wait for the one before"
 
 
+def compile_ampere_kernels(chip, names):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("SPLASH_ATTN_CHIP", chip)
+        for name in names:
+            ptxas.compile_for(chip, *program(CALLS[name], "ampere"), monkeypatch, None, card=chip)
+
+
+EACH_KIND = ("gpt2-d64", "gemma2-softcap", "oss-window", "packed-docs", "decode")
+
+
 @pytest.mark.parametrize(
-    ("chip", "name"),
+    ("chip", "names"),
     [
-        ("l4", "llama-causal"),
-        *(
-            pytest.param(chip, name, marks=pytest.mark.slow)
-            for chip in ("a100", "a10", "l4", "b200", "rtx5090")
-            for name in ("gpt2-d64", "gemma2-softcap", "packed-docs", "decode")
-        ),
+        ("l4", ("llama-causal",)),
+        *(pytest.param(chip, EACH_KIND, marks=pytest.mark.slow) for chip in GPUS if chip != "h100"),
     ],
 )
-def test_the_ampere_kernels_compile_for_each_card(chip, name, monkeypatch, capfd):
-    monkeypatch.setenv("SPLASH_ATTN_CHIP", chip)
-    _, report = ptxas.compile_for(chip, *program(CALLS[name], "ampere"), monkeypatch, capfd)
+def test_the_ampere_kernels_compile_for_each_card(chip, names, capfd):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(compile_ampere_kernels, chip, names).result()
+    report = "".join(capfd.readouterr())
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {"{}{}".format(*GPUS[chip].capability)}
     assert max(size for _, size in ptxas.spilled_bytes(report)) <= AMPERE_SPILLS
 

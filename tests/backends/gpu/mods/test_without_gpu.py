@@ -45,7 +45,7 @@ def test_lowers(name, form):
 MOST_SPILLED = {}
 """Bytes a thread, in the call's worst kernel, under the ptxas of constraints.txt. The rest spill none."""
 QUICK = ("everything", SPLIT), ("everything", AMPERE_FUSED)
-SLOW = [(name, (HOPPER + AMPERE)[n % 4]) for n, name in enumerate(CALLS)]
+SLOW = [(name, (HOPPER + AMPERE)[n % 4]) for n, name in enumerate(CALLS) if name != "everything"]
 
 
 @pytest.mark.ptxas
