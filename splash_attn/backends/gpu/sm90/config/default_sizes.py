@@ -1,7 +1,7 @@
 """The block sizes worth taking by default, best first. `gpu/sizes.py` takes the first that fits.
 
-The constants are fitted to an H100's timings. A rule serves odd lengths and head dims better than a table
-of tuned shapes, since so much depends on how the last tile and the last wave of items fill.
+A rule serves odd lengths and head dims better than a table of tuned shapes, since so much depends on how the
+last tile and the last wave of items fill. `python -m benchmarks.hopper_costs` refits its `ForwardCosts`.
 """
 
 from __future__ import annotations
@@ -20,18 +20,18 @@ from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.chips import GPUS
 from splash_attn.support.rounding import round_up, tile_count
 
-_MULTIPROCESSORS = GPUS["h100"].multiprocessors
+MULTIPROCESSORS = GPUS["h100"].multiprocessors
 _NARROW = 640
 """With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
 _TYPICAL_DOCUMENT = 1024
 _DKV_QUERIES = {128: 128, 768: 64, math.inf: 16}
 """By `_width`, the dkv kernel's best tile: wider heads leave it fewer registers, and then fewer stages."""
 
-_ITEM_KEYS = 75  # What starting a forward item costs, in keys.
+ITEM_KEYS = 75  # What starting a forward item costs, in keys.
 _IDLE_SHARE = 0.65  # Of a step's time, what a warpgroup that sits it out still costs.
 
 
-class _ForwardCosts(NamedTuple):
+class ForwardCosts(NamedTuple):
     """In ns, for one key against 64 queries. Rates are for each of `head_dim + head_dim_v`."""
 
     base_and_rate: dict[int, tuple[float, float]]
@@ -41,13 +41,13 @@ class _ForwardCosts(NamedTuple):
     step_keys: int
     """What starting a step costs, in keys."""
 
+    def per_key(self, warpgroups: int, dims: float) -> float:
+        base, rate = self.base_and_rate[warpgroups]
+        return max(base + rate * dims, self.tensor_core_rate * dims)
 
-_TRACKING_MAX = _ForwardCosts(
-    {1: (6.0, 0.021), 2: (3.9, 0.006), 3: (2.2, 0.011), 4: (2.0, 0.0105)}, 0.0205, 24
-)
-_KEEPING_MAX = _ForwardCosts(
-    {1: (6.0, 0.021), 2: (3.9, 0.0056), 3: (2.5, 0.008), 4: (2.0, 0.0097)}, 0.0165, 16
-)
+
+TRACKING_MAX = ForwardCosts({1: (6.0, 0.021), 2: (3.9, 0.006), 3: (2.2, 0.011), 4: (2.0, 0.0105)}, 0.0205, 24)
+KEEPING_MAX = ForwardCosts({1: (6.0, 0.021), 2: (3.9, 0.0056), 3: (2.5, 0.008), 4: (2.0, 0.0097)}, 0.0165, 16)
 
 
 def fuses(problem: Problem) -> bool:
@@ -61,7 +61,7 @@ def fuses(problem: Problem) -> bool:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
-    return likely_keys(problem) >= _NARROW or problem.kv_len <= 2 * ROWS or items < _MULTIPROCESSORS
+    return likely_keys(problem) >= _NARROW or problem.kv_len <= 2 * ROWS or items < MULTIPROCESSORS
 
 
 def candidates(kernel: Kernel, problem: Problem, chip: str) -> list[Shape]:
@@ -116,14 +116,13 @@ def _forward_shapes(problem: Problem) -> list[Shape]:
 def forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> float:
     """In ns. It is fitted to rank shapes, and leaves out the time that memory takes."""
     warpgroups, dims = heads * block_q // ROWS, _width(problem) * (parts_of(problem) + 1) / 2
-    costs = _KEEPING_MAX if may_keep_max(problem) else _TRACKING_MAX
-    base, rate = costs.base_and_rate[warpgroups]
-    key_time = warpgroups * max(base + rate * dims, costs.tensor_core_rate * dims)
+    costs = KEEPING_MAX if may_keep_max(problem) else TRACKING_MAX
+    key_time = warpgroups * costs.per_key(warpgroups, dims)
 
     def item_time(steps: float) -> float:
-        return key_time * (steps * (block_kv + costs.step_keys) + _ITEM_KEYS)
+        return key_time * (steps * (block_kv + costs.step_keys) + ITEM_KEYS)
 
-    waves = problem.batch * problem.q_heads // heads * tile_count(problem.q_len, block_q) / _MULTIPROCESSORS
+    waves = problem.batch * problem.q_heads // heads * tile_count(problem.q_len, block_q) / MULTIPROCESSORS
     all_steps = tile_count(problem.kv_len, block_kv)
     if _is_dense(problem):
         return item_time(all_steps) * (math.ceil(waves) if waves > 0.5 else waves)  # Fewer split their keys.
