@@ -27,6 +27,8 @@ _CLASSES: dict[str, Any] = {
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if cls.__module__ == module.__name__
 } | {"Precision": jax.lax.Precision}
+_LATER_FIELDS = ("is_invariant",)
+"""Left out unless they are set, since a recorded call's encoding names its stored studies."""
 
 
 def encode(value: Any) -> Any:
@@ -81,4 +83,5 @@ def _arguments(value: Any) -> dict[str, Any]:
         raise TypeError(f"a {type(value).__name__} has no form in JSON")
     if isinstance(value, frozen.Runs):
         return {"start": value.start, "stop": value.stop, "kv_len": value.shape[1]}
-    return {name: getattr(value, name) for name in inspect.signature(type(value)).parameters}
+    fields = {name: getattr(value, name) for name in inspect.signature(type(value)).parameters}
+    return {name: x for name, x in fields.items() if name not in _LATER_FIELDS or x}

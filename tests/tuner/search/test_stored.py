@@ -10,12 +10,14 @@ import pytest
 
 from benchmarks import relayout
 from splash_attn import BlockSizes
+from splash_attn.inspect import call
 from tuner import Workload
 from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.runners import OfflineRunner, versions
 from tuner.search import stages, studies
 from tuner.search.storage import open_storage
+from tuner.workload.recorded import attention_of
 
 STORED = Path(__file__).parent / "stored"
 WORKLOAD = Workload(seq=2048, q_heads=32, kv_heads=4, head_dim=64, window=100)
@@ -81,6 +83,11 @@ def test_outdated_times_are_kept_and_their_winner_starts_the_new_study(pretend, 
 )
 def test_each_kind_of_workload_finds_the_studies_of_version_0_1(arguments, fingerprint):
     assert Workload(seq=2048, q_heads=4, head_dim=64, **arguments).per_chip().fingerprint[:16] == fingerprint
+
+
+def test_recorded_calls_find_the_studies_of_version_0_2():
+    found = [attention_of(each)[0].fingerprint[:12] for each in call.load(STORED / "calls-1.json")]
+    assert found == ["210accd933c0", "3538df2b04c5", "e954e024e52e", "6dc0e5ef11a3"]
 
 
 def test_only_the_kernels_whose_times_changed_begin_new_studies():
