@@ -77,7 +77,7 @@ class Search:
         self._started = time.monotonic()
 
     def run(self) -> None:
-        """Afterwards `step_study` holds every contender, the defaults among them."""
+        """Afterwards `step_study` holds every step that may win, the defaults among them."""
         starts = self._try_defaults()
         leader = min(starts, key=self._rank).sizes
         leader, spent = self._choose_layouts(leader)
@@ -104,9 +104,9 @@ class Search:
         """Compiles those that the study does not hold yet."""
         wanted = list(dict.fromkeys(wanted))
         known = {trial.sizes for trial in self.step_study.trials()}
-        running = {self.runner.submit(self.job(sizes)): sizes for sizes in wanted if sizes not in known}
-        for future in concurrent.futures.as_completed(running):
-            self.step_study.add(running[future], future.result())
+        running = {sizes: self.runner.submit(self.job(sizes)) for sizes in wanted if sizes not in known}
+        for sizes, future in running.items():  # Not as they finish, so that a search repeats exactly.
+            self.step_study.add(sizes, future.result())
         trials = {trial.sizes: trial for trial in self.step_study.trials()}
         return [trials[sizes] for sizes in wanted]
 
