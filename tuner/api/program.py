@@ -90,7 +90,7 @@ def tune_calls(
                 alike.setdefault(call.signature, []).append(call)
         if not alike:
             raise TunerError(f"no call runs on the {runner.chip} kernels. The first is {left_out[0]}.")
-        tasks = [_task(each, runner.chip, runner.interpret) for each in alike.values()]
+        tasks = [_task(each, runner.chip) for each in alike.values()]
         return ProgramResult.ranked(run_tasks(runner, tasks, limits, storage, progress), left_out)
 
 
@@ -113,7 +113,7 @@ def _why_untunable(call: Call, chip: str) -> str | None:
     return obstacle and f"the {entry.label.upper()} kernels cannot run this call ({obstacle})"
 
 
-def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
+def _task(alike: Sequence[Call], chip: str) -> Task:
     """One entry of a tuned file serves all these calls, whatever their masks hold and sizes they pass."""
     call, *others = sorted(alike, key=lambda call: -call.forward_passes)
     for other in others:
@@ -121,9 +121,7 @@ def _task(alike: Sequence[Call], chip: str, interpret: bool) -> Task:
     (commonest, weight), *rarer = call.split_by_mask()
     attention, assumptions = attention_of(commonest)
     mixture = ((attention, weight), *((attention_of(x)[0], share) for x, share in rarer)) if rarer else ()
-    programs = AttentionPrograms(
-        attention, chip, forward_only=not call.backward_passes, interpret=interpret, mixture=mixture
-    )
+    programs = AttentionPrograms(attention, chip, forward_only=not call.backward_passes, mixture=mixture)
     full = with_full_cache(call)
     asks_for_split = all(x.block_sizes and not x.block_sizes.use_fused_bwd_kernel for x in alike)
     return Task(

@@ -120,10 +120,8 @@ def _repeater(result: jax.ShapeDtypeStruct) -> Any:
 
 
 def median_without_outliers(samples: Sequence[float]) -> float:
-    """Drops what lies more than three median deviations out. NaN if no sample is finite."""
-    values = np.array([sample for sample in samples if math.isfinite(sample)])
-    if not values.size:
-        return math.nan
+    """Drops what lies more than three median deviations out."""
+    values = np.array(samples)
     deviations = np.abs(values - np.median(values))
     return float(np.median(values[deviations <= 3 * np.median(deviations)]))
 

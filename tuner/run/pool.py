@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import itertools
 import multiprocessing
 import os
 import pickle
@@ -49,7 +48,10 @@ class Worker:
 
     def call[T](self, function: Callable[..., T], *args: Any) -> T:
         request = dumps((function, args))
-        handle, connection, scratch = self._started()
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the search was stopped")
+            handle, connection, scratch = self._process = self._process or self._start()
         self._is_busy = True
         try:
             connection.send_bytes(request)
@@ -69,13 +71,6 @@ class Worker:
     def close(self) -> None:
         self._closed = True
         self._stop()
-
-    def _started(self) -> _Process:
-        with self._lock:
-            if self._closed:
-                raise WorkerError("the search was stopped")
-            self._process = self._process or self._start()
-            return self._process
 
     def _start(self) -> _Process:
         ours, theirs = multiprocessing.Pipe()
@@ -123,21 +118,13 @@ class Pool:
         self._workers = [Worker(environment, timeout_s) for _ in range(size)]
         self._idle = list(self._workers)
         self._changed = threading.Condition()
-        self._requests: dict[object, Worker | None] = {}
-        """In order of arrival, each with the only worker that will do."""
 
     @contextlib.contextmanager
     def lease(self, only: Worker | None = None) -> Iterator[Worker]:
-        """First come, first served: a trial that others kept overtaking would be given up as abandoned."""
-        request = object()
+        """Unless `only` one will do, the most recently used, so that no more start than are needed."""
         with self._changed:
-            self._requests[request] = only
-            try:
-                worker = self._changed.wait_for(lambda: self._idle_for(request))[-1]
-                self._idle.remove(worker)  # The most recently used, so that no more start than are needed.
-            finally:
-                del self._requests[request]
-                self._changed.notify_all()
+            worker = self._changed.wait_for(lambda: [x for x in self._idle if only in (None, x)])[-1]
+            self._idle.remove(worker)
         try:
             yield worker
         finally:
@@ -148,15 +135,6 @@ class Pool:
     def close(self) -> None:
         with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as threads:
             list(threads.map(Worker.close, self._workers))
-
-    def _idle_for(self, request: object) -> list[Worker]:
-        """The idle workers that suit it, and that no earlier request is waiting for."""
-
-        def suits(worker: Worker, asker: object) -> bool:
-            return self._requests[asker] in (None, worker)
-
-        earlier = list(itertools.takewhile(lambda asker: asker is not request, self._requests))
-        return [x for x in self._idle if suits(x, request) and not any(suits(x, asker) for asker in earlier)]
 
 
 def dumps(value: object) -> bytes:

@@ -41,13 +41,13 @@ class Runner:
     method: str
     chip: str
     device_kind: str | None = None
-    interpret = False
 
     def __init__(self, jobs: int, environment: Mapping[str, str | None], timeout_s: float) -> None:
         self.jobs, self.timeout_s = jobs, timeout_s
         self.is_closed = False
         self._pool = Pool(jobs, environment, timeout_s)
-        self._threads = concurrent.futures.ThreadPoolExecutor(4 * jobs)
+        # One for each worker, so that trials start in turn. One that was overtaken could pass for abandoned.
+        self._threads = concurrent.futures.ThreadPoolExecutor(jobs)
 
     def submit(self, job: Job) -> concurrent.futures.Future[Outcome]:
         return self._threads.submit(self.run, job)
@@ -108,17 +108,14 @@ class DeviceRunner(Runner):
 
     method = "measured"
 
-    def __init__(self, jobs: int, timeout_s: float = TRIAL_TIMEOUT_S, interpret: str | None = None) -> None:
-        """With `interpret`, the CPU stands in for the TPU of that name."""
-        environment = {"JAX_PLATFORMS": "cpu"} if interpret else device_environment(jobs)
-        super().__init__(jobs, environment, timeout_s)
+    def __init__(self, jobs: int, timeout_s: float = TRIAL_TIMEOUT_S) -> None:
+        super().__init__(jobs, device_environment(jobs), timeout_s)
         self._device = threading.Lock()
         self._holders: dict[str, Worker] = {}
-        self.interpret = bool(interpret)
         try:
             openings = [self._threads.submit(self._open_device) for _ in range(jobs)]
             self.device_kind, *_ = [finished(opening).result() for opening in openings]
-            self.chip = chip_name(interpret or str(self.device_kind))
+            self.chip = chip_name(str(self.device_kind))
         except TunerError as error:
             self.__exit__()
             problem = (

@@ -1,6 +1,7 @@
 """Device timing, with the CPU and the interpreter standing in for a chip."""
 
 import math
+import time
 
 import jax
 import pytest
@@ -21,8 +22,8 @@ WORKLOAD = Workload(seq=128, q_heads=1, head_dim=128, window=50)
 PROGRAMS = AttentionPrograms(WORKLOAD.per_chip(), "v5e", interpret=True)
 
 
-def test_outliers_and_missing_samples_are_dropped():
-    assert measure.median_without_outliers([1.0, 1.1, 0.9, 1.0, 9.0, 8.0, 7.0, math.nan]) == 1.0
+def test_outliers_are_dropped():
+    assert measure.median_without_outliers([1.0, 1.1, 0.9, 1.0, 9.0, 8.0, 7.0]) == 1.0
 
 
 @pytest.mark.parametrize("ms", [0.0, math.nan, 0.5])
@@ -31,9 +32,19 @@ def test_a_missing_or_impossible_timing_fails(ms):
     assert measure.impossible(ms, macs, "h100") and not measure.impossible(1.5, macs, "h100")
 
 
-def test_times_profiles_and_checks_in_a_worker():
+def test_trials_start_in_the_order_that_they_were_submitted(pretend):
+    jobs = [Job(PROGRAMS, BlockSizes(128 * n, 128, 128, 128, 128, 128, 128, 128)) for n in range(1, 9)]
+    with pretend(interfere=lambda job: time.sleep(0.05 * (job is jobs[0]))) as runner:
+        futures = list(map(runner.submit, jobs))
+        futures[-1].result()
+        assert all(future.done() for future in futures) and runner.ran == jobs
+
+
+def test_times_profiles_and_checks_in_a_worker(monkeypatch):
+    monkeypatch.setattr(runners, "device_environment", lambda jobs: {"JAX_PLATFORMS": "cpu"})
+    monkeypatch.setattr(runners, "chip_name", lambda device_kind: "v5e")
     job = Job(PROGRAMS, PROGRAMS.library.defaults(), find_copies=True)
-    with DeviceRunner(1, interpret="v5e") as runner:
+    with DeviceRunner(1) as runner:
         outcome = runner.run(job)
         assert outcome.failure is None and outcome.ms > 0 and outcome.hbm_bytes >= 8 * 128 * 128 * 2
         assert runner.check(job) is None

@@ -1,6 +1,5 @@
 import atexit
 import os
-import threading
 import time
 
 import pytest
@@ -40,19 +39,3 @@ def test_an_idle_worker_gets_to_exit_and_so_to_release_its_device(tmp_path):
         worker.call(atexit.register, os.mkdir, tmp_path / "released")
     pool.close()
     assert (tmp_path / "released").exists()
-
-
-def test_a_thread_that_asks_again_at_once_does_not_overtake_one_that_waits():
-    pool, served = Pool(1, {}, timeout_s=60), []
-
-    def take(name):
-        with pool.lease():
-            served.append(name)
-
-    with pool.lease():
-        waiting = threading.Thread(target=take, args=["waiting"])
-        waiting.start()
-        time.sleep(0.2)
-    take("again")
-    waiting.join()
-    assert served == ["waiting", "again"]
