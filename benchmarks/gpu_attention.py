@@ -17,10 +17,10 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import gpu_report, gpu_samples
 from benchmarks.gpu_report import OURS
@@ -46,6 +46,12 @@ NEIGHBOURS = {
 """Other lengths, head counts and head dims."""
 PARTS = {"suite": WORKLOADS, "models": MODELS, "neighbours": NEIGHBOURS}
 EVERYTHING = WORKLOADS | MODELS | NEIGHBOURS
+
+
+class Job(NamedTuple):
+    workload: Workload
+    libraries: Sequence[str] | None
+    """None stands for all."""
 
 
 def host_milliseconds(run: Callable[[], None]) -> float:
@@ -75,8 +81,7 @@ class Worker:
         self.framework, self.compiled = importlib.import_module(module), dict[tuple[str, str], Any]()
         self.found: dict[tuple[str, str], Any] = {}
 
-    def compile(self, name: str, libraries: list[str] | None) -> None:
-        workload = EVERYTHING[name]
+    def compile(self, name: str, workload: Workload, libraries: Sequence[str] | None) -> None:
         samples = gpu_samples.draw(workload)
         for library in self.framework.LIBRARIES:
             if libraries is None or library in libraries:
@@ -117,10 +122,11 @@ def _in_worker(module: str, method: str, *arguments: Any) -> Any:
     return getattr(_worker(module), method)(*arguments)
 
 
-def measure(names: Sequence[str], libraries: list[str] | None) -> dict[str, Any]:
-    start, count = time.perf_counter(), min(max((os.cpu_count() or 1) * 9 // 16, 1), len(names))
+def measure(jobs: Mapping[str, Job]) -> dict[str, Any]:
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TORCHINDUCTOR_COMPILE_THREADS="1")
+    start, count = time.perf_counter(), min(max((os.cpu_count() or 1) * 9 // 16, 1), len(jobs))
     # FlexAttention takes the longest to compile, so its workloads go first.
-    names = sorted(names, key=lambda name: not EVERYTHING[name].is_for_flex_attention)
+    names = sorted(jobs, key=lambda name: not jobs[name].workload.is_for_flex_attention)
     waiting = {module: iter(names) for module in _FRAMEWORKS}
     context = multiprocessing.get_context("spawn")
     workers = [(module, ProcessPoolExecutor(1, context)) for module in _FRAMEWORKS for _ in range(count)]
@@ -130,7 +136,7 @@ def measure(names: Sequence[str], libraries: list[str] | None) -> dict[str, Any]
 
     def compile_some(worker: tuple[str, ProcessPoolExecutor]) -> None:
         for name in waiting[worker[0]]:
-            call(worker, "compile", name, libraries)
+            call(worker, "compile", name, *jobs[name])
 
     with ThreadPoolExecutor(len(workers)) as threads:
         list(threads.map(compile_some, workers))
@@ -140,7 +146,7 @@ def measure(names: Sequence[str], libraries: list[str] | None) -> dict[str, Any]
         for (name, library), entry in call(worker, "time").items():
             found[name][library] = entry
         worker[1].shutdown()  # JAX frees its memory only by ending, and all the workers' would fill the card.
-    return {name: _checked(EVERYTHING[name], entries) for name, entries in found.items()}
+    return {name: _checked(jobs[name].workload, found[name]) for name in jobs}
 
 
 def _checked(workload: Workload, entries: dict[str, Any]) -> dict[str, Any]:
@@ -155,15 +161,19 @@ def _checked(workload: Workload, entries: dict[str, Any]) -> dict[str, Any]:
     return {"workload": fields, "flops": flops, "libraries": entries}
 
 
-def _environment() -> dict[str, Any]:
+def save(path: Path, parts: dict[str, Any]) -> None:
     import jax
 
     installed = {found.name.lower(): found.version for found in importlib.metadata.distributions()}
     names = ("jax", "torch", "triton", "tokamax", "flash-attn-4", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12")
-    return {
-        "card": jax.devices()[0].device_kind,
-        "versions": {name: installed[name] for name in names if name in installed},
-    }
+    versions = {name: installed[name] for name in names if name in installed}
+    report = {"format_version": 2, "card": jax.devices()[0].device_kind, "versions": versions, **parts}
+    path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def exit_if_we_failed(found: dict[str, Any]) -> None:
+    if any("failure" in entry["libraries"].get(OURS, ()) for entry in found.values()):
+        raise SystemExit(f"{OURS} failed on a workload.")
 
 
 def main() -> None:
@@ -172,13 +182,11 @@ def main() -> None:
     parser.add_argument("--libraries", nargs="+", help="as the report names them; default: all")
     parser.add_argument("--out", type=Path, default=gpu_report.RESULT_FILE)
     arguments = parser.parse_args()
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TORCHINDUCTOR_COMPILE_THREADS="1")
-    found = measure(arguments.workloads, arguments.libraries)
+    found = measure({name: Job(EVERYTHING[name], arguments.libraries) for name in arguments.workloads})
     report = {part: {name: found[name] for name in names if name in found} for part, names in PARTS.items()}
-    arguments.out.write_text(json.dumps({"format_version": 2, **_environment(), **report}, indent=1) + "\n")
+    save(arguments.out, report)
     print(gpu_report.details(report))
-    if any("failure" in entry["libraries"].get(OURS, ()) for entry in found.values()):
-        raise SystemExit(f"{OURS} failed on a workload.")
+    exit_if_we_failed(found)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 
 import splash_attn
 from benchmarks.gpu_report import AMPERE, OURS
-from benchmarks.gpu_samples import Unsupported, checked_part, copies
+from benchmarks.gpu_samples import Unsupported, checked_part, copies, laid_out
 from benchmarks.workloads import WORKLOADS, Workload
 
 type Attention = tuple[Callable[..., Any], dict[str, Any]]
@@ -22,6 +22,8 @@ type Attention = tuple[Callable[..., Any], dict[str, Any]]
 def _ours(w: Workload, implementation: str = "gpu") -> Attention:
     if implementation == "ampere" and (w.head_dim > 256 or w.dtype == "float32"):
         raise Unsupported("no float32, or heads over 256")
+    if w.page_size:
+        return _ours_on_pages(w, implementation)
     arrays = {
         "segment_ids": w.segment_ids(),
         "key_value_seq_lengths": w.key_lengths() if w.padded else None,
@@ -34,6 +36,7 @@ def _ours(w: Workload, implementation: str = "gpu") -> Attention:
         options: dict[str, Any] = _band_and_cap(w) | {
             "implementation": implementation,
             "dropout_rate": w.dropout,
+            "invariant": w.invariant,
         }
         options["is_causal"] &= not (w.as_array or w.prefix)
         if w.prefix:
@@ -45,9 +48,32 @@ def _ours(w: Workload, implementation: str = "gpu") -> Attention:
     return attention, arrays
 
 
+def _ours_on_pages(w: Workload, implementation: str) -> Attention:
+    def attention(q: Any, k: Any, v: Any, **arrays: Any) -> Any:
+        options: dict[str, Any] = {"invariant": w.invariant, "implementation": implementation}
+        values = None if w.is_latent else v
+        return splash_attn.paged_attention(q, k, values, head_dim_v=w.head_dim_v, **options, **arrays)
+
+    starts = w.query_starts() if w.queries else None
+    return attention, {"page_table": w.page_table(), "lengths": w.key_lengths(), "query_starts": starts}
+
+
+def _cudnn_on_pages(w: Workload) -> Attention:
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
+
+    if w.seq > 1 or w.is_latent:
+        raise Unsupported("its causal mask puts the queries first, and it has no latent values")
+    table = w.page_table()[:, None, :, None]
+    arrays = {"q_seqlen": np.ones(w.batch, np.int32), "kv_seqlen": w.key_lengths()}
+    cudnn = functools.partial(paged_attention, scale=w.head_dim**-0.5, mask_type=MaskType.PADDING)
+    return cudnn, arrays | {"page_table_k": table, "page_table_v": table}
+
+
 def _cudnn(w: Workload) -> Attention:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
+    if w.page_size:
+        return _cudnn_on_pages(w)
     if w.soft_cap or w.prefix or w.alibi or w.dtype == "float32":
         raise Unsupported("no soft cap, prefix, ALiBi or float32")
     cudnn = functools.partial(
@@ -112,7 +138,9 @@ class Calls:
 
         def repeat(samples: Sequence[Any]) -> list[Any]:
             pairs = zip(samples, copies(workload), strict=True)
-            return _swap_bias([jnp.tile(x.astype(workload.dtype), times) for x, times in pairs])
+            return laid_out(
+                workload, _swap_bias([jnp.tile(x.astype(workload.dtype), times) for x, times in pairs])
+            )
 
         def checked(results: list[Any]) -> list[Any]:
             return [checked_part(workload, x.astype(jnp.float32)) for x in _swap_bias(results)]
@@ -123,7 +151,8 @@ class Calls:
             name: jax.jit(run).lower(arrays, self.further).compile() for name, run in passes.items()
         }
         self.samples, self.repeat = samples, jax.jit(repeat).lower(samples).compile()
-        self.checked = jax.jit(checked).lower(arrays[:1] if workload.forward_only else arrays).compile()
+        results = self.passes["forward"].out_info if workload.forward_only else arrays
+        self.checked = jax.jit(checked).lower(results).compile()
 
     def on_device(self) -> dict[str, Callable[[], Any]]:
         arguments = self.repeat(self.samples), jax.device_put(self.further)

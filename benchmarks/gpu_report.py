@@ -72,18 +72,24 @@ def ampere_table(entries: dict[str, Any]) -> str:
     return markdown([*lines, ["Geometric mean", *(cell for mean in means for cell in ("", "", mean))]])
 
 
-def details(report: dict[str, Any]) -> str:
-    """Why any library did not run where it should have, each one's largest error, then the tables."""
-    parts, notes, errors = ("suite", "models", "neighbours"), [], dict[str, float]()
-    for name, entry in (item for part in parts for item in report[part].items()):
+def findings(entries: dict[str, Any]) -> str:
+    """Why any library did not run where it should have, and each one's largest error."""
+    notes, errors = [], dict[str, float]()
+    for name, entry in entries.items():
         for library, found in entry["libraries"].items():
             if "failure" not in found and not entry["workload"].get("dropout"):
                 errors[library] = max(errors.get(library, 0), *found["errors"].values())
             elif not found.get("failure", "Unsupported").startswith(("Unsupported", "ModuleNotFound")):
                 notes.append(f"{name}, {library}: {found['failure']}")
-    notes += [f"{library}: largest error {error:.4f}" for library, error in errors.items()]
-    tables = [table(report[part]) for part in parts if report[part]]
-    return "\n\n".join(["\n".join(notes), *tables, ampere_table(report["suite"] | report["models"])])
+    return "\n".join(
+        [*notes, *(f"{library}: largest error {error:.4f}" for library, error in errors.items())]
+    )
+
+
+def details(report: dict[str, Any]) -> str:
+    suite, models, neighbours = parts = [report[part] for part in ("suite", "models", "neighbours")]
+    tables = [table(entries) for entries in parts if entries]
+    return "\n\n".join([findings(suite | models | neighbours), *tables, ampere_table(suite | models)])
 
 
 def draw(report: dict[str, Any]) -> None:

@@ -29,7 +29,10 @@ def draw(workload: Workload) -> list[np.ndarray]:
     shapes = [(w.seq, group, w.head_dim_v), (w.seq, group, w.head_dim)]
     shapes += [(w.kv_len, 1, w.head_dim), (w.kv_len, 1, w.head_dim_v), *[(w.seq, group, w.kv_len)] * w.bias]
     dtype = ml_dtypes.bfloat16 if w.dtype == "bfloat16" else w.dtype
-    return [rng.standard_normal((1, *shape), np.float32).astype(dtype).astype(np.float32) for shape in shapes]
+    drawn = [
+        rng.standard_normal((1, *shape), np.float32).astype(dtype).astype(np.float32) for shape in shapes
+    ]
+    return [*drawn[:3], drawn[2][..., : w.head_dim_v].copy()] if w.is_latent else drawn
 
 
 def copies(workload: Workload) -> Sequence[tuple[int, ...]]:
@@ -37,9 +40,25 @@ def copies(workload: Workload) -> Sequence[tuple[int, ...]]:
     return [(workload.batch, 1, workload.kv_heads, 1)] * 4 + [(1, 1, workload.kv_heads, 1)] * workload.bias
 
 
+def laid_out(workload: Workload, arrays: Sequence[Any]) -> list[Any]:
+    """The repeated samples, from JAX or PyTorch, as a call takes them."""
+    if not (w := workload).page_size:
+        return list(arrays)
+    d_out, q, k, v = arrays
+    if w.queries:
+        q = q.reshape(-1, *q.shape[2:])[np.flatnonzero(np.arange(w.seq) < np.diff(w.query_starts())[:, None])]
+    order = np.argsort(w.page_table().ravel())
+    return [d_out, q, *(x.reshape(-1, w.page_size, *x.shape[2:])[order] for x in (k, v))]
+
+
 def checked_part(workload: Workload, result: Any) -> Any:
     """Of a float32 `[batch, seq, heads, ...]`, from JAX or PyTorch. Every copy has its own draws of
-    dropout, and their mean is close to the result with none."""
+    dropout, and their mean is close to the result with none. Of a paged call, it is the last two rows."""
+    if workload.page_size:
+        tokens = result.reshape(
+            -1, workload.kv_heads, result.shape[-2] // workload.kv_heads, result.shape[-1]
+        )
+        return tokens[int(workload.query_starts()[-3:][0]) :, workload.kv_heads // 2]
     batch, seq, heads, dim = result.shape
     groups = result.reshape(batch, seq, workload.kv_heads, heads // workload.kv_heads, dim)
     return groups.mean((0, 2)) if workload.dropout else groups[batch // 2, :, workload.kv_heads // 2]
@@ -52,6 +71,11 @@ def exact_results(workload: Workload, samples: Sequence[np.ndarray]) -> list[np.
 
     w, row, ids = workload, workload.batch // 2, workload.segment_ids()
     keys, slopes = np.arange(w.kv_len), w.slopes().reshape(w.kv_heads, -1, 1)[w.kv_heads // 2]
+    queries = positions = np.arange(w.seq)
+    if w.page_size:
+        row, counts = w.batch - 1, np.diff(w.query_starts())[-2:]
+        queries = np.concatenate([*map(np.arange, counts)])
+        positions = queries + np.repeat(w.key_lengths()[-2:] - counts, counts)
 
     def attention(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array) -> jax.Array:
         def one_query(query: tuple[jax.Array, ...]) -> jax.Array:
@@ -61,12 +85,14 @@ def exact_results(workload: Workload, samples: Sequence[np.ndarray]) -> list[np.
                 logits = w.soft_cap * jnp.tanh(logits / w.soft_cap)
             logits += sum(bias) + (slopes * (keys - position) if w.alibi else 0)
             allowed = (keys <= position) | (not w.causal) | (keys < w.prefix_lengths()[row])
-            allowed &= (position - keys < (w.window or w.seq)) & (keys < w.key_lengths()[row])
+            allowed &= (position - keys < (w.window or w.seq + w.kv_len)) & (keys < w.key_lengths()[row])
             if ids is not None:
                 allowed &= ids[row] == jnp.asarray(ids[row])[position]
             return jnp.dot(jax.nn.softmax(logits, where=allowed), v[:, 0], precision="highest")
 
-        return jax.lax.map(jax.checkpoint(one_query), (q, jnp.arange(w.seq), *bias), batch_size=256)
+        return jax.lax.map(
+            jax.checkpoint(one_query), (q[queries] if w.page_size else q, positions, *bias), batch_size=256
+        )
 
     def results(d_out: jax.Array, *primals: jax.Array) -> list[jax.Array]:
         if w.forward_only:

@@ -9,7 +9,7 @@ import torch
 from torch.nn import attention, functional
 
 from benchmarks.gpu_report import FLASH_ATTENTION_2
-from benchmarks.gpu_samples import Unsupported, checked_part, copies
+from benchmarks.gpu_samples import Unsupported, checked_part, copies, laid_out
 from benchmarks.workloads import Workload
 
 type Attention = Callable[..., Any]
@@ -24,7 +24,12 @@ def _flash_attention_4(w: Workload) -> Attention:
     options: dict[str, Any] = {"causal": w.causal, "softcap": w.soft_cap or 0.0}
     options |= {"window_size": (w.window - 1, 0)} if w.window else {}
     options |= _alibi_in_cute(w.q_heads) if w.alibi else {}
-    if w.padded:
+    if w.is_latent:
+        raise Unsupported("its latent attention needs a Blackwell card")
+    if w.page_size:
+        options |= {"page_table": _on_gpu(w.page_table()), "max_seqlen_k": w.kv_len}
+        options |= {"cu_seqlens_q": _on_gpu(w.query_starts()), "max_seqlen_q": w.seq} if w.queries else {}
+    if w.padded or w.page_size:
         lengths = _on_gpu(w.key_lengths())
         return lambda *qkv: flash_attn_varlen_func(*qkv, seqused_k=lengths, **options)[0]
     if w.documents is None:
@@ -151,7 +156,8 @@ class Calls:
             getattr(torch, self.workload.dtype),
             zip(self.samples, copies(self.workload), strict=True),
         )
-        d_out, *primals = _swap_bias([_on_gpu(x).to(dtype).repeat(times) for x, times in pairs])
+        repeated = _swap_bias([_on_gpu(x).to(dtype).repeat(times) for x, times in pairs])
+        d_out, *primals = laid_out(self.workload, repeated)
         tracked = [x.detach().requires_grad_() for x in primals]
 
         def both() -> list[Any]:

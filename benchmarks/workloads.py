@@ -37,6 +37,13 @@ class Workload:
     dropout: float = 0.0
     dtype: str = "bfloat16"
     forward_only: bool = False
+    page_size: int | None = None
+    """Keys and values then lie in shuffled pages, and the queries are each row's last tokens."""
+    queries: tuple[int, ...] | None = None
+    """For a ragged batch: each row's count, which is at most `seq`. They repeat down the rows."""
+    is_latent: bool = False
+    """Whether the values are the keys' first columns."""
+    invariant: bool = False
 
     @property
     def kv_len(self) -> int:
@@ -51,6 +58,15 @@ class Workload:
         """int32 `[batch]`."""
         shortest = self.kv_len // 8 if self.padded else self.kv_len
         return np.linspace(shortest, self.kv_len, self.batch).astype(np.int32)
+
+    def query_starts(self) -> np.ndarray:
+        """int32 `[batch + 1]`."""
+        return np.cumsum((0, *np.resize(self.queries or self.seq, self.batch)), dtype=np.int32)
+
+    def page_table(self) -> np.ndarray:
+        """int32 `[batch, pages_per_row]`."""
+        count = self.batch * self.kv_len // (self.page_size or self.kv_len)
+        return np.random.default_rng(0).permutation(count).astype(np.int32).reshape(self.batch, -1)
 
     def prefix_lengths(self) -> np.ndarray:
         """int32 `[batch]`."""
@@ -69,6 +85,9 @@ class Workload:
     @property
     def live_pairs(self) -> int:
         """Unmasked (query, key) pairs over all batch rows and heads."""
+        if self.page_size:
+            counts = np.diff(self.query_starts()).astype(np.int64)
+            return int((counts * self.key_lengths() - counts * (counts - 1) // 2).sum()) * self.q_heads
         total, keys, prefixes = 0, self.key_lengths()[:, None], self.prefix_lengths()[:, None]
         for length in self.documents or (self.seq,):
             seen = np.arange(1, length + 1) if self.causal else np.full(length, self.kv_seq or length)
@@ -139,3 +158,24 @@ MODELS = {
     "decode-ragged": _call(64, 1, (32, 8), 128, kv_seq=8192, forward_only=True, padded=True),
 }
 """The attention calls of real models."""
+
+
+def _paged(
+    batch: int, seq: int, kv_seq: int, page_size: int, heads: tuple[int, int] = (32, 8), **more: Any
+) -> Workload:
+    more = {"dim": 128, "padded": True, "causal": True, "forward_only": True} | more
+    return _call(batch, seq, heads, kv_seq=kv_seq, page_size=page_size, **more)
+
+
+_LATENT: dict[str, Any] = {"dim": 576, "head_dim_v": 512, "is_latent": True, "padded": False}
+GENERATION = {
+    "paged-16": _paged(64, 1, 8192, 16),
+    "paged-128": _paged(64, 1, 8192, 128),
+    "paged-one-row": _paged(1, 1, 65536, 64, padded=False),
+    "paged-draft-4": _paged(32, 4, 8192, 64, (28, 4)),
+    "paged-prefill": _paged(4, 2048, 8192, 128, padded=False),
+    "paged-mixed": _paged(64, 512, 8192, 128, queries=(1, 1, 1, 1, 1, 1, 1, 512)),
+    "mla-16": _paged(64, 1, 4096, 64, (16, 1), **_LATENT),
+    "mla-128": _paged(64, 1, 4096, 64, (128, 1), **_LATENT),
+}
+"""Calls on a paged cache."""

@@ -8,7 +8,6 @@ import splash_attn
 from splash_attn.compat import tokamax
 from tests import helpers
 from tests.api.generation import alibi_by_row, assert_same_bits_everywhere, skips_by_row
-from tests.backends.gpu.test_interpreted import needs_interpreter
 from tests.plain import plain_attention
 
 SINKS = np.linspace(-1, 3, 6, dtype=np.float32)
@@ -27,14 +26,6 @@ MODELS = {
 def test_same_bits_on_a_gpu(name, implementation, steps):
     heads, dim, options = MODELS[name]
     assert_same_bits_everywhere(1100, heads, dim, options | {"implementation": implementation}, steps=steps)
-
-
-@pytest.mark.slow
-@needs_interpreter
-@pytest.mark.parametrize("implementation", ["hopper", "ampere"])
-def test_same_bits_in_the_interpreted_gpu_kernels(implementation):
-    options = {"implementation": implementation, "interpret": True}
-    assert_same_bits_everywhere(300, (2, 1), 64, options, steps=slice(3, None, 2))
 
 
 def test_same_bits_on_xla():

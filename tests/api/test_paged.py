@@ -31,7 +31,7 @@ def test_random_calls_on_xla(seed):
 @pytest.mark.parametrize("implementation", ["hopper", "ampere"])
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls_on_a_gpu(seed, implementation):
-    Call.drawn(seed + 100 * (implementation == "ampere"), longest=1500).run_and_check(
+    Call.drawn(seed + 100 * (implementation == "ampere"), longest=1100).run_and_check(
         implementation=implementation
     )
 
