@@ -13,7 +13,7 @@ import numpy as np
 
 from splash_attn.inspect import codec, known_mask
 from splash_attn.inspect.call import Call
-from splash_attn.masks.pattern import KeyIntervals, Lengths, Pattern, SegmentIds
+from splash_attn.masks.pattern import KeyIntervals, Lengths, SegmentIds
 from splash_attn.pair_functions.terms import Term
 from tuner.workload.attention import Attention
 
@@ -23,9 +23,9 @@ _DOCUMENT_TOKENS = 1000
 def attention_of(call: Call) -> tuple[Attention, list[str]]:
     """And what had to be assumed of the mask."""
     pattern, assumed = call.inputs.pattern, []
-    for name, assume in _ASSUMPTIONS.items():
+    for name in ("segments", "intervals", "lengths", "dense", "blocks", "function"):
         if not all(isinstance(x, np.ndarray) for x in jax.tree.leaves(getattr(pattern, name))):
-            value, assumption = assume(pattern)
+            value, assumption = _stand_in(name, pattern)
             pattern = dataclasses.replace(pattern, **{name: value})
             assumed.append(assumption)
     scoring = jax.tree.map(_with_integers, call.inputs.scoring, is_leaf=lambda x: isinstance(x, Term))
@@ -54,50 +54,37 @@ def _like(kind: Any, values: Any) -> Any:
     return np.broadcast_to(np.asarray(values, kind.dtype), kind.shape)
 
 
-def _positions(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
-    """Of the queries, taken to be the last, and of the keys."""
-    return np.arange(pattern.kv_len - pattern.q_len, pattern.kv_len).clip(0), np.arange(pattern.kv_len)
-
-
-def _segments(pattern: Any) -> tuple[SegmentIds, str]:
-    if pattern.q_len < pattern.kv_len:  # There they most often stand for a mask of the cache's empty slots.
-        return SegmentIds(*(_like(ids, 0) for ids in pattern.segments)), "segment ids hide no key"
-    ids = map(_like, pattern.segments, (x // _DOCUMENT_TOKENS for x in _positions(pattern)))
-    return SegmentIds(*ids), f"segment ids hold documents of {_DOCUMENT_TOKENS:,} tokens"
-
-
-def _intervals(pattern: Any) -> tuple[KeyIntervals, str]:
-    keys = pattern.expected_keys or pattern.kv_len
-    stop = np.maximum(_positions(pattern)[0] + 1, keys)
-    bounds = map(_like, pattern.intervals, (stop - keys, stop))
-    return KeyIntervals(*bounds), f"key intervals hold {keys:,} keys"
-
-
-def _lengths(pattern: Any) -> tuple[Lengths, str]:
-    wholes = zip(pattern.lengths, (pattern.q_len, pattern.kv_len), strict=True)
-    lengths = (None if kind is None else _like(kind, whole) for kind, whole in wholes)
-    return Lengths(*lengths), "no row is padded"
-
-
-def _dense(pattern: Any) -> tuple[np.ndarray, str]:
-    if pattern.q_len == pattern.kv_len:
-        return _like(pattern.dense, np.tri(pattern.q_len, dtype=bool)), "the mask array is causal"
-    return _like(pattern.dense, True), "the mask array hides nothing"
-
-
-def _blocks(pattern: Any) -> tuple[Any, str]:
-    rows, columns = pattern.blocks.allowed.shape[2:]
-    stride = max(round(pattern.kv_len / (pattern.expected_keys or pattern.kv_len)), 1)
-    allowed = _like(pattern.blocks.allowed, (np.arange(rows)[:, None] - np.arange(columns)) % stride == 0)
-    blocks = dataclasses.replace(pattern.blocks, allowed=allowed)
-    return blocks, f"one block in {stride} is listed, evenly spread"
-
-
-def _function(pattern: Any) -> tuple[Any, str]:
-    terms = tuple(
-        term if isinstance(term.values, np.ndarray) else _counting(term) for term in pattern.function.terms
-    )
-    return dataclasses.replace(pattern.function, terms=terms), "mask_mod reads positions, and otherwise zeros"
+def _stand_in(part: str, pattern: Any) -> tuple[Any, str]:
+    """Values for that field of the pattern, and what they assume. The queries are taken to be the last."""
+    kinds, q_len, kv_len = getattr(pattern, part), pattern.q_len, pattern.kv_len
+    queries, keys_seen = np.arange(kv_len - q_len, kv_len).clip(0), pattern.expected_keys or kv_len
+    match part:
+        case "segments" if q_len < kv_len:  # There they most often mask the cache's empty slots.
+            return SegmentIds(*(_like(ids, 0) for ids in kinds)), "segment ids hide no key"
+        case "segments":
+            ids = map(_like, kinds, (x // _DOCUMENT_TOKENS for x in (queries, np.arange(kv_len))))
+            return SegmentIds(*ids), f"segment ids hold documents of {_DOCUMENT_TOKENS:,} tokens"
+        case "intervals":
+            stop = np.maximum(queries + 1, keys_seen)
+            bounds = map(_like, kinds, (stop - keys_seen, stop))
+            return KeyIntervals(*bounds), f"key intervals hold {keys_seen:,} keys"
+        case "lengths":
+            wholes = zip(kinds, (q_len, kv_len), strict=True)
+            return Lengths(*(None if x is None else _like(x, n) for x, n in wholes)), "no row is padded"
+        case "dense" if q_len == kv_len:
+            return _like(kinds, np.tri(q_len, dtype=bool)), "the mask array is causal"
+        case "dense":
+            return _like(kinds, True), "the mask array hides nothing"
+        case "blocks":
+            (rows, columns), stride = kinds.allowed.shape[2:], max(round(kv_len / keys_seen), 1)
+            allowed = _like(kinds.allowed, (np.arange(rows)[:, None] - np.arange(columns)) % stride == 0)
+            return dataclasses.replace(
+                kinds, allowed=allowed
+            ), f"one block in {stride} is listed, evenly spread"
+        case "function":
+            terms = tuple(x if isinstance(x.values, np.ndarray) else _counting(x) for x in kinds.terms)
+            return dataclasses.replace(kinds, terms=terms), "mask_mod reads positions, and otherwise zeros"
+    raise NotImplementedError(f"the tuner has no stand-in for a mask's {part}")
 
 
 def _counting(term: Term) -> Term:
@@ -109,14 +96,3 @@ def _with_integers(leaf: Any) -> Any:
     """A score function's values change no kernel's time. Floats get random ones in the worker."""
     is_integer_term = isinstance(leaf, Term) and not jnp.issubdtype(leaf.values.dtype, jnp.floating)
     return _counting(leaf) if is_integer_term else leaf
-
-
-_ASSUMPTIONS = {
-    "segments": _segments,
-    "intervals": _intervals,
-    "lengths": _lengths,
-    "dense": _dense,
-    "blocks": _blocks,
-    "function": _function,
-}
-"""By `Pattern`'s fields."""
