@@ -200,20 +200,12 @@ class Goal(NamedTuple):
 
 
 def _finish(study: optuna.Study, trial: optuna.Trial, sizes: BlockSizes, outcome: Outcome | None) -> None:
-    record = {"block_sizes": sizes.to_dict(), "outcome": dataclasses.asdict(outcome)} if outcome else {}
     ms = outcome.ms if outcome and outcome.failure is None else None
-    state = TrialState.FAIL if ms is None else TrialState.COMPLETE
-    try:
-        for key, value in record.items():
-            trial.set_user_attr(key, value)
-        with contextlib.suppress(UpdateFinishedTrialError):  # The record is stored, whoever ends the trial.
-            study.tell(trial, ms, state, skip_if_finished=True)
-    except UpdateFinishedTrialError:
-        # Another machine gave the trial up as abandoned. Its result still counts, as a new one.
-        late: dict[str, Any] = {"params": trial.params, "distributions": trial.distributions}
-        study.add_trial(
-            optuna.trial.create_trial(state=state, value=ms, user_attrs=trial.user_attrs | record, **late)
-        )
+    with contextlib.suppress(UpdateFinishedTrialError):  # Another machine gave it up, so it is tried again.
+        if outcome:
+            trial.set_user_attr("block_sizes", sizes.to_dict())
+            trial.set_user_attr("outcome", dataclasses.asdict(outcome))
+        study.tell(trial, ms, TrialState.FAIL if ms is None else TrialState.COMPLETE, skip_if_finished=True)
 
 
 def _finished(stage: str, trials: Sequence[FrozenTrial]) -> list[Trial]:

@@ -34,7 +34,8 @@ class Kind(NamedTuple):
             if is_read_only or not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise TunerError(f"{flag} {path} cannot be written; choose another place.")
         if target.is_file():
-            self._refuse_other(flag, path, target.read_bytes() if _is_small(target) else b"?")
+            is_small = target.stat().st_size <= _LARGEST_OUTPUT
+            self._refuse_other(flag, path, target.read_bytes() if is_small else b"?")
 
     def update(self, path: FileName, new_text: Callable[[bytes], str]) -> None:
         """As `json_files.update`."""
@@ -63,10 +64,6 @@ class Kind(NamedTuple):
     def _refuse_other(self, flag: str, path: FileName, content: bytes) -> None:
         if content.strip() and not self.recognises(content):
             raise TunerError(f"{flag} {path} exists, and is not {self.name}; give another name.")
-
-
-def _is_small(file: Path) -> bool:
-    return file.stat().st_size <= _LARGEST_OUTPUT
 
 
 def json_kind(name: str, recognises: Callable[[Any], bool]) -> Kind:

@@ -44,7 +44,7 @@ def test_failures_that_need_not_recur_are_tried_again_for_free(pretend, failure,
     assert len(result.failures) == 4 * (not is_retried)
 
 
-def test_a_trial_that_another_machine_gave_up_still_counts():
+def test_a_trial_that_another_machine_gave_up_is_tried_again():
     def study():
         goal = Goal(budget=np.inf, seed=0, lease_s=-1)
         return KernelStudy(storage, "shared", space, goal, np.zeros(len(space.candidates)))
@@ -57,8 +57,7 @@ def test_a_trial_that_another_machine_gave_up_still_counts():
     other = study()
     assert other.progress().spent == 0
     finish(Outcome(2.0, 1))
-    assert [(trial.sizes, trial.outcome.ms) for trial in other.trials()] == [(sizes, 2.0)]
-    assert other.progress().spent == 1 and other.ask()[0] != sizes
+    assert other.trials() == [] and other.ask()[0] == sizes
 
 
 def test_processes_may_create_one_file_at_once(tmp_path):
