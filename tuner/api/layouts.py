@@ -19,13 +19,12 @@ from tuner.libraries import LIBRARIES
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms, Programs
 from tuner.programs.copies import Copy
 from tuner.programs.jobs import Job, Outcome
-from tuner.run.pool import dumps
+from tuner.run.pool import dumps, finished
 from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_compiling_runner
 from tuner.support import files
 from tuner.support.chips import entry_for
 from tuner.support.errors import TunerError
 from tuner.support.units import choice
-from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 from tuner.workload.producers import PRODUCERS
 

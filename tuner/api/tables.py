@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
 
 import optuna
-import tqdm
 
 from splash_attn.core.backend import TPU_CHIPS, Kernel
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from splash_attn.support import json_files
-from tuner.api.tasks import conclude
+from tuner.api.tasks import conclude, side_by_side
 from tuner.libraries.ours import Kernels
 from tuner.programs.builders import AttentionPrograms
+from tuner.run.pool import finished
 from tuner.run.runners import Runner, versions
 from tuner.search.space import Space
 from tuner.search.stages import Limits, Search
 from tuner.support import files
 from tuner.support.errors import TunerError
-from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 
 SHIPPED = Path(str(resources.files("splash_attn.backends.defaults")))
@@ -105,21 +102,12 @@ def make_table(
     """
     entries = entries_in(path)
     limits = limits._replace(layouts=False, both_forms=runner.chip not in TPU_CHIPS, front=False)
-    saving = threading.Lock()
-
-    done: dict[str, int] = {}
-    bar = tqdm.tqdm(total=len(names) * limits.trials, desc=runner.chip, unit="trial", mininterval=5)
-
-    def show_progress(name: str, trials: int) -> None:
-        with saving:
-            done[name] = trials
-            bar.update(sum(done.values()) - bar.n)
 
     def make(name: str) -> None:
         workload = workloads_for(runner.chip)[name]
         programs = AttentionPrograms(workload.per_chip(), runner.chip)
         search = _EntrySearch(runner, programs, storage, limits)
-        search.on_progress = functools.partial(show_progress, name)
+        search.on_progress = functools.partial(show_progress, search)
         # Never from another workload's entry: a table half made may have nothing near.
         sizes, ms = search.best(workload, entries[name][0] if name in entries else None)
         entry = _entry(search, sizes, ms)
@@ -132,17 +120,12 @@ def make_table(
                 {"format_version": FORMAT_VERSION, "chip": runner.chip, "entries": ordered}
             )
 
-        with saving:
-            FILE.update(path, with_entry)
-            print(f"{runner.chip} {name}: {ms:.3f} ms ({runner.method})", flush=True)
+        FILE.update(path, with_entry)
+        print(f"{runner.chip} {name}: {ms:.3f} ms ({runner.method})", flush=True)
 
-    threads = concurrent.futures.ThreadPoolExecutor(runner.jobs)
-    try:
+    with side_by_side(runner, len(names) * limits.trials, mininterval=5) as (threads, show_progress):
         futures = {name: threads.submit(make, name) for name in names}
         errors = {name: finished(future).exception() for name, future in futures.items()}
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        bar.close()
     if failed := [f"{name}: {error}" for name, error in errors.items() if error]:
         raise TunerError("; ".join(failed))
 

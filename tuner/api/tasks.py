@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import os
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import optuna
 import tqdm
 
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.inspect.signature import Signature
 from tuner.api.result import Result, TunedCall
 from tuner.programs.builders import AttentionPrograms
+from tuner.run.pool import finished
 from tuner.run.runners import Runner, versions
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.support.errors import TunerError
 from tuner.support.units import parse_bytes, parse_count, parse_seconds
-from tuner.support.waiting import finished
 from tuner.workload.description import Workload
 
 TRIALS = 40
@@ -76,41 +76,27 @@ def run_tasks(
     progress: bool,
 ) -> list[TunedCall]:
     """In the order of `tasks`. The defaults are timed first, and the trials then follow the time."""
-    total, opened = limits.trials or TRIALS * (len(tasks) + 1) // 2, _storage_for(runner, storage)
+    total = limits.trials or TRIALS * (len(tasks) + 1) // 2
+    # Modelled trials are quicker to make again than to store, so they stay out of the cache.
+    opened = open_storage(IN_MEMORY if storage is None and runner.method == "modelled" else storage)
     searches = [Search(runner, x.programs, opened, limits._replace(split_only=x.split_only)) for x in tasks]
-    bar = tqdm.tqdm(total=total, desc=runner.chip, unit="trial", disable=not progress)
-    done: dict[Search, int] = {}
-    counting = threading.Lock()
-
-    def show_progress(search: Search, trials: int) -> None:
-        with counting:
-            done[search] = trials
-            bar.update(min(sum(done.values()), total) - bar.n)
-
-    def try_sizes(task: Task, search: Search, trials: int) -> None:
-        search.limits = search.limits._replace(trials=trials)
-        search.on_progress = functools.partial(show_progress, search)
-        explore(search, task.given)
-
-    threads = concurrent.futures.ThreadPoolExecutor(runner.jobs)
-    try:
+    with side_by_side(runner, total, disable=not progress) as (threads, show_progress):
         weights = [1.0]
         if len(tasks) > 1:
             steps = [threads.submit(search.default_step) for search in searches]
             times = [finished(step).result().outcome.ms for step in steps]
             weights = [task.steps * ms for task, ms in zip(tasks, times, strict=True)]
-        allowed = _apportion(total, weights)
+        for search, trials in zip(searches, _apportion(total, weights), strict=True):
+            search.limits = search.limits._replace(trials=trials)
+            search.on_progress = functools.partial(show_progress, search)
         order = sorted(range(len(tasks)), key=lambda number: -weights[number])
-        explored = {n: threads.submit(try_sizes, tasks[n], searches[n], allowed[n]) for n in order}
+        explored = {n: threads.submit(explore, searches[n], tasks[n].given) for n in order}
         _raise_worst(tasks, [finished(explored[number]).exception() for number in range(len(tasks))])
         # Last, and one at a time: compiles beside the finalists' timings would disturb the host's clock.
         decided = [
             finished(threads.submit(decide, search, task.workload, task.given, task.full_cache))
             for task, search in zip(tasks, searches, strict=True)
         ]
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        bar.close()
     _raise_worst(tasks, [future.exception() for future in decided])
     results = [future.result() for future in decided]
     whole_ms = sum(task.steps * result.ms for task, result in zip(tasks, results, strict=True))
@@ -124,6 +110,28 @@ def run_tasks(
         )
         for task, result in zip(tasks, results, strict=True)
     ]
+
+
+@contextlib.contextmanager
+def side_by_side(
+    runner: Runner, total: int, **bar_options: Any
+) -> Iterator[tuple[concurrent.futures.Executor, Callable[[Search, int], None]]]:
+    """Threads for several searches, and the function by which each shows its trials in their one bar."""
+    bar = tqdm.tqdm(total=total, desc=runner.chip, unit="trial", **bar_options)
+    done: dict[Search, int] = {}
+    counting = threading.Lock()
+
+    def show_progress(search: Search, trials: int) -> None:
+        with counting:
+            done[search] = trials
+            bar.update(min(sum(done.values()), total) - bar.n)
+
+    threads = concurrent.futures.ThreadPoolExecutor(runner.jobs)
+    try:
+        yield threads, show_progress
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        bar.close()
 
 
 def conclude(search: Search, workload: Workload | None, given: BlockSizes | None = None) -> Result:
@@ -170,11 +178,6 @@ def decide(
         given=None if given is None else search.steps([given])[0],
         vmem_bytes=best.outcome.vmem_bytes or None,
     )
-
-
-def _storage_for(runner: Runner, location: str | os.PathLike[str] | None) -> optuna.storages.BaseStorage:
-    """Modelled trials are quicker to make again than to store, so they stay out of the cache."""
-    return open_storage(IN_MEMORY if location is None and runner.method == "modelled" else location)
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:

@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tuner.run.pool import Worker, WorkerError
-from tuner.support.waiting import finished
+from tuner.run.pool import Worker, WorkerError, finished
 
 _ended: queue.SimpleQueue[concurrent.futures.Future[None]] = queue.SimpleQueue()
 """In a worker, the calls of `Lane.call_ahead` that have ended."""

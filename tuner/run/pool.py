@@ -22,6 +22,7 @@ from tuner.support.errors import TunerError
 
 _UNSET = dict.fromkeys(("SPLASH_ATTN_TUNED", "SPLASH_ATTN_RECORD"))
 """A trial must run the sizes that it is given, and is no call of the user's program."""
+_SIGNAL_DELAY_S = 0.2
 _IDLE_GRACE_S = 30
 _BUSY_GRACE_S = 2
 """A compile or a kernel that is under way does not notice a signal."""
@@ -135,6 +136,14 @@ class Pool:
     def close(self) -> None:
         with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as threads:
             list(threads.map(Worker.close, self._workers))
+
+
+def finished[T](future: concurrent.futures.Future[T]) -> concurrent.futures.Future[T]:
+    """`future`, once it is done. A signal that lands on another thread, or just before a wait, does not end
+    that wait, and Python runs its handler only afterwards. So each wait is short."""
+    while concurrent.futures.wait([future], timeout=_SIGNAL_DELAY_S).not_done:
+        pass
+    return future
 
 
 def dumps(value: object) -> bytes:

@@ -20,11 +20,10 @@ from tuner.offline.model import StepModel
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run import measure
-from tuner.run.pool import Pool, Worker, WorkerError
+from tuner.run.pool import Pool, Worker, WorkerError, finished
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count, parse_seconds
-from tuner.support.waiting import finished
 
 TRIAL_TIMEOUT_S = 300
 METHODS = ("measured", "estimated", "modelled")
