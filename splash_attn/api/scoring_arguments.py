@@ -82,7 +82,7 @@ def dropout(rate: Any, rng: Any, where: Coordinates) -> Dropout | None:
     if not is_one_key:
         given = arguments.describe(rng) if hasattr(rng, "shape") else repr(rng)
         raise TypeError(f"dropout_rng must be one key, as jax.random.key(seed) gives, but it is {given}.")
-    return Dropout.of(rate, rng, where.batch_rows(), where.head_numbers(), where.queries(), where.keys())
+    return Dropout.of(rate, rng, *where.indices())
 
 
 def _apply_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, Any]:

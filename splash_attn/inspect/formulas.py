@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,21 +58,12 @@ class Slice(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Formula:
-    """Has either an `array`, or an `operation` on `inputs`."""
+    """An `array`, or an `operation` on `inputs`. With neither, a variable that a `Recurrence` sets."""
 
     shape: tuple[int, ...]
     array: Any = None
-    operation: Bind | Index | Slice | Callable[[], Any] | None = None
+    operation: Bind | Index | Slice | None = None
     inputs: tuple[Formula, ...] = ()
-
-
-def variable(shape: tuple[int, ...]) -> Formula:
-    """One that has a value only while a `Recurrence` runs."""
-
-    def refuse() -> None:
-        raise Unknown
-
-    return Formula(shape, None, refuse)
 
 
 class Formulas:
@@ -83,6 +74,8 @@ class Formulas:
         self.computed_elements = 0
 
     def of_array(self, value: Any) -> Formula:
+        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise Unknown
         array = _on_host(value)
         key: object = id(array)  # Holding the array keeps its address from being used again.
         if isinstance(array, np.ndarray):
@@ -95,7 +88,7 @@ class Formulas:
     ) -> Formula:
         if (key := (operation, inputs)) not in self._made:
             is_cheap = isinstance(operation, Index) or math.prod(shape) <= _SMALL
-            if is_cheap and all(each.operation is None for each in inputs):
+            if is_cheap and all(each.array is not None for each in inputs):
                 self._made[key] = self.of_array(operation(*(each.array for each in inputs)))
             else:
                 self._made[key] = Formula(shape, None, operation, inputs)
@@ -108,7 +101,9 @@ class Formulas:
         found = dict(variables or {})
 
         def value_of(formula: Formula) -> Any:
-            if formula.operation is not None and formula not in found:
+            if formula.array is None and formula not in found:
+                if formula.operation is None:
+                    raise Unknown
                 found[formula] = formula.operation(*map(value_of, formula.inputs))
                 self.computed_elements += math.prod(formula.shape)
             return found.get(formula, formula.array)

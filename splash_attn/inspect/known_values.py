@@ -7,11 +7,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.extend import core
 
-from splash_attn.inspect.formulas import Bind, Formula, Formulas, Index, Recurrence, Slice, Unknown, variable
+from splash_attn.inspect.formulas import Bind, Formula, Formulas, Index, Recurrence, Slice, Unknown
 from splash_attn.pair_functions import graph
 
 type Thunk = Callable[[], Formula]
@@ -45,7 +44,7 @@ class Scope:
     def __init__(self, program: Program, jaxpr: Any, arguments: Sequence[Thunk], shard: Shard) -> None:
         self._program, self._jaxpr, self._shard = program, jaxpr, shard
         self._arguments = dict(zip(reversed(self._jaxpr.invars), reversed(arguments), strict=False))
-        constants = (functools.partial(program.given, x) for x in jaxpr.consts)
+        constants = (functools.partial(program.formulas.of_array, x) for x in jaxpr.consts)
         self._arguments.update(zip(self._jaxpr.constvars, constants, strict=False))
         self._formulas: dict[Any, Formula] = {}
         self._inner: dict[object, Scope] = {}
@@ -152,7 +151,7 @@ class _Loop:
             return None
 
     def at(self, jaxpr: Any, turn: int | None) -> Scope:
-        number = variable(()) if turn is None else self._formulas.of_array(np.int32(turn))
+        number = Formula(()) if turn is None else self._formulas.of_array(np.int32(turn))
         return self._scope(jaxpr, number, lambda carry: self.carried(carry, turn))
 
     def carried(self, carry: int, turn: int | None) -> Formula:
@@ -169,10 +168,10 @@ class _Loop:
 
     def _compile(self, wanted: int | None) -> Recurrence | None:
         """For one carry, which then comes first, or for a `while_loop`'s condition."""
-        turn, variables = variable(()), dict[int, Formula]()
+        turn, variables = Formula(()), dict[int, Formula]()
 
         def variable_for(carry: int) -> Formula:
-            return variables.setdefault(carry, variable(self._first[carry].aval.shape))
+            return variables.setdefault(carry, Formula(self._first[carry].aval.shape))
 
         body, condition = self._scope(self._body, turn, variable_for), None
         carries: dict[Formula, tuple[Formula, Formula]] = {}
@@ -214,12 +213,7 @@ class Program:
     def __init__(self, jaxpr: Any, arguments: Sequence[Any]) -> None:
         self.formulas = Formulas()
         self.makers = functools.cache(lambda jaxpr: {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
-        self.scope = Scope(self, jaxpr, [functools.partial(self.given, x) for x in arguments], {})
-
-    def given(self, value: Any) -> Formula:
-        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
-            raise Unknown
-        return self.formulas.of_array(value)
+        self.scope = Scope(self, jaxpr, [functools.partial(self.formulas.of_array, x) for x in arguments], {})
 
 
 def _does_model_work(eqn: Any) -> bool:

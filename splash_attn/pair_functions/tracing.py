@@ -54,7 +54,7 @@ _ADVICE: dict[type[Exception], str] = {
 
 
 class Coordinates(NamedTuple):
-    """The indices of the user's call. Each method gives int32 that broadcasts to `[batch, heads, length]`."""
+    """The indices of the user's call."""
 
     batch: int
     heads: int
@@ -63,17 +63,15 @@ class Coordinates(NamedTuple):
     query_offset: Any = 0
     """An int, or int32 `[batch or 1, 1, 1]`."""
 
-    def batch_rows(self) -> jax.Array:
-        return jnp.arange(self.batch, dtype=jnp.int32)[:, None, None]
-
-    def head_numbers(self) -> jax.Array:
-        return jnp.arange(self.heads, dtype=jnp.int32)[None, :, None]
-
-    def queries(self) -> jax.Array:
-        return jnp.arange(self.q_len, dtype=jnp.int32)[None, None] + self.query_offset
-
-    def keys(self) -> jax.Array:
-        return jnp.arange(self.kv_len, dtype=jnp.int32)[None, None]
+    def indices(self) -> tuple[jax.Array, ...]:
+        """Of the batch rows, heads, queries and keys: int32 that broadcasts to `[batch, heads, length]`."""
+        rows, heads, queries, keys = (jnp.arange(count, dtype=jnp.int32) for count in self[:4])
+        return (
+            rows[:, None, None],
+            heads[None, :, None],
+            queries[None, None] + self.query_offset,
+            keys[None, None],
+        )
 
 
 class Tracing:

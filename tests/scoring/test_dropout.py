@@ -15,9 +15,7 @@ def draws(shape, rate, seed=0):
     @jax.jit
     def kept(key):
         where = Coordinates(*shape)
-        dropout = Dropout.of(
-            rate, key, where.batch_rows(), where.head_numbers(), where.queries(), where.keys()
-        )
+        dropout = Dropout.of(rate, key, *where.indices())
         return dropout.keeps(dropout.query_seeds.values[..., None], dropout.key_seeds.values[..., None, :])
 
     return np.asarray(kept(jax.random.key(seed)))

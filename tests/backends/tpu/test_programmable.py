@@ -39,7 +39,7 @@ def scored(inputs, bias=None, score_mod=None, dropout=None, **scoring):
     """With every float term marked."""
     where = coordinates(inputs)
     if dropout:
-        indices = where.batch_rows(), where.head_numbers(), where.queries(), where.keys()
+        indices = where.indices()
         scoring["dropout"] = Dropout.of(dropout, jax.random.key(1), *indices)
     function = score_function(bias, score_mod, where, jnp.float32)
     inputs = inputs._replace(scoring=dataclasses.replace(inputs.scoring, function=function, **scoring))

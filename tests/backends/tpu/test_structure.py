@@ -194,7 +194,7 @@ def declared_vmem_bytes(kernel):
 
 def test_the_vmem_account_grows_as_the_buffers_do():
     where, table = Coordinates(1, 2, 4096, 4096), jnp.ones((2, 4096))
-    indices = where.batch_rows(), where.head_numbers(), where.queries(), where.keys()
+    indices = where.indices()
     sizes = dataclasses.replace(
         SIZES,
         block_q_dkv=1024,

@@ -42,7 +42,7 @@ class Call(Case):
             bias, score_mod, mask_mod = (
                 make and make(where) for make in (self.bias, self.score_mod, self.mask_mod)
             )
-            indices = where.batch_rows(), where.head_numbers(), where.queries(), where.keys()
+            indices = where.indices()
             return (
                 with_mask_mod(pattern, mask_mod, where) if mask_mod else pattern,
                 score_function(bias, score_mod, where, jnp.float32),
