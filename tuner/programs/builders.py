@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,11 +49,6 @@ class Program(NamedTuple):
         return compile_(last), last
 
 
-class Programs(Protocol):
-    def build(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Program:
-        """The whole step, unless a `kernel` is named."""
-
-
 @dataclasses.dataclass(frozen=True)
 class AttentionPrograms:
     attention: Attention
@@ -81,6 +76,7 @@ class AttentionPrograms:
         return parts or [(self, 1.0)]
 
     def build(self, sizes: BlockSizes, kernel: Kernel | None = None) -> Program:
+        """The whole step, unless a `kernel` is named."""
         library = self.library
         kernels = (kernel,) if kernel else step_kernels(sizes.use_fused_bwd_kernel, self.forward_only)
         options = library.compiler_options(kernels, sizes)
@@ -175,6 +171,9 @@ class FunctionPrograms:
         if self.forward_only:
             return Program(forward, (others, floats))
         return Program(_with_backward(forward), (others, floats, jax.eval_shape(forward, others, floats)))
+
+
+type Programs = AttentionPrograms | FunctionPrograms
 
 
 def _with_backward(forward: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run.runners import Runner, versions
-from tuner.search.forecast import forecast
+from tuner.search.proposals import forecast
 from tuner.search.space import Space, space_of
 from tuner.search.studies import (
     Goal,

@@ -21,7 +21,6 @@ from optuna.trial import FrozenTrial, TrialState
 from splash_attn.core.block_sizes import BlockSizes
 from tuner.programs.jobs import Outcome
 from tuner.search import proposals
-from tuner.search.forecast import cost
 from tuner.search.space import Space
 
 FIRST_TIMINGS = "3172a053a27becc05d726050383e3f77087b5782098cfe7daefb3273189a224d"
@@ -178,7 +177,9 @@ class KernelStudy(optuna.samplers.BaseSampler):
         start = outcomes.get(0)
         rest = max(self._goal.step_hbm_bytes - start.hbm_bytes, 0) if start and not start.failure else 0
         return {
-            row: math.inf if each.failure else cost(each.ms, each.hbm_bytes + rest, self._goal.budget)
+            row: math.inf
+            if each.failure
+            else proposals.cost(each.ms, each.hbm_bytes + rest, self._goal.budget)
             for row, each in outcomes.items()
         }
 
