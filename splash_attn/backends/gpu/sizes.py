@@ -56,7 +56,7 @@ class Sizes:
         if jax.__version_info__ < (0, 11, 1):
             return f"they need JAX 0.11.1 or later, not {jax.__version__}"
         dim, kernels = max(problem.head_dim, problem.head_dim_v), _split_form(problem)
-        if (problem.head_dim_v if problem.is_latent and kernels != _SPLIT_FORM else dim) > self.max_head_dim:
+        if dim > self.max_head_dim and not (problem.is_latent and kernels != _SPLIT_FORM):
             return f"they take head dims up to {self.max_head_dim}, not {dim}"
         # An invariant call must get the same kernels, whether or not its keys are paged.
         is_copied = (

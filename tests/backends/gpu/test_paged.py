@@ -60,9 +60,7 @@ CALLS = {
 
 def forward(chip, inputs, interpret=False, is_training=False):
     kernels, problem = kernels_of(chip), Problem.of(inputs)
-    if reason := kernels.unsupported(problem, chip):
-        assert chip != "h100" and problem.head_dim_v > 256, reason
-        pytest.skip(reason)
+    assert kernels.unsupported(problem, chip) is None
     sizes = kernels.resolve_block_sizes(None, None, problem, chip)
     return jax.jit(lambda x: kernels.forward(x, Settings(sizes, chip, interpret, is_training=is_training)))
 
@@ -93,7 +91,15 @@ def test_accuracy_interpreted(name, chip):
 
 
 @pytest.mark.ptxas
-@pytest.mark.parametrize(("name", "chip"), [("decode", "h100"), ("latent", "h100"), ("draft", "l4")])
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [
+        ("decode", "h100"),
+        ("latent", "h100"),
+        ("draft", "l4"),
+        pytest.param("latent", "l4", marks=pytest.mark.slow),
+    ],
+)
 def test_compiles_with_no_spills(name, chip, monkeypatch, capfd):
     _, inputs = CALLS[name].inputs()
     _, report = ptxas.compile_for(chip, forward(chip, inputs), (inputs,), monkeypatch, capfd)

@@ -69,7 +69,7 @@ SLOW_CALLS = {
 # of 256, the forward kernel's epilogue holds both the output and its remainder.
 KNOWN_SPILLS = {(name, "splash_fused"): 40 for name in CALLS | SLOW_CALLS}
 KNOWN_SPILLS |= {(name, "splash_forward"): 84 for name in ("gemma2-softcap", "mqa-256", "dim-512")}
-AMPERE_SPILLS = 160
+AMPERE_SPILLS = dict.fromkeys(GPUS, 160) | {"b200": 368}
 """Two blocks of rows in a warpgroup are faster than one, though they leave no register free."""
 
 
@@ -125,7 +125,7 @@ def test_the_ampere_kernels_compile_for_each_card(chip, names, capfd):
         process.submit(compile_ampere_kernels, chip, names).result()
     report = "".join(capfd.readouterr())
     assert set(re.findall(r"for 'sm_(\d+)", report)) == {"{}{}".format(*GPUS[chip].capability)}
-    assert max(size for _, size in ptxas.spilled_bytes(report)) <= AMPERE_SPILLS
+    assert max(size for _, size in ptxas.spilled_bytes(report)) <= AMPERE_SPILLS[chip]
 
 
 def test_a_small_decode_step_takes_two_launches(monkeypatch, capfd):

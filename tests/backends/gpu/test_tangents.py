@@ -38,6 +38,7 @@ ON_THE_CARD = [
     *((name, "qkv") for name in ("shared-bias", "buckets", "undefined-when-masked", "everything")),
     *(("full", moving) for moving in ("q", "k", "v")),
     ("decay", ""),
+    ("few-keys", "qkv"),
 ]
 
 

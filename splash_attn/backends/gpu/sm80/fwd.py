@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from splash_attn.backends.gpu.forward_pass import (
     softmax_step,
 )
 from splash_attn.backends.gpu.fragments import across_columns, zeros
-from splash_attn.backends.gpu.query_rows import Queries, order_of
+from splash_attn.backends.gpu.query_rows import Queries, Share, order_of
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 from splash_attn.backends.gpu.sm80.isa import copies, mma
 from splash_attn.backends.gpu.sm80.mainloop import Scratch, key_pipeline, own_blocks, run_kernel
@@ -42,7 +41,8 @@ def _kernel(
     keys, values = scratch.streamed[: len(operands.k)], scratch.streamed[len(operands.k) :]
     loads = [list(zip(*each, strict=False)) for each in ((operands.k, keys), (operands.v, values))]
     if plan.is_latent:  # The one tile is in use all through a step, as only a pipeline's second may be.
-        loads, values = loads[::-1], [dataclasses.replace(keys[0], width=plan.head_dim_v)]
+        loads, values = loads[::-1], keys
+    share = Share.of(plan, lax.axis_index("warpgroup"))
     pipeline = key_pipeline(scorer, tables, scratch, item, steps, operands.q, *loads)
     queries = [Queries.of(plan, item, block) for block in blocks]
     terms = [scorer.rows(each.place) for each in queries]
@@ -64,15 +64,17 @@ def _kernel(
         ]
         logits = [logits_of(n) for n in range(len(blocks))]
         softmaxes, weights, shrinks = zip(*map(softmax_step, tiles, logits, last[1]), strict=True)
-        shrinks = tuple(across_columns(shrink, plan.head_dim_v) for shrink in shrinks)
-        pairs = factors(list(zip(*weights, strict=True)), [v[slot] for v in values])
+        shrinks = tuple(across_columns(shrink, share.width) for shrink in shrinks)
+        pairs = factors(list(zip(*weights, strict=True)), [share.columns(v[slot]) for v in values])
         shrunk = (list(map(lax.mul, out, shrinks)) for out in last[0])
         return list(map(_sum, pairs, shrunk)), list(softmaxes)
 
-    outs = [[zeros(plan.head_dim_v) for _ in blocks] for _ in range(plan.outputs)]
+    outs = [[zeros(share.width) for _ in blocks] for _ in range(plan.outputs)]
     outs, softmaxes = pipeline.run(visit, (outs, [empty_softmax(plan) for _ in blocks]))
     for each, softmax, *sums in zip(queries, softmaxes, *outs, strict=True):
-        for tile, corner in epilogue(operands, Results.of(refs, plan), item, each, 0, sums, softmax):
+        for tile, corner in epilogue(
+            operands, Results.of(refs, plan), item, each, share.first_panel, sums, softmax
+        ):
             copies.store(plan, tile, corner)
 
 

@@ -63,7 +63,7 @@ def relative_cost(
     if kernel == Kernel.FUSED:
         cost *= 1 + _STEP_COST / plan.block_kv
     if is_decoding(problem):  # Its splits give each SM one block, which waits for memory.
-        return cost
+        return cost * (_ALONE if plan.is_latent and plan.stages == 1 else 1)
     at_once = max(plan.blocks_per_sm, 1)
     rows = tile_count(
         *((problem.kv_len, plan.block_kv) if plan.holds_keys else (problem.q_len, plan.block_q))

@@ -52,7 +52,9 @@ class AmperePlan(Plan):
             splits = max(min(2 * room // items, steps // _FEWEST_STEPS), 1)
             if splits > 1 or self.heads < problem.group:
                 plan = plan.in_splits(splits)
-        plan = dataclasses.replace(plan, stages=stages or 1 + plan.is_latent)
+        plan = dataclasses.replace(plan, stages=stages or 1)
+        if plan.is_latent and not stages:  # With one, nothing is copied while a step computes.
+            plan = plan.grown(stages=2)
         if plan.shares_keys and not plan.features.differentiated:
             plan = plan.grown(passes_weights=True)
         # A second block hides waits better than a second stage, but decoding has no second block.
@@ -67,6 +69,10 @@ class AmperePlan(Plan):
         return None
 
     @property
+    def column_groups(self) -> int:
+        return super().column_groups if self.kernel == Kernel.FORWARD and not self.interpret else 1
+
+    @property
     def shares_keys(self) -> bool:
         """Whether one warpgroup sums dv and another dk, for heads too wide for one to hold both."""
         return self.holds_keys and self.block_kv == ROWS and sum(self.result_dims) > _WIDEST_TOGETHER
@@ -76,18 +82,25 @@ class AmperePlan(Plan):
         """What a thread holds of one block of 64 rows. A float32 tile takes one register for two columns."""
         sums = max(self.result_dims) if self.shares_keys else sum(self.result_dims)
         scores = self.width * (1 + self.moving.logits if self.kernel == Kernel.FORWARD else 2)
-        return (sums * self.outputs + scores) // 2 + self.features.registers(self.width)
+        return (self.group_width(sums) * self.outputs + scores) // 2 + self.features.registers(self.width)
 
     @property
     def blocks_per_warpgroup(self) -> int:
         """Two halve the reads of the streamed tiles from shared memory."""
         if self.interpret:
             return self.row_blocks
-        return 2 if self.row_blocks % 2 == 0 and 2 * self.block_registers <= _TILE_REGISTERS else 1
+        return (
+            2
+            if self.row_blocks % 2 == 0
+            and self.column_groups == 1
+            and 2 * self.block_registers <= _TILE_REGISTERS
+            else 1
+        )
 
     @property
     def warpgroups(self) -> int:
-        return 2 if self.shares_keys and not self.interpret else self.row_blocks // self.blocks_per_warpgroup
+        sharing = 2 if self.shares_keys and not self.interpret else self.column_groups
+        return self.row_blocks // self.blocks_per_warpgroup * sharing
 
     @property
     def blocks_per_sm(self) -> int:
@@ -100,7 +113,8 @@ class AmperePlan(Plan):
         def matrices(*shape: int) -> Matrix:
             return Matrix.of(shape, self.dtype, interpret=self.interpret)
 
-        dims = self.head_dim, self.head_dim_v
+        values = self.group_width(self.head_dim_v) * self.column_groups
+        dims = max(self.head_dim, values * self.is_latent), values
         terms = self.features.buffers(self.stages, self.row_blocks, self.width, self.interpret)
         resident = dims[:1] * (1 + self.moving.q) if self.kernel == Kernel.FORWARD else dims
         streamed = [dims[0]] * (1 + self.moving.k) + [dims[1]] * (1 + self.moving.v - self.is_latent)

@@ -107,7 +107,7 @@ def sync(plan: Plan) -> None:
 
 
 def store(plan: Plan, value: jax.Array, corner: Corner) -> None:
-    """Writes a warpgroup's tile from its registers, but for any rows past the operand's end."""
+    """Writes a warpgroup's tile from its registers, but for what lies past the operand's ends."""
     whole, (height, width) = corner.head_ref, value.shape
     value = value.astype(whole.dtype)
     if plan.interpret:
@@ -115,30 +115,34 @@ def store(plan: Plan, value: jax.Array, corner: Corner) -> None:
         return
     is_narrow = value.dtype.itemsize == 2
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.SCALAR, plgpu.Layout.WGMMA))
-    def write(_: Any, window: ir.Value, rows: Any, tile: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), [ptx.SCALAR] * 2, plgpu.Layout.WGMMA))
+    def write(_: Any, window: ir.Value, room: list[Any], tile: Any) -> None:
         row_bytes = byte_strides(window)[0]
         words = list(map(ptx.as_word, tile.registers.flat if is_narrow else scalars(tile)))
         lines = [
-            f""".reg .pred odd, live<2>, keeps; .reg .b32 thread, row, pair, x, y; .reg .b64 to;
+            f""".reg .pred odd, live<2>, keeps; .reg .b32 thread, row, pair, x, y, columns; .reg .b64 to;
             mov.u32 thread, %tid.x; bfe.u32 x, thread, 5, 2; bfe.u32 row, thread, 2, 3;
             and.b32 pair, thread, 3; mad.lo.u32 row, x, {WARP_ROWS}, row;
             mad.wide.u32 to, row, {row_bytes}, $0; setp.lt.s32 live0, row, $1;
             add.s32 row, row, 8; setp.lt.s32 live1, row, $1;"""
         ]
         lines += _narrow_stores(width, row_bytes) if is_narrow else _wide_stores(width, row_bytes)
-        operands = [mgpu.utils.memref_ptr(window), rows.registers.item(), *words]
-        ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "l,r" + ",r" * len(words), operands)
+        operands = [mgpu.utils.memref_ptr(window), *(x.registers.item() for x in room), *words]
+        ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "l,r,r" + ",r" * len(words), operands)
 
-    write(corner.window(0, 0, value.shape), jnp.int32(whole.shape[0] - corner.first), value)
+    room = [
+        jnp.int32(end - first) for end, first in zip(whole.shape, (corner.first, corner.left), strict=True)
+    ]
+    write(corner.window(0, 0, value.shape), room, value)
 
 
 def _wide_stores(width: int, row_bytes: int) -> list[str]:
     lines = ["mad.wide.u32 to, pair, 8, to;"]
     for number, (strip, half) in enumerate(itertools.product(range(width // STRIP), range(2))):
-        offset = 8 * half * row_bytes + 4 * STRIP * strip
+        offset, pair = 8 * half * row_bytes + 4 * STRIP * strip, f"{{${3 + 2 * number}, ${4 + 2 * number}}}"
         lines.append(
-            f"@live{half} st.global.v2.b32 [to + {offset}], {{${2 + 2 * number}, ${3 + 2 * number}}};"
+            f"""setp.gt.and.s32 keeps, $2, {STRIP * strip}, live{half};
+            @keeps st.global.v2.b32 [to + {offset}], {pair};"""
         )
     return lines
 
@@ -146,17 +150,16 @@ def _wide_stores(width: int, row_bytes: int) -> list[str]:
 def _narrow_stores(width: int, row_bytes: int) -> list[str]:
     """Neighbouring lanes trade halves of two strips, so that four of them write a sector of 32 bytes."""
     lines = [
-        """and.b32 x, pair, 1; setp.eq.u32 odd, x, 1; mad.wide.u32 to, x, 16, to;
-        shr.u32 x, pair, 1; mad.wide.u32 to, x, 8, to;"""
+        f"""and.b32 x, pair, 1; setp.eq.u32 odd, x, 1; mad.wide.u32 to, x, 16, to;
+        mad.lo.s32 columns, x, {-STRIP}, $2; shr.u32 x, pair, 1; mad.wide.u32 to, x, 8, to;"""
     ]
     strips = width // STRIP
     for strip, half in itertools.product(range(0, strips, 2), range(2)):
-        is_last = strip + 1 == strips
-        left, right = (f"${2 + 2 * each + half}" for each in (strip, strip + (not is_last)))
-        keeps = f"and.pred keeps, live{half}, !odd" if is_last else f"mov.pred keeps, live{half}"
+        left, right = (f"${3 + 2 * min(each, strips - 1) + half}" for each in (strip, strip + 1))
         lines.append(
             f"""selp.b32 x, {left}, {right}, odd; shfl.sync.bfly.b32 y, x, 1, 31, 0xffffffff;
-            selp.b32 x, y, {left}, odd; selp.b32 y, {right}, y, odd; {keeps};
+            selp.b32 x, y, {left}, odd; selp.b32 y, {right}, y, odd;
+            setp.gt.and.s32 keeps, columns, {STRIP * strip}, live{half};
             @keeps st.global.v2.b32 [to + {8 * half * row_bytes + 2 * STRIP * strip}], {{x, y}};"""
         )
     return lines
