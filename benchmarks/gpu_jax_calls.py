@@ -20,7 +20,7 @@ type Attention = tuple[Callable[..., Any], dict[str, Any]]
 
 
 def _ours(w: Workload, implementation: str = "gpu") -> Attention:
-    if implementation == "ampere" and (w.head_dim > 256 or w.dtype == "float32"):
+    if implementation == "ampere" and ((w.head_dim > 256 and not w.is_latent) or w.dtype == "float32"):
         raise Unsupported("no float32, or heads over 256")
     if w.page_size:
         return _ours_on_pages(w, implementation)
