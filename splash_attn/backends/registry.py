@@ -17,7 +17,7 @@ from splash_attn.pair_functions.program import GeneralProgram
 from splash_attn.support.warn import warn_once
 
 _MASKS = ("band", "fixed", "intervals", "segments", "dense", "lengths", "blocks", "function")
-_SCORING = ("soft_cap", "function", "sinks", "dropout", "returns_max_logit")
+_SCORING = ("soft_cap", "function", "sinks", "dropout", "returns_max_logit", "is_invariant")
 _FEATURES = frozenset([*(f"pattern.{x}" for x in _MASKS), *(f"scoring.{x}" for x in _SCORING)])
 """Spelled out, so that a new field of `Pattern` or `Scoring` reaches no back end until one declares it."""
 _REVERSE_MODE = frozenset({Pass.FORWARD, Pass.TRAINING_FORWARD, Pass.BACKWARD})
@@ -38,7 +38,7 @@ class Entry:
     features: frozenset[str] = _FEATURES
     """As `Inputs.features` names them."""
     passes: frozenset[Pass] = _REVERSE_MODE
-    key_storages: frozenset[KeyStorage] = frozenset({KeyStorage.DENSE})
+    key_storages: frozenset[KeyStorage] = frozenset(KeyStorage)
     runs_any_function: bool = False
     """Whether a function of pairs may be a `GeneralProgram`."""
     is_tunable: bool = True
@@ -89,18 +89,14 @@ XLA = Entry(
     "xla",
     chips=(),
     dtypes=(*_UP_TO_32_BITS, "float64"),
-    features=_FEATURES | {"scoring.is_invariant"},
     passes=frozenset(Pass),
-    key_storages=frozenset(KeyStorage),
     runs_any_function=True,
     is_tunable=False,
 )
 """Serves every chip and platform, after its kernels."""
 _gpu_kernels = functools.partial(
     Entry,
-    features=_FEATURES | {"scoring.is_invariant"},
     passes=frozenset(Pass),
-    key_storages=frozenset(KeyStorage),
     fused_backward_repeats=False,
 )
 KERNELS = (
@@ -114,6 +110,7 @@ KERNELS = (
         tuple(chips.GPUS),
         ("bfloat16", "float16"),
         features=frozenset({"pattern.band", "pattern.lengths", "scoring.sinks"}),
+        key_storages=frozenset({KeyStorage.DENSE}),
         is_tunable=False,
         fused_backward_repeats=False,
         is_external=True,

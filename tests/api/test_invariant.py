@@ -28,6 +28,13 @@ def test_same_bits_on_a_gpu(name, implementation, steps):
     assert_same_bits_everywhere(1100, heads, dim, options | {"implementation": implementation}, steps=steps)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["window-and-sinks", "functions"])
+def test_same_bits_in_the_interpreted_tpu_kernels(name):
+    heads, dim, options = MODELS[name]
+    assert_same_bits_everywhere(700, heads, dim, options | {"implementation": "tpu", "interpret": True})
+
+
 def test_same_bits_on_xla():
     assert_same_bits_everywhere(600, (4, 2), 32, {"implementation": "xla"}, "float32", steps=slice(2))
 

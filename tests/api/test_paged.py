@@ -27,6 +27,12 @@ def test_random_calls_on_xla(seed):
     Call.drawn(seed, dtypes=("bfloat16", "float16", "float32")).run_and_check(implementation="xla")
 
 
+@seeds(1, 24)
+def test_random_calls_in_the_interpreted_tpu_kernel(seed):
+    call = Call.drawn(201 + seed, longest=400, dtypes=("bfloat16", "bfloat16", "float32"))
+    call.run_and_check(implementation="tpu", interpret=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["hopper", "ampere"])
 @pytest.mark.parametrize("seed", range(24))

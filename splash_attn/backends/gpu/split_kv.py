@@ -6,14 +6,18 @@ the SMs, and the results merged by their logsumexps.
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 
 from splash_attn.backends.gpu.forward_pass import ForwardKernel, attend
-from splash_attn.backends.gpu.pack_gqa import packed_if_possible
+from splash_attn.backends.gpu.fragments import ROWS
+from splash_attn.backends.gpu.mods.features import Features
 from splash_attn.backends.gpu.plan import Plan
+from splash_attn.backends.pack_gqa import packed_groups
 from splash_attn.backends.tile.softmax import merge
 from splash_attn.core.backend import Inputs, Outputs, Problem
-from splash_attn.support.rounding import tile_count
+from splash_attn.support.rounding import round_up, tile_count
 
 _FEWEST_STEPS = 4  # In a split. Any fewer, and starting it costs more than it saves.
 _MOST_UNROLLED = 33  # Splits. More would take XLA seconds to compile.
@@ -32,6 +36,19 @@ def attend_on_every_sm[P: Plan](kernel: ForwardKernel[P], inputs: Inputs, plan: 
     found = jax.tree.map(lambda x: x.reshape(splits, *rows, *x.shape[3:]), found)
     merged = merge(found, inputs.scoring, by_element=splits <= _MOST_UNROLLED)
     return merged.rounded(inputs.q.dtype, keep_remainder=plan.is_training)
+
+
+def packed_if_possible[P: Plan](inputs: Inputs, plan: P) -> tuple[Inputs, P]:
+    if inputs.pattern.q_len > ROWS // 2 or (packed := packed_groups(inputs)) is None:
+        return inputs, plan
+    block_q = min(round_up(packed.pattern.q_len, ROWS), plan.row_blocks * ROWS)
+    features = Features.of(plan.kernel, Problem.of(packed))
+    # Packing can turn a vector into a bias, whose tiles take the room of some stages.
+    for stages in range(plan.stages, min(plan.stages, 2) - 1, -1):
+        changed = dataclasses.replace(plan, heads=1, block_q=block_q, features=features, stages=stages)
+        if changed.shared_bytes <= plan.shared_limit:
+            return packed, changed
+    return inputs, plan
 
 
 def count_splits(problem: Problem, plan: Plan) -> int:

@@ -14,6 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from splash_attn.backends.tile import softmax
 from splash_attn.backends.tile.scoring import exp, logit_unit
 from splash_attn.backends.tpu import layouts
+from splash_attn.backends.tpu.cache import Cache, CachedTile
 from splash_attn.backends.tpu.grid import Grid, Step
 from splash_attn.backends.tpu.layouts import Block, tile_slice
 from splash_attn.backends.tpu.mask_operands import MaskOperands, StoredTileBuffers, prepare_mask
@@ -29,9 +30,9 @@ from splash_attn.backends.tpu.tile_math import (
 )
 from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
-from splash_attn.backends.tpu.tiling import LANES, SUBLANES, Tiling
-from splash_attn.core.backend import Inputs, Kernel, Outputs, Problem, Settings
-from splash_attn.core.block_sizes import QKVLayout
+from splash_attn.backends.tpu.tiling import INVARIANT_KEYS, LANES, SUBLANES, Tiling
+from splash_attn.core.backend import Inputs, Kernel, Outputs, Settings
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.scoring.scoring import Scoring
 
 _PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
@@ -43,8 +44,8 @@ _ONES = 2 * SUBLANES  # The rows in one vreg of bfloat16.
 
 class _Operands(NamedTuple):
     q: Any
-    k: Any
-    v: Any
+    kv: Any
+    """The keys and the values, or a cache's pieces."""
     sinks: Any
     mask: MaskOperands
     scoring: ScoringOperands
@@ -79,14 +80,20 @@ class _Running(NamedTuple):
     stored_tiles: StoredTileBuffers | None
 
 
-def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outputs:
-    problem, sizes = Problem.of(inputs), settings.block_sizes
-    tiling = Tiling.of(Kernel.FORWARD, sizes, problem)
+def forward(
+    inputs: Inputs, settings: Settings, tiling: Tiling, cache: Cache | None, *, with_remainder: bool
+) -> Outputs:
+    """With a `cache`, the kernel reads that in place of `inputs.k` and `inputs.v`."""
+    problem, sizes = tiling.problem, settings.block_sizes
     grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern, settings.chip)
+    grid = dataclasses.replace(grid, row_words=cache and cache.table(tiling))
     mask = prepare_mask(inputs.pattern, grid)
     scoring, scoring_specs = prepare_scoring(inputs.scoring, grid)
     sinks = sinks_spec = None
-    if inputs.scoring.sinks is not None:
+    if inputs.scoring.sinks is not None and inputs.scoring.sinks.ndim == 3:  # Those of a packed group.
+        by_query = jnp.broadcast_to(inputs.scoring.sinks, inputs.q.shape[:3])
+        sinks, sinks_spec = layouts.stored_statistics(by_query, tiling.padded_q_len), grid.statistics()
+    elif inputs.scoring.sinks is not None:
         shape = (problem.batch, problem.q_heads, 1, tiling.tile_q)
         sinks = jnp.broadcast_to(inputs.scoring.sinks[:, :, None, None], shape)
         sinks_spec = grid.spec(
@@ -96,7 +103,7 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
     def body(step: Step, operands: _Operands, results: _Results, running: _Running) -> None:
         walk = TileWalk(mask, tiling, step, operands.mask, running.stored_tiles)
         walk.for_each_query_tile(
-            _Forward(walk, settings, inputs.scoring, operands, results, running).query_tile
+            _Forward(walk, settings, inputs.scoring, cache, operands, results, running).query_tile
         )
 
     def per_query(rows: int) -> Any:
@@ -111,24 +118,17 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
     keeps_remainder = settings.is_training and inputs.q.dtype == jnp.bfloat16
     shapes = out_shape, out_shape if keeps_remainder else None
     out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
+    q = layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout)
+    kv, kv_specs = cache.operands(grid) if cache else _laid_out_keys(inputs, grid, sizes)
+    operands = _Operands(q, kv, sinks, mask.operands, scoring)
+    read = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.k, inputs.v)] if cache else kv
     *stored, statistics = grid.call(
         body,
-        _Operands(
-            layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout),
-            layouts.stored(inputs.k, tiling.padded_kv_len, sizes.k_layout),
-            layouts.stored(inputs.v, tiling.padded_kv_len, sizes.v_layout),
-            sinks,
-            mask.operands,
-            scoring,
-        ),
+        operands,
         settings,
+        counted=operands._replace(kv=read),
         in_specs=_Operands(
-            grid.queries(problem.head_dim, sizes.q_layout),
-            grid.keys(problem.head_dim, sizes.k_layout),
-            grid.keys(problem.head_dim_v, sizes.v_layout),
-            sinks_spec,
-            mask.specs,
-            scoring_specs,
+            grid.queries(problem.head_dim, sizes.q_layout), kv_specs, sinks_spec, mask.specs, scoring_specs
         ),
         out_shape=_Results(*shapes, statistics),
         out_specs=_Results(
@@ -154,11 +154,35 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
     return Outputs(out, logsumexp, remainder, max_logit, out_remainder)
 
 
+def _laid_out_keys(inputs: Inputs, grid: Grid, sizes: BlockSizes) -> tuple[list[Any], list[Any]]:
+    """The keys and the values, and their specs."""
+    pairs = (inputs.k, sizes.k_layout), (inputs.v, sizes.v_layout)
+    arrays = [layouts.stored(array, grid.tiling.padded_kv_len, layout) for array, layout in pairs]
+    return arrays, [grid.keys(array.shape[3], layout) for array, layout in pairs]
+
+
+@dataclasses.dataclass(frozen=True)
+class _LaidOutTile:
+    """The counterpart of a `CachedTile`."""
+
+    k: Block
+    v: Block
+    column: jax.Array
+    size: int
+
+    def keys(self, head: int, part: range) -> jax.Array:
+        return self.k.seq_major(head, tile_slice(self.column, self.size, part))
+
+    def values(self, head: int, part: range) -> jax.Array:
+        return self.v.seq_minor(head, tile_slice(self.column, self.size, part))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Forward:
     walk: TileWalk
     settings: Settings
     scoring: Scoring
+    cache: Cache | None
     operands: _Operands
     results: _Results
     running: _Running
@@ -184,14 +208,17 @@ class _Forward:
         product, unit = multiplier(self.settings, self.scoring), logit_unit(self.scoring)
         tile = Tile(tiling, self.walk.step, row, column)
         scoring = TileScoring(self.scoring, self.operands.scoring, tile, allowed)
-        k, v = Block(self.operands.k, sizes.k_layout), Block(self.operands.v, sizes.v_layout)
-        load_keys = functools.cache(
-            lambda head, part: k.seq_major(head, tile_slice(column, tiling.tile_kv, part))
-        )
+        kv: CachedTile | _LaidOutTile
+        if self.cache is None:
+            k, v = map(Block, self.operands.kv, (sizes.k_layout, sizes.v_layout))
+            kv = _LaidOutTile(k, v, column, tiling.tile_kv)
+        else:
+            kv = CachedTile(self.cache, tiling, self.walk.step, self.operands.kv, allowed is not None)
+        load_keys = functools.cache(kv.keys)
 
         @functools.cache
         def load_values(head: int, part: range) -> jax.Array:
-            values = v.seq_minor(head, tile_slice(column, tiling.tile_kv, part))
+            values = kv.values(head, part)
             if running.rounded_total is None:
                 return values
             # Rows of ones sum the weights on the MXU, which has more time to spare than the VPU.
@@ -223,7 +250,10 @@ class _Forward:
             running.weighted[at] = decay * running.weighted[at] + weighted
 
         fills_v5e = self.settings.chip == "v5e" and tiling.problem.head_dim_v >= LANES
-        for_each_piece(tiling, _V5E_PIECE if fills_v5e else _PIECE, score, weigh)
+        shape = _V5E_PIECE if fills_v5e else _PIECE
+        for_each_piece(
+            tiling, shape._replace(keys=INVARIANT_KEYS) if self.scoring.is_invariant else shape, score, weigh
+        )
 
     def _finish(self, queries: pl.Slice) -> None:
         layout, statistics = self.settings.block_sizes.v_layout, self.results.statistics
@@ -235,8 +265,8 @@ class _Forward:
             if statistics.max_logit is not None:
                 statistics.max_logit[at] = jnp.where(total == 0, -jnp.inf, maximum)
             share: jax.Array | float = 1.0
-            if self.operands.sinks is not None:
-                sink = self.operands.sinks[head]
+            if self.scoring.sinks is not None:
+                sink = self.operands.sinks[at if self.scoring.sinks.ndim == 3 else head]
                 raised = jnp.maximum(maximum, sink)
                 share = jnp.exp(maximum - raised)
                 maximum, total = raised, total * share + jnp.exp(sink - raised)

@@ -46,6 +46,8 @@ class Step(NamedTuple):
     q_block: jax.Array
     kv_block: jax.Array
     entry: Entry
+    word_of_row: Any = None
+    """Reads this batch row's words of `Grid.row_words`, by their number."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Grid:
     traced parts of the mask say, and a block that those leave empty wastes only its copy."""
     sequential: frozenset[GridAxis]
     """The axes along which steps add to the same results, and which a megacore cannot share out."""
+    row_words: jax.Array | None = None
+    """int32 `[batch, words]`, which block specs may read."""
 
     @classmethod
     def build(
@@ -120,12 +124,14 @@ class Grid:
         """Runs `body(step, operands, results, scratch)`, each a pytree of refs, on every live block.
 
         `buffers` holds `in_specs`, `out_specs`, `out_shape` and `scratch`, as pytrees too. The last
-        `aliased` results start as the last `aliased` operands.
+        `aliased` results start as the last `aliased` operands. Where an operand is repeated, `counted` says
+        what to count of them in the cost.
         """
+        tables = [self.table.words, *([] if self.row_words is None else [self.row_words.ravel()])]
 
-        def kernel(table: Any, *refs: Any) -> None:
-            step = self._locate(*map(pl.program_id, range(len(GridAxis))), table)
-            pl.when(step.entry.in_range)(lambda: body(step, *refs))
+        def kernel(*refs: Any) -> None:
+            step = self._locate(*map(pl.program_id, range(len(GridAxis))), *refs[: len(tables)])
+            pl.when(step.entry.in_range)(lambda: body(step, *refs[len(tables) :]))
 
         problem, table, out_shape = self.tiling.problem, self.table, buffers["out_shape"]
         sizes = (
@@ -135,7 +141,7 @@ class Grid:
             table.run,
         )
         grid_spec = pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=1,
+            num_scalar_prefetch=len(tables),
             grid=tuple(sizes[axis] for axis in self._axes),
             in_specs=[buffers["in_specs"]],
             out_specs=[buffers["out_specs"]],
@@ -145,7 +151,7 @@ class Grid:
         limit = vmem.limit_bytes(self.kernel, self.tiling, settings.block_sizes, settings.chip)
         if not settings.interpret:
             operands, out_shape = _pinned_to_hbm(operands, out_shape, buffers, aliased)
-        inputs, outputs = (len(jax.tree.leaves(x)) for x in ((table.words, operands), out_shape))
+        inputs, outputs = (len(jax.tree.leaves(x)) for x in ((tables, operands), out_shape))
         (results,) = pl.pallas_call(
             kernel,
             out_shape=[out_shape],
@@ -153,11 +159,11 @@ class Grid:
             input_output_aliases={inputs - back: outputs - back for back in range(1, aliased + 1)},
             compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=limit),
             cost_estimate=cost.estimate(
-                self.kernel, problem, settings, self.live_pairs, (operands, out_shape)
+                self.kernel, problem, settings, self.live_pairs, (buffers.get("counted", operands), out_shape)
             ),
             interpret=settings.interpret,
             name=f"splash_attn_{self.kernel}",
-        )(table.words, operands)
+        )(*tables, operands)
         return results
 
     def spec(
@@ -187,14 +193,20 @@ class Grid:
         """`[heads, 1, block_q]`: one value for each query, along the lanes."""
         return self.queries(1, QKVLayout.SEQ_MINOR)
 
-    def _locate(self, *indices_and_table: Any) -> Step:
-        *indices, table = indices_and_table
-        batch, heads, step, offset = (indices[self._axes.index(axis)] for axis in GridAxis)
-        entry = self.table.read(table, batch, step, offset)
+    def _locate(self, *indices_and_tables: Any) -> Step:
+        indices, (table, *row_words) = (
+            indices_and_tables[: len(GridAxis)],
+            indices_and_tables[len(GridAxis) :],
+        )
+        batch, heads, number, offset = (indices[self._axes.index(axis)] for axis in GridAxis)
+        entry = self.table.read(table, batch, number, offset)
         batch = entry.batch if self.table.lists_batch or self.table.is_halved else batch
         if _rows_are_queries(self.kernel):
             kv_heads = lax.div(heads, np.int32(self.tiling.steps_per_group))
-            return Step(batch, heads, kv_heads, entry.row, entry.column, entry)
+            step = Step(batch, heads, kv_heads, entry.row, entry.column, entry)
+            if (words := self.row_words) is None:
+                return step
+            return step._replace(word_of_row=lambda number: row_words[0][batch * words.shape[1] + number])
         q_heads, q_block = self._split_column(heads, entry.column)
         return Step(batch, q_heads, heads, q_block, entry.row, entry)
 

@@ -18,7 +18,7 @@ def ordered(seq: Any, dim: Any, layout: QKVLayout) -> tuple[Any, Any]:
 
 
 def pad_to(array: jax.Array, length: int, axis: int) -> jax.Array:
-    widths = [(0, 0)] * array.ndim
+    widths = [(0, 0)] * len(array.shape)
     widths[axis] = (0, length - array.shape[axis])
     return jnp.pad(array, widths) if widths[axis][1] else array
 

@@ -9,27 +9,43 @@ import jax
 import jax.numpy as jnp
 
 from splash_attn.backends import padding
-from splash_attn.backends.tpu import forward_kernel
+from splash_attn.backends.tpu import decoding, forward_kernel
 from splash_attn.backends.tpu.backward_dkv import backward_dkv
 from splash_attn.backends.tpu.backward_dq import backward_dq
 from splash_attn.backends.tpu.backward_fused import backward_fused
 from splash_attn.backends.tpu.backward_tile import BackwardPass
 from splash_attn.backends.tpu.layouts import pad_to
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Problem, Settings
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.support.rounding import round_up
 
 _DIM_MULTIPLE = 8
 
 
-def unsupported(problem: Problem, chip: str) -> None:
+def unsupported(problem: Problem, chip: str) -> str | None:
+    # An invariant call must get the same kernels, whether or not its keys are paged.
+    is_copied = (
+        problem.dtype == "float16" or problem.head_dim % _DIM_MULTIPLE or problem.head_dim_v % _DIM_MULTIPLE
+    )
+    if is_copied and (problem.page_size or problem.is_invariant):
+        return (
+            f"pages and invariant=True need bfloat16 or float32, and head dims divisible by {_DIM_MULTIPLE}"
+        )
     return None
 
 
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
     with _kernel_numerics():
-        outputs = forward_kernel.forward(
-            _widened_inputs(inputs), settings, with_remainder=inputs.needs_remainder
-        )
+        if decoding.reads_in_place(Problem.of(inputs), settings.is_training):
+            outputs = decoding.forward(
+                _widened_inputs(inputs), settings, with_remainder=inputs.needs_remainder
+            )
+        else:
+            widened = _widened_inputs(padding.blank_inputs(inputs))
+            tiling = Tiling.of(Kernel.FORWARD, settings.block_sizes, Problem.of(widened))
+            outputs = forward_kernel.forward(
+                widened, settings, tiling, None, with_remainder=inputs.needs_remainder
+            )
     out, out_remainder = jax.tree.map(
         lambda x: x[..., : inputs.v.shape[-1]], (outputs.out, outputs.out_remainder)
     )
@@ -44,7 +60,7 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
     out, out_remainder = jax.tree.map(_widened, (outputs.out, outputs.out_remainder))
     with _kernel_numerics():
         widened = BackwardPass(
-            _widened_inputs(inputs),
+            _widened_inputs(padding.blank_inputs(inputs)),
             outputs._replace(out=out, out_remainder=out_remainder),
             cotangents._replace(out=_widened(cotangents.out)),
             settings,
@@ -62,7 +78,6 @@ def _kernel_numerics() -> Any:
 
 
 def _widened_inputs(inputs: Inputs) -> Inputs:
-    inputs = padding.blank_inputs(inputs)
     if inputs.q.dtype != jnp.float32:  # `precision` is for the user's float32, and not for widened float16.
         inputs = inputs._replace(
             scoring=dataclasses.replace(inputs.scoring, precision=jax.lax.Precision.HIGHEST)
@@ -71,7 +86,7 @@ def _widened_inputs(inputs: Inputs) -> Inputs:
 
 
 def _widened(array: jax.Array) -> jax.Array:
-    """A TPU has no float16 arithmetic, and bfloat16 would lose three of its bits."""
+    """A TPU has no float16 arithmetic, and bfloat16 would lose three of its bits. Pages need neither."""
     array = array.astype(jnp.float32) if array.dtype == jnp.float16 else array
     return pad_to(array, round_up(array.shape[-1], _DIM_MULTIPLE), axis=-1)
 

@@ -7,8 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from splash_attn.backends.tpu import decoding
 from splash_attn.backends.tpu.fitting import Fitter, head_counts, is_unmasked, settable_parts
-from splash_attn.backends.tpu.tiling import FIELDS, LANES
+from splash_attn.backends.tpu.tiling import FIELDS, INVARIANT_KEYS, LANES
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
 from splash_attn.core.chips import tpu_info
@@ -34,6 +35,8 @@ _CANDIDATES = {
 def resolve_block_sizes(
     requested: BlockSizes | None, tuned: BlockSizes | None, problem: Problem, chip: str
 ) -> BlockSizes:
+    if problem.page_size:
+        return decoding.sizes_for_pages(requested, problem)
     sizes = _wanted(requested, tuned, problem)
     if requested is None and tpu_info(chip).num_cores > 1:
         sizes = _for_both_cores(sizes, problem)
@@ -46,6 +49,8 @@ def resolve_block_sizes(
 
 
 def why_invalid(kernel: Kernel, sizes: BlockSizes, problem: Problem, chip: str) -> str | None:
+    if problem.page_size:
+        return None
     wanted = _wanted(sizes, None, problem)
     try:
         for needed in (Kernel.DKV, kernel) if kernel == Kernel.DQ else (kernel,):
@@ -62,6 +67,8 @@ def search_space(kernel: Kernel, problem: Problem, chip: str) -> Mapping[str, Se
         whole = round_up(problem.q_len if part.endswith("_q") else problem.kv_len, LANES)
         return sorted({min(size, whole) for size in _CANDIDATES[part]})
 
+    if problem.page_size:
+        return {"block_kv": decoding.KEY_BLOCKS}
     parts = ("block_q", "block_kv") if kernel == Kernel.DQ else FIELDS[kernel]
     return {FIELDS[kernel][part]: values(part) for part in parts}
 
@@ -74,6 +81,10 @@ def _fitted(
     for part in fixed.keys() - ({"heads", "block_kv", "tile_kv"} if kernel == Kernel.FORWARD else {"heads"}):
         fixed[part] = round_up(fixed[part], LANES)  # JAX's splash takes these off the lanes.
     tiling = Fitter(kernel, problem, chip, wanted, fixed).fit()
+    if problem.is_invariant and kernel == Kernel.FORWARD and tiling.tile_kv < problem.kv_len:
+        tile = round_up(tiling.tile_kv, INVARIANT_KEYS)
+        fixed |= {"tile_kv": tile, "block_kv": max(tiling.block_kv // tile, 1) * tile}
+        tiling = tiling if tile == tiling.tile_kv else Fitter(kernel, problem, chip, wanted, fixed).fit()
     sizes: dict[str, Any] = {name: getattr(tiling, part) for part, name in names.items()}
     return dataclasses.replace(wanted, **sizes)
 

@@ -11,6 +11,8 @@ from splash_attn.support.rounding import round_up, tile_count
 
 LANES, SUBLANES = 128, 8
 """The shape of a vector register (vreg) of 32-bit values."""
+INVARIANT_KEYS = 256
+"""An invariant call's softmax takes this many keys at a time, so its tiles are multiples of that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Tiling:
     tile_kv: int
     heads: int
     """Query heads in a grid step: part of one group, or several whole groups."""
+    cache_bytes_per_key: int | None = None
+    """For a cache that is read where it lies: what a step copies of its keys and values."""
 
     @classmethod
     def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem) -> Tiling:

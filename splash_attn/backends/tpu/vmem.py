@@ -53,7 +53,8 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
     per_query += 2 * v * (problem.dtype == "bfloat16")  # The output's remainder.
     has_remainder = problem.score_function is not None or problem.dtype == "float32"
     per_query += 2 * statistic * (has_remainder + (problem.returns_max_logit and kernel == Kernel.FORWARD))
-    blocks = tiling.heads * tiling.block_q * per_query + tiling.kv_heads * tiling.block_kv * per_key
+    per_key = 2 * tiling.cache_bytes_per_key if tiling.cache_bytes_per_key else tiling.kv_heads * per_key
+    blocks = tiling.heads * tiling.block_q * per_query + tiling.block_kv * per_key
     mask_rows = (
         2
         * statistic

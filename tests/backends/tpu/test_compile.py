@@ -46,19 +46,21 @@ def both_passes(attend):
     return jax.jit(step)
 
 
-def lower_step(chip, attend, *shapes, dtype=jnp.bfloat16):
+def lower_step(chip, attend, *shapes, dtype=jnp.bfloat16, differentiated=True):
     kind, cores, _ = TPU_CHIPS[chip]
     device = jax.sharding.AbstractDevice(kind, cores, "tpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)):
-        traced = both_passes(attend).trace(*(jax.ShapeDtypeStruct(x, dtype) for x in shapes))
+        traced = (both_passes if differentiated else jax.jit)(attend).trace(
+            *(jax.ShapeDtypeStruct(x, dtype) for x in shapes)
+        )
         lowered = traced.lower(lowering_platforms=("tpu",))
     assert "splash_attn_forward" in lowered.as_text()
     return lowered
 
 
-def compile_step(chip, attend, *shapes, dtype=jnp.bfloat16):
+def compile_step(chip, attend, *shapes, dtype=jnp.bfloat16, differentiated=True):
     arrays = (jax.ShapeDtypeStruct(x, dtype, sharding=one_chip(chip)) for x in shapes)
-    compiled = both_passes(attend).lower(*arrays).compile()
+    compiled = (both_passes if differentiated else jax.jit)(attend).lower(*arrays).compile()
     assert "splash_attn_forward" in compiled.as_text()
     return compiled
 

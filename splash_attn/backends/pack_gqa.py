@@ -1,4 +1,4 @@
-"""Packs a GQA group's few queries into one tile: its heads become one head with more queries."""
+"""Packs a GQA group's queries into one tile: its heads become one head with more queries."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from splash_attn.backends.gpu.fragments import ROWS
-from splash_attn.backends.gpu.mods.features import Features
-from splash_attn.backends.gpu.plan import Plan
 from splash_attn.core.backend import Inputs, Problem
 from splash_attn.masks.pattern import Blocks, KeyIntervals, Lengths, Pattern, array_module
 from splash_attn.pair_functions.terms import PairFunction, Term, TermKind, on_pairs
 from splash_attn.scoring.scoring import Scoring
-from splash_attn.support.rounding import round_up
 
 _MOST_REPEATED_ROWS = 128
 """With more, a term that packing turns into an array of pairs would outweigh the keys and values."""
@@ -65,31 +61,13 @@ class Packing:
         return Term(values if kind == TermKind.PAIR else values[..., 0], kind)
 
 
-def packed_if_possible[P: Plan](inputs: Inputs, plan: P) -> tuple[Inputs, P]:
-    problem = Problem.of(inputs)
-    packing = Packing(problem.group, problem.q_len)
-    if not (_can_pack(problem) and packing.suits(inputs)):
-        return inputs, plan
-    packed = _pack_groups(inputs, packing)
-    block_q = min(round_up(packed.pattern.q_len, ROWS), plan.row_blocks * ROWS)
-    features = Features.of(plan.kernel, Problem.of(packed))
-    # Packing can turn a vector into a bias, whose tiles take the room of some stages.
-    for stages in range(plan.stages, min(plan.stages, 2) - 1, -1):
-        changed = dataclasses.replace(plan, heads=1, block_q=block_q, features=features, stages=stages)
-        if changed.shared_bytes <= plan.shared_limit:
-            return packed, changed
-    return inputs, plan
-
-
-def _can_pack(problem: Problem) -> bool:
-    same_keys = problem.group > 1 and not problem.mask_varies_by_head and not problem.has_stored_tiles
-    return same_keys and problem.q_len <= ROWS // 2
-
-
-def _pack_groups(inputs: Inputs, packing: Packing) -> Inputs:
-    """Each group's heads become one head with that many times the queries."""
-    batch, _, q_len, dim = inputs.q.shape
-    pattern, group = inputs.pattern, packing.group
+def packed_groups(inputs: Inputs) -> Inputs | None:
+    """None unless a group's heads see the same keys. The results only need reshaping, and any sinks are then
+    `[batch, kv_heads, queries]`."""
+    problem, (batch, _, q_len, dim) = Problem.of(inputs), inputs.q.shape
+    pattern, group, packing = inputs.pattern, problem.group, Packing(problem.group, q_len)
+    if group == 1 or problem.mask_varies_by_head or problem.has_stored_tiles or not packing.suits(inputs):
+        return None
     q_lengths, kv_lengths = pattern.lengths or Lengths()
     by_query = dataclasses.replace(pattern, lengths=None if q_lengths is None else Lengths(q=q_lengths))
     intervals = None
