@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.core.backend import Inputs, Outputs, Paged
+from splash_attn.core.backend import Gradients, Inputs, Outputs, Paged
 from splash_attn.masks.pattern import Lengths
 
 
@@ -19,6 +19,12 @@ def blank_inputs(inputs: Inputs) -> Inputs:
     q_lengths, kv_lengths = inputs.pattern.lengths or Lengths()
     k, v = (x if isinstance(x, Paged) else _fill_past(x, kv_lengths, 0) for x in (inputs.k, inputs.v))
     return inputs._replace(q=_fill_past(inputs.q, q_lengths, 0), k=k, v=v)
+
+
+def blank_tangents(inputs: Inputs, tangents: Gradients) -> Gradients:
+    _, kv_lengths = inputs.pattern.lengths or Lengths()
+    k, v = jax.tree.map(lambda array: _fill_past(array, kv_lengths, 0), (tangents.k, tangents.v))
+    return tangents._replace(q=blank_rows(inputs, tangents.q), k=k, v=v)
 
 
 def blank_outputs(inputs: Inputs, outputs: Outputs) -> Outputs:

@@ -68,8 +68,8 @@ class Entry:
             return f"they take {', '.join(self.dtypes[:-1])} and {self.dtypes[-1]}, not {problem.dtype}"
         if missing := sorted(inputs.features - self.features):
             return f"they lack {', '.join(missing)}"
-        if operands.kind not in self.passes:
-            return f"they have no {operands.kind.name.lower()} pass"
+        if operands.needed_pass not in self.passes:
+            return f"they have no {operands.needed_pass.name.lower()} pass"
         if inputs.key_storage not in self.key_storages:
             return f"they cannot read {inputs.key_storage.value}"
         if self.is_external and (obstacle := self.backend.unsupported_operands(operands)):
@@ -79,7 +79,10 @@ class Entry:
                 return function.program.obstacle
         if jax.export.is_symbolic_dim(problem.batch):  # Where that matters, kernels take one row at a time.
             problem = dataclasses.replace(problem, batch=1)
-        return self.backend.unsupported(problem, chip)
+        obstacle = self.backend.unsupported(problem, chip)
+        if obstacle is None and operands.needed_pass == Pass.TANGENT:
+            return self.backend.unsupported_tangent(problem, chip)
+        return obstacle
 
 
 _UP_TO_32_BITS = ("bfloat16", "float16", "float32")
@@ -133,8 +136,10 @@ class Choice(NamedTuple):
     assumption: str | None = None
     """Why `chip` is not known to be the real one."""
 
-    def warn(self) -> None:
-        if self.fallback_reason and self.entry is XLA:
+    def warn(self, kind: Pass = Pass.FORWARD) -> None:
+        if self.fallback_reason and self.entry is XLA and kind == Pass.TANGENT:
+            warn_once(f"{self.fallback_reason}, so its jvp takes the slower XLA path.")
+        elif self.fallback_reason and self.entry is XLA:
             warn_once(
                 f"{self.fallback_reason}, so it takes the slower XLA path. "
                 'Pass implementation="xla" to accept that.'
@@ -157,7 +162,7 @@ def tunable_for(chip: str) -> Entry | None:
 
 
 def choose(options: Options, target: Target, operands: Operands) -> Choice:
-    """The fastest back end that can run the pass. Refuses one that the named kernels cannot."""
+    """The fastest back end that can run the pass. Refuses a call that the named kernels cannot."""
     platform = options.platform or target.platform
     if platform not in ("tpu", "gpu"):
         return _on_xla(target, operands)
@@ -174,7 +179,9 @@ def choose(options: Options, target: Target, operands: Operands) -> Choice:
         reasons.append(f"{entry.title} cannot run this call ({obstacle})")
     whose = options.implementation if named else platform.upper()
     reason = "; ".join(reasons) or f"the {whose} kernels cannot run on a {target.device_kind or chip}"
-    if options.implementation is not None:
+    if options.implementation is not None and operands.tangents is not None:
+        choose(options, target, operands._replace(tangents=None))  # The tangent pass alone may run elsewhere.
+    elif options.implementation is not None:
         raise ValueError(f'implementation="{options.implementation}": {reason}. Pass implementation="xla".')
     return _on_xla(target, operands)._replace(fallback_reason=reason)
 

@@ -55,7 +55,7 @@ class Pass(enum.Enum):
     """The forward pass of a call that is differentiated. It also returns `Outputs.out_remainder`."""
     BACKWARD = enum.auto()
     TANGENT = enum.auto()
-    """Forward mode, which higher derivatives need too."""
+    """Either forward pass, with the tangents of its outputs from the same sweep over the keys."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +99,22 @@ class Backend(Protocol):
         self, inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings
     ) -> Gradients:
         """`outputs` may come from more keys than `inputs` holds, as in a ring."""
+
+
+class TangentBackend(Backend, Protocol):
+    """One that declares `Pass.TANGENT`."""
+
+    def unsupported_tangent(self, problem: Problem, chip: str) -> str | None:
+        """Why it cannot run that pass, for a problem whose others it can. The next back end then does."""
+
+    def forward_and_tangent(
+        self, inputs: Inputs, tangents: Gradients, settings: Settings
+    ) -> tuple[Outputs, Cotangents]:
+        """What `forward` gives, and the tangents of `out` and `logsumexp` while the sinks stand still.
+
+        At least one tangent is given, and what lies past the lengths may be NaN in them too. The back end
+        derives this pass's tiles from the problem and from the call's `block_sizes`.
+        """
 
 
 class KernelBackend(Backend, Protocol):

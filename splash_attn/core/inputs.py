@@ -1,4 +1,4 @@
-"""The arrays of the two passes. Each declares its axes, as `support/axes.py` describes."""
+"""The arrays of the passes. Each declares its axes, as `support/axes.py` describes."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ def _is_set(value: Any, default: Any) -> bool:
 
 
 class Gradients(NamedTuple):
-    """Something for each array that a backward pass differentiates, in that array's shape and dtype."""
+    """Something for each array that a backward pass differentiates, in that array's shape and dtype.
 
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
+    Tangents come in this form too. Among those, q, k and v are each None for a symbolic zero.
+    """
+
+    q: Annotated[jax.Array, QUERY_ROWS]
+    k: Annotated[jax.Array, KV_ROWS]
+    v: Annotated[jax.Array, KV_ROWS]
     terms: tuple[jax.Array, ...] = ()
     """For those of `Scoring.terms` that are marked `needs_gradient`, in order.
 
@@ -121,6 +124,8 @@ class Outputs(NamedTuple):
 
 
 class Cotangents(NamedTuple):
+    """Those of the two outputs that have a derivative, or their tangents."""
+
     out: Annotated[jax.Array, QUERY_ROWS]
     logsumexp: Annotated[jax.Array | None, QUERY_ROWS] = None
     """None when the loss does not use it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,6 +14,16 @@ from splash_attn.support.dtypes import sum_dtype
 
 PASS_PRIMITIVE = "splash_attention"
 """The name of the primitive that runs a pass."""
+JOINT_PRIMITIVE, LINEAR_PRIMITIVE = "splash_attention_jvp", "splash_attention_tangent"
+"""Those that hold a tangent pass."""
+HIGHER_PRIMITIVE = "splash_attention_higher_order"
+"""It marks the terms of a higher derivative, which are no pass, with their call's `outline`."""
+
+
+def outline(inputs: Inputs) -> Hashable:
+    """What tells one call from another, and stays the same under `vmap` and on a mesh."""
+    shapes = inputs.q.shape[2:], inputs.v.shape[1:]
+    return shapes, inputs.q.dtype, inputs.pattern.band, inputs.features
 
 
 class Operands(NamedTuple):
@@ -23,8 +33,14 @@ class Operands(NamedTuple):
     outputs: Outputs | None = None
     cotangents: Cotangents | None = None
     kind: Pass = Pass.FORWARD
+    tangents: Gradients | None = None
+    """These make either forward pass a `Pass.TANGENT`. Their terms are `Term`s, which declare their axes."""
 
-    def results_like(self) -> Outputs | Gradients:
+    @property
+    def needed_pass(self) -> Pass:
+        return self.kind if self.tangents is None else Pass.TANGENT
+
+    def results_like(self) -> Results:
         """The types of the pass's results, for operands that are themselves types."""
         if self.kind == Pass.BACKWARD:
             return jax.tree.map(lambda kind: kind.update(weak_type=False), self.inputs.differentiated)
@@ -38,10 +54,12 @@ class Operands(NamedTuple):
         wanted = (self.inputs.needs_remainder, self.inputs.scoring.returns_max_logit)
         statistics = (rows if is_wanted else None for is_wanted in wanted)
         is_rounded = self.kind == Pass.TRAINING_FORWARD and out.dtype != rows.dtype
-        return Outputs(out, rows, *statistics)._replace(out_remainder=out if is_rounded else None)
+        outputs = Outputs(out, rows, *statistics)._replace(out_remainder=out if is_rounded else None)
+        return outputs if self.tangents is None else (outputs, Cotangents(out, rows))
 
 
-type RunPass = Callable[[Operands], Outputs | Gradients]
+type Results = Outputs | Gradients | tuple[Outputs, Cotangents]
+type RunPass = Callable[[Operands], Results]
 
 
 class Partitioner(Protocol):

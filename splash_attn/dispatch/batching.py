@@ -12,14 +12,14 @@ from jax.interpreters import batching
 
 from splash_attn.core.options import Options
 from splash_attn.dispatch import shared_keys
-from splash_attn.support.axes import QUERY_ROWS, Axes, Axis, axes_of
+from splash_attn.support.axes import Axes, Axis, axes_of
 from splash_attn.support.modes import library_modes
 
 type Bind = Callable[[Any, Options], Sequence[jax.Array]]
 
 
 def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
-    """For a primitive over a flattened tuple that starts with `Inputs`, and then has only whole batches."""
+    """For a primitive over flattened `Operands`."""
 
     @library_modes()
     def rule(axis: Any, leaves: Any, dims: Any, *, tree: Any, options: Options, **params: Any) -> Any:
@@ -38,8 +38,7 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
         if shared_keys.saves_memory(operands, dims, size):
             results = shared_keys.as_one_group(lambda x: bind(x, options), tree.unflatten(leaves), dims, size)
             return results, [0] * len(results)
-        declared = axes_of(operands[0])
-        declared += [QUERY_ROWS] * (len(leaves) - len(declared))
+        declared = axes_of(operands)
         batch = types[0].shape[0]
         leaves, dims = _with_one_pool(leaves, dims, declared, size, mesh_axis)
         stays = [

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from splash_attn.backends.registry import Choice
-from splash_attn.core.backend import Gradients, Outputs, Pass, Settings
-from splash_attn.core.options import Operands, Options
+from splash_attn.core.backend import Outputs, Pass, Settings
+from splash_attn.core.options import Operands, Options, Results
 from splash_attn.core.target import Target
 from splash_attn.inspect import tuned
 from splash_attn.support.dtypes import sum_dtype
@@ -17,22 +19,31 @@ from splash_attn.support.modes import library_modes
 def settings_for(choice: Choice, options: Options, target: Target, operands: Operands) -> Settings:
     sizes, _ = tuned.block_sizes_for(choice, options, operands.inputs)
     cost, is_training = options.cost_estimates[operands.kind == Pass.BACKWARD], operands.kind != Pass.FORWARD
+    cost = cost if operands.tangents is None else None
     return Settings(sizes, choice.chip, options.interpret, target.multiprocessors, cost, is_training)
 
 
 @library_modes()
-def run_pass(choice: Choice, options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
+def run_pass(choice: Choice, options: Options, target: Target, operands: Operands) -> Results:
     """With results as `Operands.results_like` describes them."""
-    inputs, outputs, cotangents, _ = operands
+    inputs, outputs, cotangents, _, tangents = operands
     backend, settings = choice.entry.backend, settings_for(choice, options, target, operands)
     if outputs is not None and cotangents is not None:
         gradients = backend.backward(inputs, outputs, cotangents, settings)
         return jax.tree.map(_summed_like, gradients, inputs.differentiated)
-    wanted = jax.tree.map(jax.typeof, operands).results_like()
-    # A back end returns None for a remainder that is 0.
+    wanted: Any = jax.tree.map(jax.typeof, operands._replace(tangents=None)).results_like()
+    if tangents is None:
+        return _filled(backend.forward(inputs, settings), wanted)
+    tangents = tangents._replace(terms=tuple(jax.tree.leaves(tangents.terms)))
+    found, moved = backend.forward_and_tangent(inputs, tangents, settings)
+    return _filled(found, wanted), moved
+
+
+def _filled(outputs: Outputs, wanted: Outputs) -> Outputs:
+    """A back end returns None for a remainder that is 0."""
     return Outputs._make(
         None if kind is None else jnp.zeros(kind.shape, kind.dtype) if found is None else found
-        for kind, found in zip(wanted, backend.forward(inputs, settings), strict=True)
+        for kind, found in zip(wanted, outputs, strict=True)
     )
 
 

@@ -1,4 +1,4 @@
-"""The forward and backward passes as one primitive, whose back end is settled when it is lowered.
+"""Every pass as one primitive, whose back end is settled when it is lowered.
 
 Where tracing can already tell the target, the kernels are traced at once into the `call` parameter, so
 that the jaxpr shows them and mistakes surface early. Lowering traces again only for another target.
@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from splash_attn.backends import registry
 from splash_attn.backends.registry import Choice
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
-from splash_attn.core.options import PASS_PRIMITIVE, Operands, Options
+from splash_attn.core.options import PASS_PRIMITIVE, Operands, Options, Results
 from splash_attn.core.target import Target, expected_target, mesh_of, needs_splitting, runs_here
 from splash_attn.dispatch import one_device, primitives, residuals
 from splash_attn.dispatch.batching import fold_vmap_into_batch
@@ -30,6 +30,14 @@ from splash_attn.support.varying import vary_together
 
 def forward(inputs: Inputs, options: Options, kind: Pass = Pass.FORWARD) -> Outputs:
     return _results(Operands(inputs, kind=kind), options)
+
+
+def forward_and_tangent(
+    inputs: Inputs, tangents: Gradients, options: Options, kind: Pass
+) -> tuple[Outputs, Cotangents]:
+    """As `TangentBackend.forward_and_tangent`. JAX cannot differentiate it."""
+    terms = tuple(x for x in inputs.with_differentiated(tangents).scoring.terms if x.needs_gradient)
+    return _results(Operands(inputs, kind=kind, tangents=tangents._replace(terms=terms)), options)  # type: ignore[arg-type]
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, options: Options) -> Gradients:
@@ -49,15 +57,18 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
     leaves, tree = primitives.flatten(vary_together(operands))
     mesh = mesh_of(leaves)
     expected, call = expected_target(options, mesh), None
-    # Transforms and splitting change the pass or its shapes, so a trace of these would be wasted.
+    # Transforms and splitting change the pass or its shapes, and reverse mode drops a tangent pass, so a
+    # trace of these would be wasted. But only a trace tells the effects of Pallas's detailed interpreters.
     if (
         expected is not None
+        and (operands.tangents is None or not isinstance(options.interpret, bool))
         and not needs_splitting(mesh)
         and not any(map(jax_internals.is_transformed, leaves))
     ):
         chosen = registry.choose(options, expected, operands)
         call = _trace(tree, chosen, options, expected, leaves)
-        chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
+        if operands.tangents is None:
+            chosen._replace(assumption=None).warn()  # Lowering may yet learn the chip.
         if chosen.assumption is None:
             tuned.note_use(chosen, options, operands)
     return pass_p.bind(*leaves, tree=tree, options=options, expected=expected, call=call)
@@ -65,7 +76,7 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
 
 @functools.lru_cache(primitives.CACHED_CALLS)
 def _flat_pass(tree: Any, chosen: Choice, options: Options, target: Target) -> Any:
-    def run_pass(*leaves: jax.Array) -> Outputs | Gradients:
+    def run_pass(*leaves: jax.Array) -> Results:
         operands = tree.unflatten(leaves)
         if (
             operands.outputs is not None
@@ -79,12 +90,12 @@ def _flat_pass(tree: Any, chosen: Choice, options: Options, target: Target) -> A
 
 def _choose_and_warn(options: Options, target: Target, operands: Operands) -> Choice:
     chosen = registry.choose(options, target, operands)
-    chosen.warn()
+    chosen.warn(operands.needed_pass)
     tuned.note_use(chosen, options, operands)
     return chosen
 
 
-def _run(ctx: Any, options: Options, target: Target, operands: Operands) -> Outputs | Gradients:
+def _run(ctx: Any, options: Options, target: Target, operands: Operands) -> Results:
     chosen = _choose_and_warn(options, target, operands)
     if (recorder := recording.current()) is not None:
         recorder.watch(operands, options, runs_here(ctx))

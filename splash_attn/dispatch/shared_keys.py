@@ -38,12 +38,12 @@ def over_rows(attend: Callable[..., Outputs], inputs: Inputs, *others: Any) -> O
     return jax.tree.map(lambda array: array.squeeze(1), outputs)
 
 
-def saves_memory(types: Any, dims: Dims, size: Any) -> bool:
+def saves_memory(types: Operands, dims: Dims, size: Any) -> bool:
     """Whether `as_one_group` applies, and repeats fewer bytes of masks and biases than it spares of keys.
 
-    A backward pass owes each mapped row its own dk and dv. On a mesh, the rows are about to be dealt out.
+    Under a derivative, each mapped row may have its own dk and dv. On a mesh, the rows are soon dealt out.
     """
-    if not isinstance(types, Operands) or types.kind == Pass.BACKWARD or (dims[1], dims[2]) != (None, None):
+    if types.needed_pass in (Pass.BACKWARD, Pass.TANGENT) or (dims[1], dims[2]) != (None, None):
         return False
     if types.inputs.key_storage == KeyStorage.PAGED:  # Rows can share pages as it is.
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from splash_attn.core.backend import Cotangents, Inputs
-from splash_attn.core.options import PASS_PRIMITIVE, Operands, Options
+from splash_attn.core.options import HIGHER_PRIMITIVE, PASS_PRIMITIVE, Operands, Options, outline
 from splash_attn.core.target import Target, needs_splitting
 from splash_attn.inspect import known_values
 from splash_attn.inspect.call import Call
@@ -32,6 +32,9 @@ class Found(NamedTuple):
     sharding: str
     cotangents: Cotangents | None
     """The types that a backward pass is given: with the logsumexp's, if any of them is."""
+    tangent_passes: int
+    """Those of the forward passes that give tangents too."""
+    has_higher_terms: bool
 
 
 def find_calls(
@@ -73,6 +76,7 @@ def find_calls(
     shards = _shards_when_lowered(traced, platform) if sites and has_mesh else {}
 
     masks = MaskReader(known_values.Program(traced.jaxpr, given))
+    with_higher_terms = set(_outlines_of_higher_terms(traced.jaxpr))
     found: dict[object, Found] = {}
     mask_sites: dict[object, list[tuple[Site, Pattern]]] = {}
     for site in sites:
@@ -87,16 +91,30 @@ def find_calls(
             )
             if call.unknown_arrays and (uses or key not in found):
                 mask_sites.setdefault(key, []).append((site, call.types.pattern))
-            new = Found(
-                call, uses, options, site.eqn.params["expected"], _sharding(site, own), site.types.cotangents
-            )
+            tangent_passes = 0 if site.types.tangents is None else call.forward_passes
+            derivatives = site.types.cotangents, tangent_passes, outline(whole) in with_higher_terms
+            new = Found(call, uses, options, site.eqn.params["expected"], _sharding(site, own), *derivatives)
             old = found.setdefault(key, new)
             if old is not new:
                 most = max(old, new, key=lambda each: len(jax.tree.leaves(each.cotangents))).cotangents
-                found[key] = old._replace(call=old.call.joined(call), uses=old.uses + uses, cotangents=most)
+                found[key] = old._replace(
+                    call=old.call.joined(call),
+                    uses=old.uses + uses,
+                    cotangents=most,
+                    tangent_passes=old.tangent_passes + tangent_passes,
+                )
     for each, own_sites in mask_sites.items():
         found[each] = found[each]._replace(call=masks.with_masks(found[each].call, own_sites))
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]
+
+
+def _outlines_of_higher_terms(jaxpr: Any) -> Iterator[object]:
+    for eqn in known_values.equations(jaxpr):
+        if eqn.primitive.name == HIGHER_PRIMITIVE:
+            yield eqn.params["outline"]
+        elif eqn.primitive.name != PASS_PRIMITIVE:
+            for inner in known_values.inner_jaxprs(eqn):
+                yield from _outlines_of_higher_terms(inner)
 
 
 def _spans_devices(value: Any) -> bool:

@@ -38,6 +38,10 @@ class Row(Signature):
       sharding: The manual mesh axes around the call, and how an automatic mesh splits it.
       fallback_reason: Why the chip's faster back ends were passed over.
       forward_passes: With those that `jax.checkpoint` repeats.
+      tangent_passes: Those of the forward passes that give a `jvp`'s tangents too.
+      tangent_backend: Where they run, or None if there are none.
+      has_higher_terms: Whether a second or higher derivative is taken. Its terms that are no pass run on the
+        XLA path.
     """
 
     keys_per_query: int
@@ -50,6 +54,10 @@ class Row(Signature):
     fallback_reason: str | None
     forward_passes: int
     backward_passes: int
+    tangent_passes: int
+    tangent_backend: str | None
+    has_higher_terms: bool
+    _tangent_reason: str | None = dataclasses.field(repr=False, compare=False)
     _call: Call = dataclasses.field(repr=False, compare=False)
 
     __str__ = object.__str__
@@ -110,6 +118,14 @@ class Explanation(tuple[Row, ...]):
                 notes.append(f"{number}  Its traced mask varies: {' and '.join(each)} of the calls")
             if row.fallback_reason:
                 notes.append(f"{number}  {row.backend.replace('xla', 'XLA')}, because {row.fallback_reason}")
+            if row.tangent_backend:
+                reason = f", because {row._tangent_reason}" if row._tangent_reason else ""
+                passes = f"{row.tangent_passes} of {row.forward_passes} forward passes"
+                notes.append(
+                    f"{number}  Tangents in {passes}, on {row.tangent_backend.replace('xla', 'XLA')}{reason}"
+                )
+            if row.has_higher_terms:
+                notes.append(f"{number}  The higher derivative's own terms run on XLA")
         return "\n".join([*text.table(rows), "", *notes])
 
 
@@ -151,6 +167,9 @@ def _row(found: census.Found, target: Target | None) -> Row:
     chosen = registry.choose(options, target, operands)
     tuned.note_use(chosen, options, operands)
     sizes, source = tuned.block_sizes_for(chosen, options, call.inputs)
+    tangent = None
+    if found.tangent_passes:
+        tangent = registry.choose(options, target, Operands(call.inputs, tangents=call.inputs.differentiated))
     return Row(
         **vars(call.signature),
         backend=chosen.entry.label,
@@ -162,5 +181,9 @@ def _row(found: census.Found, target: Target | None) -> Row:
         fallback_reason=chosen.fallback_reason,
         forward_passes=call.forward_passes,
         backward_passes=call.backward_passes,
+        tangent_passes=found.tangent_passes,
+        tangent_backend=tangent and tangent.entry.label,
+        has_higher_terms=found.has_higher_terms,
+        _tangent_reason=tangent.fallback_reason if tangent and tangent.entry != chosen.entry else None,
         _call=call,
     )

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from splash_attn.core.options import JOINT_PRIMITIVE, LINEAR_PRIMITIVE, PASS_PRIMITIVE
 from splash_attn.inspect.formulas import Bind, Formula, Formulas, Index, Recurrence, Slice, Unknown
 from splash_attn.pair_functions import graph
 
 type Thunk = Callable[[], Formula]
 
-_MODEL_WORK = ("dot_general", "conv_general_dilated", "ragged_dot_general", "pallas_call", "splash_attention")
+_MODEL_WORK = ("dot_general", "conv_general_dilated", "ragged_dot_general", "pallas_call", PASS_PRIMITIVE)
 """A mask that comes through these would take a run of the model."""
-_CALLS = (*graph.PLAIN_CALLS, *graph.CUSTOM_CALLS, "shard_map")
+_CALLS = (*graph.PLAIN_CALLS, *graph.CUSTOM_CALLS, "shard_map", JOINT_PRIMITIVE, LINEAR_PRIMITIVE)
 _LOOPS = ("scan", "while")
 _MOVES_ONLY = (*graph.COPIES, "device_put")
 _MOST_ELEMENTS = 1 << 28

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from splash_attn.dispatch import autodiff
 from splash_attn.masks import lowering
 from splash_attn.masks.pattern import Pattern, SegmentIds
 from splash_attn.sharding import blocks, cutting
-from splash_attn.sharding.balance import balance_sequence, restore_sequence
+from splash_attn.sharding.balance import restore_sequence
 from splash_attn.sharding.placement import switch_on
 from splash_attn.sharding.plan import Plan
 from splash_attn.support.dtypes import widened
@@ -21,7 +22,7 @@ from splash_attn.support.modes import library_modes
 
 
 def all_gather_attention(plan: Plan, local: Inputs, segments: SegmentIds | None) -> Outputs:
-    k, v = (_gather_summing_in_float32(plan, array) for array in (local.k, local.v))
+    k, v = (_gather_keys(plan, array) for array in (local.k, local.v))
     if segments is not None:
         whole_ids = segments._replace(kv=_gather(plan, segments.kv))
         local = local._replace(pattern=dataclasses.replace(local.pattern, segments=whole_ids))
@@ -54,18 +55,19 @@ def _attend(plan: Plan, local: Inputs, chunks: slice, k: jax.Array, v: jax.Array
     return attend(Pattern(len(positions), whole.kv_len, intervals=intervals))
 
 
-def _gather(plan: Plan, array: jax.Array) -> jax.Array:
-    whole = jax.lax.all_gather(array, plan.axes, axis=2, tiled=True)
+def _gather(plan: Plan, array: jax.Array, dtype: Any = None) -> jax.Array:
+    whole = jax.lax.all_gather(array, plan.axes, axis=2, tiled=True).astype(dtype or array.dtype)
     return restore_sequence(whole, plan.split.shards, axis=2) if plan.split.balanced else whole
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gather_keys(plan: Plan, array: jax.Array) -> jax.Array:
+    return _gather(plan, array)
+
+
+@_gather_keys.defjvp
 @library_modes()
-def _scatter(plan: Plan, _: None, gradient: jax.Array) -> tuple[jax.Array]:
-    if plan.split.balanced:
-        gradient = balance_sequence(gradient, plan.split.shards, axis=2)
-    total = jax.lax.psum_scatter(widened(gradient), plan.axes, scatter_dimension=2, tiled=True)
-    return (total.astype(gradient.dtype),)
-
-
-_gather_summing_in_float32 = jax.custom_vjp(_gather, nondiff_argnums=(0,))
-_gather_summing_in_float32.defvjp(lambda plan, array: (_gather(plan, array), None), _scatter)
+def _gather_keys_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The tangent travels in float32, so that its transpose sums the devices' gradients in that."""
+    (array,), (tangent,) = primals, tangents
+    return _gather_keys(plan, array), _gather(plan, widened(tangent), array.dtype)

@@ -71,6 +71,9 @@ class AutomaticSplit:
 
 def _run_shard(run: RunPass, placement: Placement, out_specs: Any, operands: Operands) -> Any:
     inputs = operands.inputs
+    if (tangents := operands.tangents) is not None:
+        k, v = jax.tree.map(functools.partial(placement.own_kv, inputs.q.shape[1]), (tangents.k, tangents.v))
+        operands = operands._replace(tangents=tangents._replace(k=k, v=v))
     results: Any = placement.with_own_masks(
         lambda own: run(operands._replace(inputs=own)), placement.with_own_kv(inputs)
     )

@@ -96,10 +96,10 @@ class Placement:
         return jax.P(self.batch or None, self.q_heads or None, sequence or None)
 
     def with_own_kv(self, inputs: Inputs) -> Inputs:
-        k, v = (self._own_kv(inputs.q.shape[1], array) for array in (inputs.k, inputs.v))
+        k, v = (self.own_kv(inputs.q.shape[1], array) for array in (inputs.k, inputs.v))
         return inputs._replace(k=k, v=v)
 
-    def _own_kv(self, q_heads: int, keys: jax.Array) -> jax.Array:
+    def own_kv(self, q_heads: int, keys: jax.Array) -> jax.Array:
         """Of the kv heads on this device, those that its `q_heads` query heads read."""
         if not self.group or keys.shape[1] == 1:
             return keys

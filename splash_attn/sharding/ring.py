@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero
 
-from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
-from splash_attn.dispatch import residuals
+from splash_attn.core.options import Options
+from splash_attn.dispatch import forward_mode, primitives, residuals
 from splash_attn.masks.pattern import SegmentIds
 from splash_attn.sharding.blocks import Block, shard_blocks
 from splash_attn.sharding.placement import switch_on
@@ -38,12 +38,51 @@ def ring_attention(plan: Plan, local: Inputs, segments: SegmentIds | None) -> Ou
     if segments is not None:
         whole_ids = segments._replace(kv=_visiting_ids(plan, segments.kv))
         local = local._replace(pattern=dataclasses.replace(local.pattern, segments=whole_ids))
-    return _attend(plan, local)
+    return _attend(plan, Pass.FORWARD, local)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(plan: Plan, local: Inputs) -> Outputs:
-    return _forward_laps(plan, local, Pass.FORWARD)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _attend(plan: Plan, kind: Pass, local: Inputs) -> Outputs:
+    return _forward_laps(plan, local, kind)
+
+
+@functools.partial(_attend.defjvp, symbolic_zeros=True)
+def _attend_jvp(plan: Plan, kind: Pass, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
+    leaves, tree = primitives.flatten(*primals)
+    moved = forward_mode.without_zeros(jax.tree.leaves(tangents))
+    outputs, found = forward_mode.jvp(_Ring(plan), tree, kind, leaves, moved)
+    zeros = jax.tree.map(lambda array: SymbolicZero(jax.typeof(array).to_tangent_aval()), outputs[2:])
+    return outputs, Outputs(*found, *zeros)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ring:
+    """`forward_mode.Passes`."""
+
+    plan: Plan
+
+    @property
+    def options(self) -> Options:
+        return self.plan.options
+
+    def forward(self, inputs: Inputs, kind: Pass) -> Outputs:
+        return _attend(self.plan, kind, inputs)
+
+    def forward_and_tangent(
+        self, inputs: Inputs, tangents: Gradients, kind: Pass, *, is_differentiated: bool = False
+    ) -> tuple[Outputs, Cotangents]:
+        """JAX's own `jvp` sends the tangents round with the keys, and makes each step a tangent pass."""
+
+        def laps(arrays: Any) -> Outputs:
+            local = inputs.with_differentiated(Gradients(*arrays[:3], arrays[3:]))  # type: ignore[call-arg]
+            return _forward_laps(self.plan, local.marked(()), kind)
+
+        primals = jax.tree.leaves(inputs.differentiated)
+        outputs, found = forward_mode.jvp_where_moving(laps, primals, [*tangents[:3], *tangents.terms])
+        return outputs, Cotangents(found.out, found.logsumexp)
+
+    def backward(self, inputs: Inputs, saved: Outputs, cotangents: Cotangents) -> Gradients:
+        return _backward_laps(self.plan, inputs, residuals.restore(saved, self.options), cotangents)
 
 
 @library_modes()
@@ -58,27 +97,9 @@ def _forward_laps(plan: Plan, local: Inputs, kind: Pass) -> Outputs:
     return total.rounded(local.q.dtype, keep_remainder=kind == Pass.TRAINING_FORWARD)
 
 
-@library_modes()
-def _forward(plan: Plan, primals: Any) -> tuple[Outputs, tuple[Inputs, Outputs]]:
-    local = custom_vjp_primal_tree_values(primals)
-    saved = residuals.save(_forward_laps(plan, local, Pass.TRAINING_FORWARD), plan.options)
-    moving = [number for number, term in enumerate(primals.scoring.terms) if term.values.perturbed]
-    outputs = residuals.restore(saved, plan.options)._replace(out_remainder=None)
-    return outputs, (local.marked(moving), saved._replace(max_logit=None))
-
-
-@library_modes()
-def _backward(plan: Plan, kept: tuple[Inputs, Outputs], given: Outputs) -> tuple[Inputs]:
-    local, outputs = kept[0], residuals.restore(kept[1], plan.options)
-    d_out, d_logsumexp = (
-        jnp.zeros_like(primal) if isinstance(x, SymbolicZero) else x
-        for x, primal in zip(given[:2], outputs[:2], strict=True)
-    )
-    cotangents = Cotangents(d_out, d_logsumexp)
-    for_passes = Cotangents(d_out) if isinstance(given.logsumexp, SymbolicZero) else cotangents
-
+def _backward_laps(plan: Plan, local: Inputs, outputs: Outputs, cotangents: Cotangents) -> Gradients:
     def visit(sums: Sums | None, step: Step) -> Sums:
-        return step.add_gradients(sums, outputs, for_passes)
+        return step.add_gradients(sums, outputs, cotangents)
 
     def hop(lap: _Lap, dispatch: Callable[..., Sums], sums: Sums) -> Sums:
         found = dispatch(visit, sums._replace(dkv=jnp.zeros_like(sums.dkv)))
@@ -91,18 +112,9 @@ def _backward(plan: Plan, kept: tuple[Inputs, Outputs], given: Outputs) -> tuple
         )
         sums = away._replace(dkv=sums.dkv + _send(plan, away.dkv, -lap.direction * lap.hops))
     dk, dv = jnp.split(sums.dkv.astype(local.k.dtype), [local.k.shape[-1]], axis=-1)
-    found = jax.tree.map(
+    return jax.tree.map(
         lambda x, like: x.astype(like.dtype), Gradients(sums.dq, dk, dv, sums.terms), local.differentiated
     )
-    gradients = jax.tree.map(lambda _: None, local).with_differentiated(found).marked(())
-    return (
-        gradients._replace(
-            scoring=softmax.with_row_gradients(gradients.scoring, local.scoring, outputs, cotangents)
-        ),
-    )
-
-
-_attend.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _laps(plan: Plan) -> list[_Lap]:

@@ -45,6 +45,10 @@ def checks_vma() -> bool:
     return _check_vma.value
 
 
+def vma_checks(are_on: bool) -> contextlib.AbstractContextManager[Any]:
+    return _check_vma(are_on)
+
+
 def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
     """Kernels are traced on plain types: Pallas and its interpreters do not track varying axes."""
     return _check_vma(False)

@@ -12,9 +12,9 @@ from splash_attn import (
     balance_sequence,
     context_parallel_attention,
     dot_product_attention,
-    masks,
     restore_sequence,
 )
+from splash_attn import splash_attention_mask as masks
 from tests import helpers
 from tests.sharding.meshes import AUTO, EXPLICIT, INTERPRETED, make_mesh, operands, plain_attention, slow
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -82,27 +81,9 @@ def row_tangents(scoring: Scoring, outputs: Outputs, moved: Scoring) -> Cotangen
     """
     if scoring.sinks is None or moved.sinks is None:
         return None
-    return _sink_tangents(scoring.sinks, outputs)(moved.sinks)
-
-
-def with_row_gradients(gradients: Scoring, scoring: Scoring, outputs: Outputs, given: Cotangents) -> Scoring:
-    """Fills in the transpose of `row_tangents`."""
-    if scoring.sinks is None:
-        return gradients
-    (found,) = jax.vjp(_sink_tangents(scoring.sinks, outputs), scoring.sinks)[1](given)
-    return dataclasses.replace(gradients, sinks=found)
-
-
-def _sink_tangents(sinks: jax.Array, outputs: Outputs) -> Callable[[Any], Cotangents]:
-    """Its transpose sums the sinks' gradient in float32, and ignores a padded row's cotangents."""
+    # The transpose sums the sinks' gradient in float32, and ignores a padded row's cotangents.
     is_live = ~(outputs.logsumexp < jnp.finfo(outputs.logsumexp.dtype).min)  # Without a constant -inf.
-    excess = sinks[..., None] - jnp.where(is_live, outputs.logsumexp, 0)
+    excess = scoring.sinks[..., None] - jnp.where(is_live, outputs.logsumexp, 0)
     share = jnp.exp(jnp.where(is_live, excess - (0 if outputs.remainder is None else outputs.remainder), 0))
-
-    def tangents(d_sinks: jax.Array) -> Cotangents:
-        shift = jnp.where(is_live, share * d_sinks[..., None], 0)
-        return Cotangents(
-            (-shift[..., None] * outputs.out.astype(shift.dtype)).astype(outputs.out.dtype), shift
-        )
-
-    return tangents
+    shift = jnp.where(is_live, share * moved.sinks[..., None], 0)
+    return Cotangents((-shift[..., None] * outputs.out.astype(shift.dtype)).astype(outputs.out.dtype), shift)

@@ -1,6 +1,20 @@
 """Blockwise attention in plain JAX: any platform, any order of derivative, memory linear in length."""
 
-from splash_attn.backends.xla.passes import backward, forward, tangent, unsupported
+from splash_attn.backends.xla.passes import (
+    backward,
+    forward,
+    forward_and_tangent,
+    unsupported,
+    unsupported_tangent,
+)
 from splash_attn.backends.xla.tile_sizes import resolve_block_sizes, tile_sizes
 
-__all__ = ["backward", "forward", "resolve_block_sizes", "tangent", "tile_sizes", "unsupported"]
+__all__ = [
+    "backward",
+    "forward",
+    "forward_and_tangent",
+    "resolve_block_sizes",
+    "tile_sizes",
+    "unsupported",
+    "unsupported_tangent",
+]

@@ -1,11 +1,13 @@
-"""The three passes, each as what it does to one tile.
+"""The passes, each as what it does to one tile.
 
-The forward pass is an online softmax. Given its logsumexp, the other two only add each tile's share to their
-sums, so JAX can differentiate them again while keeping no scores.
+The forward pass is an online softmax, which may carry tangents along. Given each row's max or logsumexp, a
+pass only adds each tile's share to its sums, so JAX can differentiate it while keeping no scores.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -24,24 +26,91 @@ def unsupported(problem: Problem, chip: str) -> None:
     return None
 
 
+unsupported_tangent = unsupported
+
+
 def forward(inputs: Inputs, settings: Settings) -> Outputs:
-    inputs, products = padding.blank_inputs(vary_together(inputs)), Products.of(inputs, settings)
+    return _sweep(inputs, None, settings)[0]
 
-    def visit(tile: Tile, sums: Any) -> Any:
-        (q, k, v, terms), (out, total, row_max) = tile.arrays, sums
-        logits = tile.logits(products.for_pairs(q, k), terms)
-        new_max = jnp.maximum(row_max, logits.max(-1))
+
+def forward_and_tangent(
+    inputs: Inputs, tangents: Gradients, settings: Settings
+) -> tuple[Outputs, Cotangents]:
+    return _sweep(inputs, tangents, settings)
+
+
+def _sweep(inputs: Inputs, tangents: Gradients | None, settings: Settings) -> tuple[Outputs, Any]:
+    inputs, tangents = vary_together((inputs, tangents))
+    inputs, products = padding.blank_inputs(inputs), Products.of(inputs, settings)
+    dtype, (out, total) = inputs.q.dtype, _zero_sums(inputs)
+    known_max = _row_max(inputs, products, settings) if settings.is_differentiated else None
+
+    def visit(tile: Tile, state: Any, moved: Gradients | None, known_max: jax.Array | None) -> Any:
+        (sums, row_max), v = state, tile.arrays.v
+        logits, d_logits = _logits_and_tangent(tile, products, moved)
+        new_max = jnp.maximum(row_max, logits.max(-1)) if known_max is None else known_max
         shift = softmax.finite(new_max)
-        weights, decay = _exp_up_to_1(logits - shift[..., None]), _exp_up_to_1(row_max - shift)
-        out = out * decay[..., None] + products.for_queries(tile.dropped(weights), v)
-        return out, total * decay + weights.sum(-1), new_max
+        weights = _exp_up_to_1(logits - shift[..., None])
+        if known_max is None:
+            decay = _exp_up_to_1(row_max - shift)
+            sums = jax.tree.map(lambda x: x * (decay if x.ndim == decay.ndim else decay[..., None]), sums)
+        shares = [products.for_queries(tile.dropped(weights), v), weights.sum(-1)]
+        if moved is not None:
+            shares += _tangent_shares(tile, products, weights, d_logits, moved.v)
+        return jax.tree.map(jnp.add, sums, shares), new_max
 
-    out, total = _zero_sums(inputs)
-    out, total, row_max = fold_tiles(visit, by_query((out, total, total - jnp.inf)), inputs, settings)
+    sums, moved = [out, total], None
+    if tangents is not None:
+        inputs, tangents = _as_read((inputs, padding.blank_tangents(inputs, tangents)), settings)
+        sums, moved = [*sums, out, total, total], like_inputs(inputs, tangents)
+    state = by_query((sums, total - jnp.inf))
+    (out, total, *d_sums), row_max = fold_tiles(visit, state, inputs, settings, moved, by_query(known_max))
     out = out * _gain(inputs) / jnp.where(total == 0, 1, total)[..., None]
     found = Outputs(out, *softmax.logsumexp_and_remainder(row_max, total), row_max)
     found = softmax.with_sinks(found, inputs.scoring)
-    return padding.blank_outputs(inputs, found.rounded(inputs.q.dtype, keep_remainder=settings.is_training))
+    outputs = padding.blank_outputs(inputs, found.rounded(dtype, keep_remainder=settings.is_training))
+    if tangents is None:
+        return outputs, None
+    (d_sum, d_total, as_rounded), top_weight = d_sums, _weights(row_max[..., None], *_statistics(found))
+    # On a row that attends to few keys these all but cancel, so both come from the same rounded weights.
+    d_out = (d_sum * _gain(inputs) - found.out * as_rounded[..., None]) * top_weight
+    return outputs, Cotangents(d_out.astype(dtype), d_total * top_weight[..., 0])
+
+
+def _row_max(inputs: Inputs, products: Products, settings: Settings) -> jax.Array:
+    """No result depends on it, so it needs no derivative."""
+
+    def visit(tile: Tile, row_max: jax.Array) -> jax.Array:
+        return jnp.maximum(row_max, _logits_and_tangent(tile, products, None)[0].max(-1))
+
+    inputs, settings = jax.lax.stop_gradient(inputs), dataclasses.replace(settings, is_differentiated=False)
+    return fold_tiles(visit, by_query(_zero_sums(inputs)[1] - jnp.inf), inputs, settings)
+
+
+def _logits_and_tangent(tile: Tile, products: Products, moved: Gradients | None) -> tuple[jax.Array, Any]:
+    """The tangent is None if only the values move."""
+    q, k, _, terms = tile.arrays
+    scores = products.for_pairs(q, k)
+    if moved is None or not jax.tree.leaves(moved._replace(v=None)):  # type: ignore[arg-type]
+        return tile.logits(scores, terms), None
+    terms, d_terms = widened((terms, moved.terms))
+    parts = [
+        products.for_pairs(x, y) for x, y in ((moved.q, k), (q, moved.k)) if x is not None and y is not None
+    ]
+    if not parts:
+        return jax.jvp(functools.partial(tile.logits, scores), (terms,), (d_terms,))
+    return jax.jvp(tile.logits, (scores, terms), (functools.reduce(jnp.add, parts), d_terms))
+
+
+def _tangent_shares(tile: Tile, products: Products, weights: jax.Array, d_logits: Any, d_v: Any) -> list[Any]:
+    """In the tangents of the weighted values, of the weights' total, and of the rounded weights' total."""
+    d_sum = 0 if d_v is None else products.for_queries(tile.dropped(weights), d_v)
+    if d_logits is None:
+        return [d_sum, 0, 0]
+    d_weights = weights * d_logits
+    rounded = products.rounded(d_weights)
+    d_sum += products.for_queries(tile.dropped(rounded), tile.arrays.v)
+    return [d_sum, d_weights.sum(-1), widened(rounded).sum(-1)]
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
@@ -68,32 +137,6 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
     inputs, d_out = _as_read((padding.blank_inputs(inputs), d_out), settings)
     sums = fold_tiles(visit, zeros, inputs, settings, *by_query((_statistics(outputs), d_out, delta)))
     return jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, primals)
-
-
-def tangent(inputs: Inputs, outputs: Outputs, tangents: Gradients, settings: Settings) -> Cotangents:
-    """The transpose of `backward`."""
-    inputs, outputs, tangents = vary_together((inputs, outputs, tangents))
-    products = Products.of(inputs, settings)
-
-    def visit(tile: Tile, sums: Any, statistics: Any, moved: Gradients) -> Any:
-        q, k, v, terms = tile.arrays
-        d_products = products.for_pairs(moved.q, k) + products.for_pairs(q, moved.k)
-        at, along = (products.for_pairs(q, k), widened(terms)), (d_products, widened(moved.terms))
-        logits, d_logits = jax.jvp(tile.logits, at, along)
-        weights = _weights(logits, *statistics)
-        d_weights = weights * d_logits
-        kept, rounded = products.rounded((tile.dropped(weights), d_weights))
-        d_sum = products.for_queries(tile.dropped(rounded), v) + products.for_queries(kept, moved.v)
-        return jax.tree.map(jnp.add, sums, (d_sum, d_weights.sum(-1), widened(rounded).sum(-1)))
-
-    moved = padding.blank_inputs(inputs.with_differentiated(tangents)).differentiated
-    inputs, moved = _as_read((padding.blank_inputs(inputs), moved), settings)
-    out, total = _zero_sums(inputs)
-    operands = by_query(_statistics(outputs)), like_inputs(inputs, moved)
-    d_sum, d_total, as_rounded = fold_tiles(visit, by_query((out, total, total)), inputs, settings, *operands)
-    # On a row that attends to few keys these all but cancel, so both come from the same rounded weights.
-    d_out = d_sum * _gain(inputs) - outputs.unrounded_out * as_rounded[..., None]
-    return Cotangents(d_out.astype(outputs.out.dtype), d_total)
 
 
 def _statistics(outputs: Outputs) -> tuple[jax.Array, jax.Array | None]:

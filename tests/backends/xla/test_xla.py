@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import splash_attn
-from splash_attn import BlockSizes, masks
+from splash_attn import BlockSizes
 from splash_attn.backends import xla
 from splash_attn.core.backend import Inputs, Problem
 from splash_attn.core.options import Options
 from splash_attn.dispatch import autodiff, passes
+from splash_attn.masks.lowering import to_pattern
 from splash_attn.masks.pattern import Band, KeyIntervals, Pattern, SegmentIds
 from tests import helpers
 from tests.api import support
@@ -29,7 +30,7 @@ def small_steps(monkeypatch):
     """So that a short call takes many steps: runs of tiles, for some of its batch rows and heads."""
     sizes = importlib.import_module("splash_attn.backends.xla.tile_sizes")
     for name in ("_CPU", "_ACCELERATOR"):
-        monkeypatch.setattr(sizes, name, sizes._Limits(2**13, 1, 64, 32, 2))
+        monkeypatch.setattr(sizes, name, sizes._Limits(2**13, 1, 64, 32, 2, sizes._CPU.invariant_tile))
     monkeypatch.setattr(sizes, "_SHORTEST_SIDE", 16)
     jax.clear_caches()
     yield
@@ -38,7 +39,7 @@ def small_steps(monkeypatch):
 
 def every_part(q_len, kv_len):
     rng = np.random.default_rng(0)
-    fixed = masks.to_pattern(rng.random((4, q_len, kv_len)) < 0.8).fixed
+    fixed = to_pattern(rng.random((4, q_len, kv_len)) < 0.8).fixed
     start = rng.integers(0, 40, (2, 1, q_len), dtype=np.int32)
     ids = (jnp.asarray(np.sort(rng.integers(0, 2, (2, 1, n), dtype=np.int32))) for n in (q_len, kv_len))
     dense = jnp.asarray(rng.random((2, 1, q_len, kv_len)) < 0.9)
