@@ -109,11 +109,11 @@ def find_calls(
 
 
 def _outlines_of_higher_terms(jaxpr: Any) -> Iterator[object]:
-    for eqn in known_values.equations(jaxpr):
+    for eqn in jaxpr.eqns:
         if eqn.primitive.name == HIGHER_PRIMITIVE:
             yield eqn.params["outline"]
         elif eqn.primitive.name != PASS_PRIMITIVE:
-            for inner in known_values.inner_jaxprs(eqn):
+            for inner in jaxprs_in_params(eqn.params):
                 yield from _outlines_of_higher_terms(inner)
 
 

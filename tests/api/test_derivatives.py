@@ -181,7 +181,9 @@ def transposed_jvp(function):
 
 
 def jacfwd(function):
-    return lambda q, k, v: jax.jacfwd(lambda gains: function(q * gains[0], k + gains[1] * v, v))(jnp.ones(2))
+    return lambda q, k, v: jax.jacfwd(lambda gains: function(q * gains[0], k + gains[1] * v, v))(
+        jnp.ones(2, q.dtype)
+    )
 
 
 def gauss_newton(function):
