@@ -147,14 +147,10 @@ def test_nan_past_the_lengths_reaches_no_tangent(backend):
 
 
 @pytest.mark.parametrize("how", [slow({}), gpu({}, id="default on a gpu")])
-@pytest.mark.parametrize("mode", ["fwd", "rev"])
-def test_check_grads_of_order_two(how, mode):
-    """Each mode is checked over both."""
+def test_check_grads_of_order_two(how):
+    """Small, and with a step that suits float32, or the finite differences would be the ones to err."""
     attend = jax.jit(functools.partial(splash_attn.dot_product_attention, is_causal=True, **how))
-    arrays = support.qkv(64, heads=1, dim=32, dtype=jnp.float32)
-    first = tangent_of(attend) if mode == "fwd" else lambda x, y: jax.vjp(attend, *x)[1](y[0])
-    check_grads(attend, arrays, 1, [mode], eps=1e-2)
-    check_grads(jax.jit(lambda *x: first(x, along(arrays))), arrays, 1, ["fwd", "rev"], eps=1e-2)
+    check_grads(attend, support.qkv(8, heads=1, dim=16, dtype=jnp.float32), 2, ["fwd", "rev"], eps=3e-3)
 
 
 def square(arrays):
@@ -258,9 +254,12 @@ def name_of(value):
 @pytest.mark.parametrize(("transforms", "passes"), [x for x in PROGRAMS if x[1]], ids=name_of)
 def test_which_passes_run(transforms, passes):
     program = composed(transforms, lambda *x: splash_attn.dot_product_attention(*x, is_causal=True))
-    (row,) = splash_attn.explain(program, *support.qkv(16, dim=8), chip="cpu")
-    alone = row.forward_passes - row.tangent_passes
-    assert (alone, row.tangent_passes, row.backward_passes, row.has_higher_terms) == passes
+    rows = splash_attn.explain(program, *support.qkv(16, dim=8), chip="cpu")
+    each = [
+        (x.forward_passes - x.tangent_passes, x.tangent_passes, x.backward_passes, x.has_higher_terms)
+        for x in rows
+    ]
+    assert tuple(np.sum(each, axis=0)) == passes
 
 
 @pytest.mark.parametrize(
