@@ -176,9 +176,12 @@ def _added(*parts: Cotangents | None) -> Any:
 def _bind(primitive: core.Primitive, call: _Call, evaluate: Callable[..., Any], *operands: Any) -> Any:
     """`operands` start with the primals and end with their tangents."""
     leaves, tree = jax.tree.flatten(vary_together(operands))
-    jaxpr, like = jax.make_jaxpr(lambda *x: evaluate(*tree.unflatten(x)), return_shape=True)(*leaves)
+    unflatten = functools.partial(jax.tree.unflatten, tree)
+    jaxpr, like = jax.make_jaxpr(lambda *x: evaluate(*unflatten(x)), return_shape=True)(*leaves)
     results = jax.tree.structure(like)
-    return results.unflatten(primitive.bind(*leaves, call=call, tree=tree, results=results, evaluation=jaxpr))
+    return jax.tree.unflatten(
+        results, primitive.bind(*leaves, call=call, tree=tree, results=results, evaluation=jaxpr)
+    )
 
 
 def _joint(call: _Call, primals: Leaves, tangents: Leaves) -> tuple[Outputs, Cotangents]:
@@ -291,7 +294,8 @@ def _linear_jvp(leaves: Leaves, moving: Leaves, **params: Any) -> Any:
     """What is saved follows from the primals, so its own tangents add nothing."""
     call, tree = params["call"], params["tree"]
     results = _linear_p.bind(*leaves, **params)
-    found = _tangents_tangent(call, *tree.unflatten(leaves), tree.unflatten(without_zeros(moving)))
+    primals, saved, tangents = tree.unflatten(leaves)
+    found = _tangents_tangent(call, primals, saved, tangents, tree.unflatten(without_zeros(moving)))
     return results, [*(found or _zeros(results))]
 
 

@@ -52,7 +52,7 @@ def _attend_jvp(plan: Plan, kind: Pass, primals: Any, tangents: Any) -> tuple[Ou
     moved = forward_mode.without_zeros(jax.tree.leaves(tangents))
     outputs, found = forward_mode.jvp(_Ring(plan), tree, kind, leaves, moved)
     zeros = jax.tree.map(lambda array: SymbolicZero(jax.typeof(array).to_tangent_aval()), outputs[2:])
-    return outputs, Outputs(*found, *zeros)
+    return outputs, Outputs._make((*found, *zeros))
 
 
 @dataclasses.dataclass(frozen=True)
