@@ -23,6 +23,7 @@ from benchmarks.replay_accuracy import agreement
 from splash_attn.core.chips import TPU_CHIPS
 from tuner.check.baselines import TUNER_LIBRARIES
 from tuner.check.results import CHECK_FORMAT_VERSION
+from tuner.libraries.fields import sizes_from_dict
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
 from tuner.run.runners import TRIAL_TIMEOUT_S, open_runner
@@ -62,8 +63,9 @@ def _measurements(chip: str, timings: Iterable[dict]) -> Iterator[Measurement]:
     for timing in timings:
         if timing["ms"] and timing["library"] in TUNER_LIBRARIES:
             attention = Workload(**timing["workload"]).per_chip()
-            programs = AttentionPrograms(attention, chip, TUNER_LIBRARIES[timing["library"]])
-            job = Job(programs, splash_attn.BlockSizes.from_dict(timing["block_sizes"]))
+            library, forward_only = TUNER_LIBRARIES[timing["library"]], timing.get("forward_only", False)
+            programs = AttentionPrograms(attention, chip, library, forward_only=forward_only)
+            job = Job(programs, sizes_from_dict(timing["block_sizes"]))
             yield Measurement(chip, f"{timing['library']} on {chip}", job, float(timing["ms"]))
 
 

@@ -1,151 +1,178 @@
-"""How well `--method modelled` predicts hardware and the compiler. Needs neither, and takes seconds.
+"""How well `--method modelled` predicts hardware and the compiler. It needs neither, and takes seconds.
 
-python -m benchmarks.model_accuracy          # the shipped constants, on the rows that they never saw
-python -m benchmarks.model_accuracy --fit    # fits them again on the other rows, and writes them
+python -m benchmarks.model_accuracy                  # the shipped constants, on the rows that they never saw
+python -m benchmarks.model_accuracy --timings FILE   # on more timings of tokamax, in the columns of ours
+python -m benchmarks.model_accuracy --fit            # fits them again on the other rows, and writes them
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import stats
 
-from benchmarks import model_data
-from benchmarks.model_data import Row
+from benchmarks import model_data, model_fit, model_rivals
+from benchmarks.model_data import LABELS, Row
+from benchmarks.model_fit import Constants, Predictor
 from benchmarks.reporting import markdown
-from tuner.libraries import LIBRARIES
-from tuner.offline.model import timing
+from splash_attn.core.backend import TPU_CHIPS
+from tuner.offline.model import evidence, surroundings, timing
 from tuner.support import files
+from tuner.support.errors import TunerError
 
 RESULTS = model_data.RESULTS / "model_accuracy.json"
-GUESSES = {
-    **{"scores": 1.5, "masked scores": 0.3, "score operations": 0.2, "sums": 0.5, "row statistics": 4.0},
-    **{"tiles": 300.0, "masks": 0.3, "query tiles": 1.0, "transposes": 0.5, "steps": 150.0},
-    **{
-        "blocks": 300.0,
-        "query blocks": 0.5,
-        "key blocks": 0.5,
-        "keys from seq-minor": 1.0,
-        "keys to seq-minor": 1.0,
-    },
-    **{"spills": 0.2, "narrow tiles": 0.5},
-}
-"""Cycles for each count. The fit is pulled towards them, so that what the rows do not settle stays sane."""
-PULL = 0.1
-
-
-class Predictor:
-    """Counts each row's work once."""
-
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = rows
-        models = [row.model for row in rows]
-        self.works = [
-            [model.work(x, row.sizes) for x in row.kernels] for model, row in zip(models, rows, strict=True)
-        ]
-        self.around = [
-            0 if row.kernels_only else model.ms_around(row.kernels, row.sizes)
-            for model, row in zip(models, rows, strict=True)
-        ]
-
-    def ms(self, constants: Mapping[str, float]) -> np.ndarray:
-        def predicted(row: Row, works: list[timing.Work], around: float) -> float:
-            ms = around + sum(timing.schedule_ms(work, constants) for work in works)
-            return ms if row.is_schedule else timing.on_hardware(ms, sum(work.grid_steps for work in works))
-
-        return np.array(list(map(predicted, self.rows, self.works, self.around)))
-
-
-def fit(rows: Sequence[Row]) -> dict[str, float]:
-    """Least squares on log times. A source's weight grows with the square root of its rows."""
-    predictor, counts = Predictor(rows), collections.Counter(row.source for row in rows)
-    work = predictor.works[0][0]
-    start = {f"{side} {x}": GUESSES[x] for side in ("forward", "backward") for x in work.vpu | work.serial}
-    others = sorted({row.programs.chip for row in rows} - {"v6e"})
-    start |= {f"{unit} of {chip}": 1.0 for unit in ("vpu", "serial") for chip in others}
-    start |= {"mxu of 128": 1.02, "mxu of 256": 1.02, "unit overlap": 4.0, "dma overlap": 4.0}
-    weights = np.array([(20 / counts[row.source]) ** 0.25 for row in rows])
-    actual, origin = np.array([row.ms for row in rows]), np.log(list(start.values()))
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        predicted = predictor.ms(dict(zip(start, np.exp(logs).tolist(), strict=True)))
-        return np.concatenate([weights * np.log(predicted / actual), PULL * (logs - origin)])
-
-    # No MXU beats its peak, and no overlap is worse than none.
-    lowest = [0 if name.startswith("mxu") or name.endswith("overlap") else -np.inf for name in start]
-    logs = optimize.least_squares(residuals, origin, bounds=(lowest, np.inf), ftol=1e-5).x
-    return {name: float(f"{value:.4g}") for name, value in zip(start, np.exp(logs), strict=True)}
+_CLOSE = 0.05
 
 
 def refit(rows: Sequence[Row]) -> None:
-    fits = {}
-    for library in LIBRARIES:
-        own = [row for row in rows if row.programs.library_name == library]
-        constants, held_out = fit([x for x in own if not x.is_held_out]), [x for x in own if x.is_held_out]
+    constants = model_fit.fit([row for row in rows if not row.is_held_out])
+
+    def likely_error(some: Sequence[Row]) -> float:
+        held_out = [row for row in some if row.is_held_out]
         errors = np.abs(Predictor(held_out).ms(constants) / [row.ms for row in held_out] - 1)
-        fits[library] = {"constants": constants, "error": round(float(np.quantile(errors, 0.9)), 3)}
-    files.write_json(Path(str(timing.FITS_FILE)), fits)
+        return round(float(np.quantile(errors, 0.9)), 3)
+
+    def place(row: Row) -> tuple[str, str]:
+        return row.programs.library_name, row.programs.chip if row.is_measured else evidence.REPLAY
+
+    found: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for (library, where), some in _grouped(rows, place).items():
+        calls = [dataclasses.replace(x.programs, forward_only=x.kernels == ("forward",)) for x in some]
+        found[library][where] = {"error": likely_error(some), **evidence.coverage(calls)}
+    timed = {chip: x["error"] for chip, x in found["tokamax"].items() if chip in TPU_CHIPS}
+    # A chip that nobody has timed may be as far from its stand-in as the timed ones are from each other.
+    spread = np.ptp([constants.chips[chip].slowdown for chip in timed])
+    for replay in (each[evidence.REPLAY] for each in found.values()):
+        errors = (
+            math.hypot(replay["error"], max(timed.values()), spread * (x not in timed)) for x in TPU_CHIPS
+        )
+        replay["errors"] = {chip: round(error, 3) for chip, error in zip(TPU_CHIPS, errors, strict=True)}
+    libraries = {
+        name: timing.Fit(constants.libraries[name], likely_error(own), found[name])._asdict()
+        for name, own in _grouped(rows, lambda row: row.programs.library_name).items()
+    }
+    chips = {chip: rates._asdict() for chip, rates in constants.chips.items()}
+    files.write_json(Path(str(timing.FITS_FILE)), {"chips": chips, "libraries": libraries})
     timing.fits.cache_clear()
+    timing.chip_rates.cache_clear()
 
 
 def agreement(rows: Sequence[Row]) -> dict[str, Any]:
     """A pick is the model's fastest among the rows of one call, and counts where a call has several."""
-    predicted = Predictor(rows).ms(timing.fits()[rows[0].programs.library_name].constants)
-    actual = np.array([row.ms for row in rows])
-    errors, calls = np.abs(predicted / actual - 1), collections.defaultdict(list)
-    for number, row in enumerate(rows):
-        calls[row.programs].append(number)
-    picks = [actual[x][predicted[x].argmin()] / actual[x].min() - 1 for x in calls.values() if len(x) > 1]
+    predicted, actual = _modelled_ms(rows), np.array([row.ms for row in rows])
+    errors = np.abs(predicted / actual - 1)
+    calls = _grouped(range(len(rows)), lambda number: (rows[number].programs, rows[number].only)).values()
+    picks = [actual[x][predicted[x].argmin()] / actual[x].min() - 1 for x in calls if len(x) > 1]
     return {
         "rows": len(rows),
         "rank_correlation": round(float(stats.spearmanr(predicted, actual).statistic), 3),
         "median_error": round(float(np.median(errors)), 3),
+        "nine_in_ten": round(float(np.quantile(errors, 0.9)), 3),
         "worst_error": round(float(errors.max()), 3),
         "worst_pick": round(float(max(picks)), 3) if picks else None,
     }
 
 
+def winners(rows: Sequence[Row], every_field: bool) -> dict[str, Any]:
+    """How far the chip's own winners are, by the model, from its picks. A shape counts if all its passes do."""
+
+    def gap(row: Row) -> float:
+        rivals = model_rivals.with_other_blocks(row, every_field)
+        rivals = model_rivals.with_other_layouts(rivals[_modelled_ms(rivals).argmin()])
+        return abs(_modelled_ms([row])[0] / _modelled_ms(rivals).min() - 1)
+
+    shapes = _grouped(rows, lambda row: (row.programs.attention.fingerprint, row.source)).values()
+    gaps = [list(map(gap, shape)) for shape in shapes]
+    return {
+        "shapes": len(gaps),
+        "shapes_within_5_percent": sum(bool(max(each) <= _CLOSE) for each in gaps),
+        "median_gap": round(float(np.median(np.concatenate(gaps))), 3),
+        "worst_gap": round(float(max(map(max, gaps))), 3),
+    }
+
+
 def hbm_excess(rows: Sequence[Row]) -> dict[str, Any]:
-    excess = [x.model.outcome(x.sizes).hbm_bytes / x.hbm_bytes - 1 for x in rows if x.hbm_bytes]
+    excess = []
+    for row in rows:
+        held = surroundings.argument_and_result_bytes(row.model.call)
+        excess.append(
+            (held + row.model.temp_bytes(row.sizes, row.kernels)) / (held + (row.temp_hbm_bytes or 0)) - 1
+        )
     return {"rows": len(excess), "least": round(min(excess), 4), "most": round(max(excess), 4)}
 
 
 def summarise(rows: Sequence[Row]) -> dict[str, Any]:
-    groups: dict[str, list[Row]] = collections.defaultdict(list)
-    for row in rows:
-        if row.is_held_out:
-            groups[row.source].append(row)
-            if "measured" in row.source:
-                groups[f"{row.source}, {'forward' if row.programs.forward_only else 'both passes'}"].append(
-                    row
-                )
+    def label(row: Row) -> str:
+        passes = "backward" if row.only == "fused" else "forward" if row.only else "all"
+        where = f"{row.programs.chip}, {passes}" if row.is_measured else row.source
+        return f"{LABELS[row.programs.library_name]}, {where}"
+
+    def each(function: Callable[[list[Row]], Any], some: Sequence[Row], key: Callable[[Row], str]) -> Any:
+        return {name: function(group) for name, group in sorted(_grouped(some, key).items())}
+
+    held_out = [row for row in rows if row.is_held_out]
+    won = [row for row in held_out if row.is_measured and row.only]
+    compiled = [row for row in rows if row.temp_hbm_bytes is not None]
     return {
-        "time": {name: agreement(groups[name]) for name in sorted(groups)},
-        "hbm": {x: hbm_excess([row for row in rows if row.programs.library_name == x]) for x in LIBRARIES},
+        "hardware": each(agreement, [row for row in held_out if row.is_measured], label),
+        "replay": each(agreement, [row for row in held_out if not row.is_measured], label),
+        "winners, in the fields that the chip searched": each(
+            lambda some: winners(some, every_field=False), won, lambda row: row.programs.chip
+        ),
+        "winners, in every field": each(
+            lambda some: winners(some, every_field=True), won, lambda row: row.programs.chip
+        ),
+        "hbm": each(hbm_excess, compiled, lambda row: row.programs.library_name),
     }
+
+
+def _modelled_ms(rows: Sequence[Row]) -> np.ndarray:
+    return Predictor(rows).ms(Constants.shipped())
+
+
+def _grouped[T, K: Hashable](items: Sequence[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _table(title: str, groups: dict[str, dict[str, Any]]) -> str:
+    def cell(name: str, value: Any) -> str:
+        is_share = isinstance(value, float) and name != "rank_correlation"
+        return "" if value is None else f"{value:.1%}" if is_share else json.dumps(value)
+
+    heading = [title, *(name.replace("_", " ") for name in next(iter(groups.values())))]
+    return markdown([heading, *([name, *(cell(*pair) for pair in x.items())] for name, x in groups.items())])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--fit", action="store_true", help="fit the constants again, and write them")
-    rows = model_data.rows()
-    if parser.parse_args().fit:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--fit", action="store_true", help="fit the constants again, and write them")
+    add("--timings", type=Path, metavar="FILE", help="check the model on every row of this CSV instead")
+    options = parser.parse_args()
+    if options.timings:
+        try:
+            rows = list(model_data.tokamax_rows(options.timings, hold_out_all=True))
+        except (KeyError, OSError, TunerError, ValueError) as error:
+            parser.error(f"{options.timings} must be like {model_data.TOKAMAX_TIMINGS.name} ({error!r})")
+    else:
+        rows = model_data.rows()
+    if options.fit:
         refit(rows)
     summary = summarise(rows)
-    files.write_json(RESULTS, summary)
-    table = [["Held-out rows", "Count", "Rank correlation", "Median error", "Worst error", "Worst pick"]]
-    for name, figures in summary["time"].items():
-        count, correlation, *shares = figures.values()
-        table.append(
-            [name, str(count), f"{correlation:.2f}", *("" if x is None else f"{x:.1%}" for x in shares)]
-        )
-    print(markdown(table), "", "HBM over the compiler's:", json.dumps(summary["hbm"]), sep="\n")
+    if not options.timings:
+        files.write_json(RESULTS, summary)
+    print(*(_table(title, groups) for title, groups in summary.items() if groups), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import numpy as np
 
 from splash_attn import BlockSizes
 from tuner import libraries
-from tuner.libraries.jax_splash import VMEM_OPTION
+from tuner.libraries.peer import VMEM_OPTION
 from tuner.offline import compiler
 from tuner.workload.description import Workload
 

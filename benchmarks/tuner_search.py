@@ -22,14 +22,14 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks import model_accuracy, model_data
+from benchmarks import model_data, model_fit
 from benchmarks.reporting import markdown
 from splash_attn import BlockSizes
 from splash_attn.backends import defaults
 from splash_attn.core.backend import Kernel
 from tuner import Workload
 from tuner.api.tables import WORKLOADS
-from tuner.libraries.fields import step_kernels
+from tuner.libraries.fields import form, step_kernels
 from tuner.offline.model import timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
@@ -66,7 +66,7 @@ def cases(target: str) -> dict[str, AttentionPrograms]:
 
 def spaces(programs: AttentionPrograms) -> list[Space]:
     library, found = programs.library, {}
-    for start in filter(None, (library.start(fused=True), library.start(fused=False))):
+    for start in sorted(library.starts(), key=form):
         for kernel in step_kernels(start.use_fused_bwd_kernel, programs.forward_only):
             found[kernel] = space_of(library, kernel, start)
     return list(found.values())
@@ -190,10 +190,11 @@ def compare(programs: AttentionPrograms, sweep: Sweep) -> dict[str, Any]:
     return summary
 
 
-def fits_without_the_sweep() -> dict[str, timing.Fit]:
+def constants_without_the_sweep() -> model_fit.Constants:
     """The shipped model has seen half of the v5e sweep, which would flatter the searches that it guides."""
-    rows = [x for x in model_data.rows() if x.programs.library_name == "jax" and "v5e sweep" not in x.source]
-    return {"jax": timing.fits()["jax"]._replace(constants=model_accuracy.fit(rows))}
+    return model_fit.fit(
+        [row for row in model_data.rows() if not row.is_held_out and row.source != "v5e sweep"]
+    )
 
 
 def table(summaries: dict[str, dict[str, Any]]) -> str:
@@ -223,7 +224,9 @@ def main() -> None:
             run_sweeps(named, options.jobs, path)
             continue
         record = json.loads(path.read_text())
-        with mock.patch.dict(timing.fits(), fits_without_the_sweep() if target == "offline" else {}):
+        libraries, chips = constants_without_the_sweep() if target == "offline" else ({}, {})
+        fits = {name: timing.fits()[name]._replace(constants=x) for name, x in libraries.items()}
+        with mock.patch.dict(timing.fits(), fits), mock.patch.dict(timing.chip_rates(), chips):
             record["summaries"] = {name: compare(named[name], x) for name, x in record["sweeps"].items()}
         files.write_json(path, record)
         summaries |= record["summaries"]

@@ -105,7 +105,7 @@ class BlockSizes:
     pipeline_stages_bwd: int | None = None
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in dataclasses.fields(BlockSizes):
             value = getattr(self, field.name)
             if value is not None or field.default is not None:
                 object.__setattr__(self, field.name, _checked(field.name, value))

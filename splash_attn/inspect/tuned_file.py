@@ -16,6 +16,7 @@ from splash_attn.support import json_files
 from splash_attn.support.warn import warn_once
 
 _REMEDY = "give a file from `splash-tune --out`"
+_PEERS = {"jax": "JAX", "tokamax": "tokamax"}
 _PADDING = {"lengths", "segments", "intervals", "array", "by head"}
 """The parts of a mask's form that padding adds, in one or another of the ways to write it."""
 _FROM_KEY_0 = re.compile(r"causal|keys any to \S+|")
@@ -68,10 +69,10 @@ def best_entry(entries: Iterable[Entry], call: Signature, chip: str) -> Entry | 
 
 def parse(content: bytes, path: str) -> tuple[Entry, ...]:
     document = json_files.parse(content, path, FORMAT_VERSION, _REMEDY)
-    if document.get("kernel") == "jax":
-        warn_once(f"{path} was tuned for JAX's kernels, not these. Tune again without --kernel jax.")
     with json_files.naming_damage(path, _REMEDY):
-        results = [document, *(each for each in document.get("earlier", []) if each.get("kernel") != "jax")]
+        if peer := _PEERS.get(str(document.get("kernel"))):
+            warn_once(f"{path} was tuned for {peer}'s kernels, not these. Tune again without --kernel.")
+        results = [document, *(x for x in document.get("earlier", []) if str(x.get("kernel")) not in _PEERS)]
         if not (entries := tuple(x for age, each in enumerate(results) for x in _entries(each, age))):
             raise ValueError("it has no calls")
     return entries

@@ -15,7 +15,8 @@ import numpy as np
 import tqdm
 
 from splash_attn.core.block_sizes import FORMAT_VERSION, LAYOUT_FIELDS, BlockSizes, QKVLayout
-from tuner.libraries import LIBRARIES
+from tuner.libraries import LIBRARIES, require_installed
+from tuner.offline.model import evidence
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms, Programs
 from tuner.programs.copies import Copy
 from tuner.programs.jobs import Job, Outcome
@@ -41,6 +42,7 @@ class LayoutCost:
       ms: The whole program: the kernels, the copies and everything around them.
       kernel_ms: The attention kernels' share.
       estimator: `"replay"` or `"cost model"` when `method` is `"estimated"`.
+      likely_error: Of estimated times, as a share.
     """
 
     block_sizes: BlockSizes
@@ -50,6 +52,7 @@ class LayoutCost:
     copies: tuple[Copy, ...]
     method: str
     estimator: str | None
+    likely_error: float | None = None
 
     @property
     def copy_bytes(self) -> int:
@@ -70,7 +73,7 @@ class LayoutCost:
         return {
             "format_version": FORMAT_VERSION,
             **{name: sizes[name] for name in LAYOUT_FIELDS},
-            **{name: getattr(self, name) for name in (*figures, "method", "estimator")},
+            **{name: getattr(self, name) for name in (*figures, "method", "estimator", "likely_error")},
             "copies": [dataclasses.asdict(copy) for copy in self.copies],
             "block_sizes": sizes,
         }
@@ -103,6 +106,7 @@ def relayout(
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
     with open_compiling_runner("finding copies with relayout", chip, jobs, trial_timeout) as runner:
         if isinstance(program, Workload):
+            require_installed(kernel)
             attention = AttentionPrograms(
                 program.per_chip(kernel), runner.chip, kernel, producer, forward_only
             )
@@ -145,14 +149,15 @@ def compare(
         warnings.warn("the GPU kernels ignore layouts, so these times differ only by noise.", stacklevel=3)
     if not any(outcome.kernel_ms for outcome in outcomes):
         warnings.warn("no attention kernel was found, so kernel_ms is 0 and not a measurement.", stacklevel=3)
-    costs = []
+    library = programs.library_name if isinstance(programs, AttentionPrograms) else LIBRARIES[0]
+    costs, error = [], evidence.wider_error(library, runner.chip) if estimator else None
     for variant, outcome in zip(variants, outcomes, strict=True):
         if outcome.failure:
             warnings.warn(f"{variant} is left out: {outcome.failure}", stacklevel=3)
             continue
         copies = tuple(Copy(**copy) for copy in outcome.copies)
         figures = (outcome.ms, outcome.kernel_ms, outcome.temp_hbm_bytes)
-        costs.append(LayoutCost(variant, *figures, copies, runner.method, estimator))
+        costs.append(LayoutCost(variant, *figures, copies, runner.method, estimator, error))
     return sorted(costs, key=lambda cost: cost.ms)
 
 

@@ -7,14 +7,16 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from splash_attn.inspect.signature import Signature
 from splash_attn.support.text import table
 from tuner.api import result_file
+from tuner.libraries.fields import form
+from tuner.libraries.tokamax_sizes import TokamaxSizes
 from tuner.search.studies import Trial
-from tuner.support.units import format_bytes
+from tuner.support.units import format_bytes, with_error
 from tuner.workload.description import Workload
 
 
@@ -23,11 +25,14 @@ class Result:
     """Times and memory are for one chip's forward and backward step, or its forward pass alone.
 
     Attributes:
+      block_sizes: For tokamax, with the other fields of its `SplashConfig` that were tuned.
+      likely_error: Unless measured, the share by which nine in ten times miss the chip's at most.
+      unchecked: How the call differs from all those on which that error was found.
       hbm_bytes: Arguments, outputs and temporaries: the compiler's figure, unless modelled.
       vmem_bytes: When modelled, a bound on what the largest kernel needs.
       method: `"measured"`, `"estimated"` or `"modelled"`.
       estimator: `"replay"` or `"cost model"` when estimated.
-      compiler_flags: What `LIBTPU_INIT_ARGS` must hold. Only JAX's kernel ever needs any.
+      compiler_flags: What `LIBTPU_INIT_ARGS` must hold. This library's kernels need none.
       workload: None for a call that was found in a program.
       signature: The calls that `splash_attn.use_tuned` gives these sizes to.
       default: The step with the default sizes.
@@ -53,6 +58,8 @@ class Result:
     trials: tuple[Trial, ...] = dataclasses.field(repr=False)
     signature: Signature = dataclasses.field(repr=False)
     vmem_bytes: int | None = None
+    likely_error: float | None = None
+    unchecked: tuple[str, ...] = ()
     given: Trial | None = dataclasses.field(default=None, repr=False)
     model: ProgramResult | None = dataclasses.field(default=None, repr=False)
 
@@ -76,7 +83,27 @@ class Result:
         return [trial for trial in self.trials if trial.outcome.failure is not None]
 
     def form(self, step: Trial) -> str:
-        return "none" if self.forward_only else "fused" if step.sizes.use_fused_bwd_kernel else "split"
+        return "forward" if self.forward_only and self.kernel != "tokamax" else form(step.sizes)
+
+    def maxtext_step(self) -> Trial | None:
+        """Of tokamax's steps that MaxText can ask for and that fit the budget: the winner, or the fastest."""
+        steps = [
+            trial
+            for trial in self.steps
+            if isinstance(trial.sizes, TokamaxSizes)
+            and trial.sizes.maxtext_settings()
+            and trial.fits(self.hbm_budget or math.inf)
+        ]
+        return min(steps, key=lambda trial: (trial.sizes != self.block_sizes, trial.outcome.ms), default=None)
+
+    def maxtext_settings(self) -> dict[str, Any] | None:
+        """Those of `maxtext_step`."""
+        step, workload = self.maxtext_step(), self.workload
+        is_local = bool(workload and workload.window and workload.mask != "centred")
+        return step and cast(TokamaxSizes, step.sizes).maxtext_settings(is_local)
+
+    def with_error(self, ms: float) -> str:
+        return with_error(ms, self.likely_error)
 
     def to_dict(self) -> dict[str, Any]:
         plain = (
@@ -88,7 +115,12 @@ class Result:
             "versions",
             "method",
             "estimator",
+            "likely_error",
         )
+        sizes, own = self.block_sizes.to_dict(), {}
+        if isinstance(self.block_sizes, TokamaxSizes):
+            own = {"splash_config": self.block_sizes.keywords(), "maxtext": self.maxtext_settings()}
+            sizes = {name: x for name, x in sizes.items() if name in BlockSizes.__dataclass_fields__}
         return {
             "format_version": FORMAT_VERSION,
             "workload": self.workload and self.workload.to_dict(),
@@ -96,7 +128,9 @@ class Result:
             "ms": self.ms,
             "hbm_bytes": self.hbm_bytes,
             "vmem_bytes": self.vmem_bytes,
-            "block_sizes": self.block_sizes.to_dict(),
+            "unchecked": list(self.unchecked),
+            "block_sizes": sizes,
+            **own,
             "compiler_flags": list(self.compiler_flags),
             "default": _summary(self.default),
             "front": [_summary(trial) for trial in self.front],
@@ -204,11 +238,12 @@ class ProgramResult:
             )
             passes, memory = f"{call.forward_passes}+{call.backward_passes}", format_bytes(result.hbm_bytes)
             described = (str(number), f"{call.share:.0%}", passes, str(result.signature))
-            rows.append((*described, f"{result.ms:.4g}", *gains, memory, str(len(result.trials))))
+            rows.append((*described, result.with_error(result.ms), *gains, memory, str(len(result.trials))))
             notes += [
                 f"{number}  {result.block_sizes}",
                 *(f"{number}  Assumed: {x}." for x in call.assumptions),
             ]
+        notes += unchecked_note(call.result for call in self.calls)
         notes += [f"Left out: {reason}" for reason in self.left_out]
         return "\n".join([*table(rows), "", *notes, "", self._headline()])
 
@@ -224,6 +259,11 @@ class ProgramResult:
         speeds = " and ".join(f"{gain:.2f} times {whose} speed" for whose, gain in gains.items() if gain)
         what = "the attention that was tuned" if self.left_out else "the program's attention"
         return f"{self.chip}, {self.method}: {what} runs at {speeds or 'these times'}."
+
+
+def unchecked_note(results: Iterable[Result]) -> list[str]:
+    found = dict.fromkeys(difference for result in results for difference in result.unchecked)
+    return [f"Outside what the model was checked on: {'; '.join(found)}."] if found else []
 
 
 def _summary(trial: Trial) -> dict[str, Any]:

@@ -8,7 +8,16 @@ from splash_attn.core.block_sizes import FORMAT_VERSION
 from splash_attn.support import json_files
 from tuner.support import files
 
-_QUESTION = ("workload", "signature", "kernel", "producer", "forward_only", "hbm_budget", "method")
+_QUESTION = (
+    "splash_config",
+    "workload",
+    "signature",
+    "kernel",
+    "producer",
+    "forward_only",
+    "hbm_budget",
+    "method",
+)
 
 
 def save(path: json_files.FileName, result: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from splash_attn.support import json_files
 from tuner.api.tasks import conclude, side_by_side
 from tuner.libraries.ours import Kernels
+from tuner.offline.model import StepModel
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.pool import finished
 from tuner.run.runners import Runner, versions
@@ -44,6 +45,13 @@ WORKLOADS = {
     "oss-window": Workload(batch=4, seq=8192, q_heads=64, kv_heads=8, head_dim=64, window=128),
     "packed-docs": Workload(batch=2, seq=16384, q_heads=32, kv_heads=8, head_dim=128, documents=_DOCUMENTS),
 }
+TPU_WORKLOADS = {
+    "causal-d256": Workload(batch=4, seq=4096, q_heads=16, kv_heads=8, head_dim=256),
+    "full-d64": Workload(batch=16, seq=1024, q_heads=16, head_dim=64, mask="full"),
+    "short-window": Workload(batch=2, seq=8192, q_heads=32, kv_heads=8, head_dim=128, window=320),
+    "window-d256": Workload(batch=2, seq=8192, q_heads=16, kv_heads=4, head_dim=256, window=768),
+}
+"""Between the suite's entries, where the nearest of those loses most."""
 GPU_WORKLOADS = {
     "short-full": Workload(batch=64, seq=256, q_heads=16, head_dim=64, mask="full"),
     "short-causal": Workload(batch=64, seq=512, q_heads=16, head_dim=128),
@@ -54,7 +62,7 @@ GPU_WORKLOADS = {
 
 
 def workloads_for(chip: str) -> dict[str, Workload]:
-    return WORKLOADS if chip in TPU_CHIPS else WORKLOADS | GPU_WORKLOADS
+    return WORKLOADS | (TPU_WORKLOADS if chip in TPU_CHIPS else GPU_WORKLOADS)
 
 
 class _EntrySearch(Search):
@@ -70,13 +78,29 @@ class _EntrySearch(Search):
             times = [
                 [x.outcome.ms for x in study.trials() if x.fits(math.inf)] for study in self.studies.values()
             ]
+            if self.model and tuned:
+                return self._surely_faster(self.model)
             if all(times):
-                return self._best_parts(self.defaults, math.inf)[0], sum(map(min, times))
+                sizes = self._best_parts(self.defaults, math.inf)[0]
+                return sizes, self.model.outcome(sizes).kernel_ms if self.model else sum(map(min, times))
         result = conclude(self, workload)
         return result.block_sizes, result.ms
 
+    def _surely_faster(self, model: StepModel) -> tuple[BlockSizes, float]:
+        """Each kernel keeps its sizes unless the model's favourite gains more than its error."""
+        sizes = self.defaults
+        for study in self.studies.values():
+            best = min(study.trials(), key=lambda trial: trial.outcome.ms, default=None)
+            if best and model.is_surely_faster(best.outcome, model.outcome(sizes, study.space.kernel)):
+                sizes = study.space.sizes(
+                    {x: getattr(best.sizes, x) for x in study.space.candidates[0]}, sizes
+                )
+        return sizes, model.outcome(sizes).kernel_ms
+
     def trials_made(self) -> int:
-        """As many as were asked for, if nothing is left to try."""
+        """Those that compiled. As many as were asked for, if nothing is left to try."""
+        if self.model:
+            return 0
         if all(study.progress().is_exhausted for study in self.studies.values()):
             return self.limits.trials
         return sum(study.progress().spent for study in self.studies.values())
@@ -150,9 +174,11 @@ def entries_in(path: Path) -> dict[str, tuple[BlockSizes, int]]:
 
 
 def _entry(search: _EntrySearch, sizes: BlockSizes, ms: float) -> dict[str, Any]:
+    problem = search.programs.attention.problem
+    values = ((field, getattr(problem, field.name)) for field in dataclasses.fields(problem))
     return {
-        "problem": dataclasses.asdict(search.programs.attention.problem),
-        "block_sizes": sizes.to_dict(),
+        "problem": {field.name: value for field, value in values if value != field.default},
+        "block_sizes": {name: value for name, value in sizes.to_dict().items() if value is not None},
         "ms": round(ms, 4),
         "method": search.runner.method,
         "trials": search.trials_made(),

@@ -18,6 +18,7 @@ import tqdm
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.inspect.signature import Signature
 from tuner.api.result import Result, TunedCall
+from tuner.offline.model import evidence
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.pool import finished
 from tuner.run.runners import Runner, versions
@@ -155,13 +156,14 @@ def decide(
     signature = Signature.of(search.programs.attention.inputs)
     best, budget = selection.winner(search, given, full_cache), search.limits.hbm_budget
     estimator = "cost model" if search.uses_cost_model else "replay"
+    trust = None if search.runner.method == "measured" else evidence.trust(search.programs)
     return Result(
         block_sizes=best.sizes,
         ms=best.outcome.ms,
         hbm_bytes=best.outcome.hbm_bytes,
         method=search.runner.method,
         estimator=estimator if search.runner.method == "estimated" else None,
-        compiler_flags=tuple(f"--{name}={value}" for name, value in best.outcome.compiler_options.items()),
+        compiler_flags=best.outcome.compiler_flags,
         chip=search.runner.chip,
         workload=workload,
         kernel=search.programs.library_name,
@@ -177,6 +179,8 @@ def decide(
         signature=signature if workload is None else dataclasses.replace(signature, scoring=None),
         given=None if given is None else search.steps([given])[0],
         vmem_bytes=best.outcome.vmem_bytes or None,
+        likely_error=trust.likely_error if trust else None,
+        unchecked=trust.unchecked if trust else (),
     )
 
 

@@ -9,7 +9,7 @@ import warnings
 from splash_attn.inspect.signature import Signature
 from tuner.api.result import ProgramResult, Result
 from tuner.api.tasks import Task, limits_of, run_tasks
-from tuner.libraries import LIBRARIES
+from tuner.libraries import LIBRARIES, require_installed
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.runners import TRIAL_TIMEOUT_S, open_runner
 from tuner.support.errors import TunerError
@@ -35,7 +35,7 @@ def tune(
     storage: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Result:
-    """Finds the fastest `BlockSizes` whose step fits the budget, and never one slower than defaults that fit.
+    """Finds the fastest `BlockSizes` whose step fits the budget, or keeps defaults that it cannot beat.
 
     Everything is compiled and run in worker processes, so this process's JAX is not set up or changed.
 
@@ -46,7 +46,7 @@ def tune(
         arithmetic. None follows `chip`, and warns if it must model because libtpu is missing.
       hbm_budget: Bytes, or text such as `"2GiB"`, for one chip's arguments, outputs and temporaries.
       forward_only: Leaves out the backward pass.
-      kernel: `"splash_attn"`, or `"jax"` for JAX's own splash kernel.
+      kernel: Whose splash kernel to tune: `"splash_attn"`, `"jax"` or `"tokamax"`.
       producer: The code around the attention, which counts towards time and memory; one of `PRODUCERS`.
       trials: The compiles to search with, earlier runs' included. The defaults and finalists add a few.
         None is 40, and 20 more for each further kind of layer. They are shared out by time.
@@ -65,7 +65,13 @@ def tune(
         raise TunerError(f"workload must be a tuner.Workload, not {type(workload).__name__}.")
     limits = limits_of(trials, hbm_budget, timeout, seed)
     kernel, producer = choice("kernel", kernel, LIBRARIES), choice("producer", producer, PRODUCERS)
+    if kernel == "tokamax" and workload.seq_shards > 1 and workload.seq_strategy == "ring":
+        raise TunerError(
+            "tokamax's ring is a kernel of its own, and is not tuned; try --seq-strategy all-gather."
+        )
     with open_runner(chip, jobs, trial_timeout, method) as runner:
+        if runner.method != "modelled":
+            require_installed(kernel)
         tasks: dict[str, Task] = {}
         left_out = []
         calls_made = ((x, count, step) for x, count in workload.each_layer() for step in x.each_step(kernel))

@@ -1,4 +1,4 @@
-"""What is timed: our kernels and the platform's own, each a forward and a backward pass."""
+"""What is timed: our kernels and the platform's own, and the peers that are installed."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import jax
 
 from splash_attn import BlockSizes
-from splash_attn.core.block_sizes import LAYOUT_FIELDS
 from splash_attn.core.chips import TPU_CHIPS
+from tuner import libraries
+from tuner.api.tuning import tune
 from tuner.check.results import Timing
-from tuner.libraries.fields import step_kernels
-from tuner.offline.model import StepModel
+from tuner.offline.model import StepModel, evidence
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms
 from tuner.programs.jobs import Job
 from tuner.workload.description import Workload
 
 OURS = "splash-attn"
-TUNER_LIBRARIES = {OURS: "splash_attn", "JAX splash": "jax"}
+TUNER_LIBRARIES = {OURS: "splash_attn", "JAX splash": "jax", "tokamax splash": "tokamax"}
 """The tuner's name for each library whose time it can estimate."""
 
 WORKLOADS = {
@@ -31,7 +31,9 @@ WORKLOADS = {
     "window-1k-of-8k": Workload(
         batch=2, seq=8192, q_heads=32, kv_heads=16, head_dim=128, mask="window", window=1024
     ),
+    "causal-16k-dim-256, forward only": Workload(seq=16384, q_heads=32, kv_heads=4, head_dim=256),
 }
+"""The last is FlyWheel's own benchmark, and is timed only on a TPU."""
 
 
 class Baseline(NamedTuple):
@@ -42,45 +44,40 @@ class Baseline(NamedTuple):
 
 def baselines(workloads: Mapping[str, Workload], chip: str, interpret: bool = False) -> Iterator[Baseline]:
     is_tpu = chip in TPU_CHIPS
-    others = {} if is_tpu else {"cuDNN": _cudnn}
-    if importlib.util.find_spec("tokamax"):
-        others["tokamax"] = _tokamax
+    tunable = {label: x for label, x in TUNER_LIBRARIES.items() if is_tpu and libraries.is_installed(x)}
     for name, workload in workloads.items():
-        untimed = functools.partial(Timing, name, workload.to_dict())
-        ours = AttentionPrograms(workload.per_chip(), chip, interpret=interpret)
+        if (forward_only := name.endswith("forward only")) and not is_tpu:
+            continue
+        untimed = functools.partial(Timing, name, workload.to_dict(), forward_only=forward_only)
+        ours = AttentionPrograms(workload.per_chip(), chip, forward_only=forward_only, interpret=interpret)
         sizes = ours.library.defaults()
-        jobs = {OURS: (ours, sizes)}
-        if is_tpu:
-            theirs = dataclasses.replace(ours, library_name="jax")
-            jobs["JAX splash"] = theirs, _best_for_jax(theirs, sizes)
-        for library, (programs, own) in jobs.items():
-            modelled_ms = StepModel(programs).outcome(own).ms if is_tpu else None
-            yield Baseline(Job(programs, own), untimed(library, own.to_dict(), modelled_ms))
-        shapes = tuple(
-            jax.ShapeDtypeStruct((batch, length, heads, dim), workload.dtype)
-            for batch, heads, length, dim in (x.shape for x in ours.attention.shapes()[:3])
-        )
-        for library, attend in others.items():
-            function = FunctionPrograms(functools.partial(attend, _mask_keywords(workload)), shapes)
-            yield Baseline(Job(function, sizes), untimed(library))
+        if not is_tpu:
+            yield Baseline(Job(ours, sizes), untimed(OURS, sizes.to_dict()))
+        for label, library in tunable.items():
+            programs = dataclasses.replace(ours, library_name=library)
+            own = _tuned(workload, chip, library, forward_only) if programs.is_peer else sizes
+            estimate = StepModel(programs).outcome(own).ms
+            error = evidence.trust(programs).likely_error
+            yield Baseline(Job(programs, own), untimed(label, own.to_dict(), estimate, likely_error=error))
+
+        heads_first = tuple(ours.attention.shapes()[:3])
+        seq_first = tuple(jax.eval_shape(lambda x: x.swapaxes(1, 2), each) for each in heads_first)
+        others: dict[str, Any] = {} if is_tpu else {"cuDNN": (_cudnn, seq_first)}
+        if importlib.util.find_spec("tokamax") and "tokamax splash" not in tunable:
+            others["tokamax"] = _tokamax, seq_first
+        # FlyWheel has no backward pass for a window.
+        if is_tpu and importlib.util.find_spec("flywheel_tpu") and not workload.window:
+            others["FlyWheel"] = functools.partial(_flywheel, interpret=interpret), heads_first
+        for label, (attend, shapes) in others.items():
+            function = functools.partial(attend, _mask_keywords(workload))
+            yield Baseline(Job(FunctionPrograms(function, shapes, forward_only), sizes), untimed(label))
 
 
-def _best_for_jax(programs: AttentionPrograms, ours: BlockSizes) -> BlockSizes:
-    """The square blocks that the model ranks first, in our layouts. JAX's default of 128 would flatter us."""
-    layouts = {name: getattr(ours, name) for name in LAYOUT_FIELDS}
-    model, length = StepModel(programs), programs.attention.pattern.q_len
-    candidates = [
-        BlockSizes(*(size, size, min(size, 512)) * 2, size, size, use_fused_bwd_kernel=fused, **layouts)
-        for size in (256, 512, 1024, 2048)
-        for fused in (False, True)
-        if length % size == 0
-    ]
-
-    def fits(sizes: BlockSizes) -> bool:
-        kernels = step_kernels(sizes.use_fused_bwd_kernel, False)
-        return all(model.is_clear_of_vmem_limit(kernel, sizes) for kernel in kernels)
-
-    return min(filter(fits, candidates), key=lambda sizes: model.outcome(sizes).ms)
+@functools.cache
+def _tuned(workload: Workload, chip: str, library: str, forward_only: bool) -> BlockSizes:
+    """The model's pick. A peer's own default of 128 would flatter us."""
+    options: dict[str, Any] = {"method": "modelled", "kernel": library, "forward_only": forward_only}
+    return tune(workload, chip=chip, trials=24, **options).block_sizes
 
 
 def _mask_keywords(workload: Workload) -> dict[str, Any]:
@@ -96,3 +93,9 @@ def _tokamax(keywords: dict[str, Any], _: BlockSizes, *qkv: Any) -> jax.Array:
     import tokamax
 
     return tokamax.dot_product_attention(*qkv, implementation="mosaic", **keywords)
+
+
+def _flywheel(keywords: dict[str, Any], _: BlockSizes, *qkv: Any, interpret: bool) -> jax.Array:
+    import flywheel_tpu
+
+    return flywheel_tpu.flash_attn_func(*qkv, causal=keywords["is_causal"], interpret=interpret)

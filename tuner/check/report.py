@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tuner.check.baselines import OURS
 from tuner.check.results import Findings, Result, Status, Timing
 from tuner.support import files
+from tuner.support.units import with_error
 
 _TITLE = "## splash-tune check:"
 FILE = files.Kind("a check's report", lambda content: content.startswith(_TITLE.encode()))
@@ -69,7 +70,7 @@ def _timings(timings: Sequence[Timing]) -> Iterator[str]:
         ours_ms = ours[timing.name]
         speed_up = f"{timing.ms / ours_ms:.2f}x" if timing.ms and ours_ms and timing.library != OURS else ""
         measured = f"{timing.ms:.3f}" if timing.ms else _literal(timing.failure or "")
-        estimate = f"{timing.modelled_ms:.3f}" if timing.modelled_ms else ""
+        estimate = with_error(timing.modelled_ms, timing.likely_error) if timing.modelled_ms else ""
         return timing.name, timing.library, measured, speed_up, *[estimate] * has_estimates
 
     if timings:

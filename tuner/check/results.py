@@ -49,7 +49,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """Of one library on one workload, forward and backward."""
+    """Of one library on one workload."""
 
     name: str
     workload: dict[str, Any]
@@ -59,6 +59,9 @@ class Timing:
     modelled_ms: float | None = None
     ms: float | None = None
     failure: str | None = None
+    forward_only: bool = False
+    likely_error: float | None = None
+    """Of `modelled_ms`, as a share."""
 
 
 @dataclasses.dataclass

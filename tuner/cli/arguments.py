@@ -112,6 +112,7 @@ def _add_defaults(parser: argparse.ArgumentParser) -> None:
         help="default: every TPU. h100 must be attached, and its table overrides its rule",
     )
     add("--workloads", nargs="+", metavar="NAME", help="default: the whole benchmark suite")
+    add("--method", metavar="HOW", help="modelled changes an entry only for a gain above the model's error")
     add("--out", metavar="FOLDER", help="default: the installed package's own tables")
     add("--afresh", action="store_true", help="tune again the entries that already have as many trials")
     _add_search(add, "40 for each entry")
@@ -120,8 +121,11 @@ def _add_defaults(parser: argparse.ArgumentParser) -> None:
 def _add_program(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("target").add_argument
     add("--chip", help="v4, v5e, v5p, v6e or 7x, tuned offline. Default: measure the attached device")
-    add("--kernel", help="splash_attn (default), or jax for JAX's own splash kernel")
-    add("--producer", help="the code around attention: none (default), projection, rope or qk-norm-rope")
+    add("--kernel", help="whose splash kernel to tune: splash_attn (default), jax or tokamax")
+    add(
+        "--producer",
+        help="the code around attention: none (default), transpose, projection, rope or qk-norm-rope",
+    )
     add("--forward-only", action="store_true", help="leave out the backward pass")
     add = parser.add_argument_group("workload", "Counts may be written as 8k, where k is 1,024.").add_argument
     add(

@@ -11,12 +11,14 @@ from typing import Any
 import jax
 
 from splash_attn.core.backend import TPU_CHIPS
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
 from splash_attn.support import json_files
 from tuner.api import layouts, program, result_file, tables, tasks, tuning
 from tuner.api.result import ProgramResult
+from tuner.libraries import LIBRARIES
+from tuner.libraries.tokamax_sizes import TokamaxSizes
 from tuner.report import page, summary
-from tuner.run.runners import TRIAL_TIMEOUT_S, open_compiling_runner
+from tuner.run.runners import TRIAL_TIMEOUT_S, open_compiling_runner, open_runner
 from tuner.search.stages import Limits
 from tuner.search.storage import file_of, open_storage
 from tuner.support import files
@@ -45,7 +47,7 @@ def relayout(options: argparse.Namespace) -> None:
     workload = _workload(given)
     if "block_sizes" in flags:
         try:
-            flags["block_sizes"] = BlockSizes.load(flags["block_sizes"])
+            flags["block_sizes"] = _sizes_in(flags["block_sizes"], flags.get("kernel"))
         except ValueError as error:
             raise TunerError(str(error)) from None
     costs = layouts.relayout(workload, **flags)
@@ -77,10 +79,23 @@ def defaults(options: argparse.Namespace) -> None:
     storage = open_storage(flag("storage"))
     for chip, path in paths.items():
         workers = flag("jobs"), flag("trial_timeout", TRIAL_TIMEOUT_S)
-        with open_compiling_runner("making a table of defaults", chip, *workers) as runner:
+        with (
+            open_runner(chip, *workers, options.method)
+            if "method" in options
+            else open_compiling_runner("making a table of defaults", chip, *workers)
+        ) as runner:
             names = asked or list(tables.workloads_for(chip))
             wanted = names if flag("afresh") else tables.unfinished(path, names, limits.trials)
             tables.make_table(runner, wanted, limits, storage, path)
+
+
+def _sizes_in(path: str, kernel: str | None) -> BlockSizes:
+    """A result for tokamax holds more fields than `BlockSizes.load` reads."""
+    sizes, remedy = BlockSizes.load(path), "give a file from `splash-tune --out`"
+    config = json_files.read(path, FORMAT_VERSION, remedy).get("splash_config")
+    with json_files.naming_damage(path, remedy):
+        is_for_tokamax = config and choice("kernel", kernel or LIBRARIES[0], LIBRARIES) == "tokamax"
+        return TokamaxSizes.from_dict(config) if is_for_tokamax else sizes
 
 
 def _split(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:

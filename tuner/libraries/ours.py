@@ -26,7 +26,6 @@ class Kernels:
     def __init__(self, attention: Attention, chip: str, interpret: bool) -> None:
         self._problem, self._chip = attention.problem, chip
         entry = entry_for(chip)
-        self.vmem_limit = vmem.capacity_bytes(chip) if chip in TPU_CHIPS else 0
         if obstacle := entry.obstacle(Operands(attention.inputs), chip):
             raise TunerError(f"the {chip} kernels cannot run this workload: {obstacle}.")
         self._backend, self._options = entry.backend, Options(implementation=entry.name, interpret=interpret)
@@ -41,21 +40,22 @@ class Kernels:
         """What the defaults would be if the chip's table held `tuned`, or nothing."""
         return self._backend.resolve_block_sizes(None, tuned, self._problem, self._chip)
 
-    def start(self, fused: bool) -> BlockSizes | None:
+    def starts(self) -> list[BlockSizes]:
         sizes = self.defaults()
-        if sizes.use_fused_bwd_kernel == fused:
-            return sizes
         try:
             other = self._resolve(with_other_backward(sizes))
         except ValueError:
-            return None
-        return other if other.use_fused_bwd_kernel == fused else None
+            return [sizes]
+        return [sizes] if other.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel else [sizes, other]
 
-    def search_space(self, kernel: Kernel) -> Mapping[str, Sequence[Any]]:
+    def search_space(self, kernel: Kernel, start: BlockSizes) -> Mapping[str, Sequence[Any]]:
         return self._backend.search_space(kernel, self._problem, self._chip)
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
         return self._backend.why_invalid(kernel, sizes, self._problem, self._chip)
+
+    def vmem_limit(self, kernel: Kernel, sizes: BlockSizes) -> int:
+        return vmem.capacity_bytes(self._chip)
 
     def vmem_bytes(self, kernel: Kernel, sizes: BlockSizes) -> int:
         return vmem.needed_bytes(kernel, Tiling.of(kernel, sizes, self._problem), sizes)

@@ -21,7 +21,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from tuner.offline.model.timing import on_hardware
+from tuner.offline.model.timing import chip_rates
 from tuner.offline.replay import KernelTime, operands, replay
 from tuner.programs import hlo
 from tuner.support import jax_internals
@@ -34,6 +34,7 @@ _LISTING_FILE = re.compile(r"\d+-(?:\d+-)?(.*?)(?:-\d+)?-final_bundles\.txt")
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
+    chip: str
     kernels: dict[str, KernelTime]
     """Pallas kernels and XLA's own, by HLO instruction."""
     pallas: tuple[str, ...]
@@ -54,7 +55,7 @@ class Estimate:
     def calibrated(self) -> dict[str, float]:
         """Each kernel's ms, with what hardware adds."""
         return {
-            name: on_hardware(kernel.ms, kernel.grid_steps * (name in self.pallas))
+            name: chip_rates()[self.chip].on_hardware(kernel.ms, kernel.grid_steps * (name in self.pallas))
             for name, kernel in self.kernels.items()
         }
 
@@ -95,7 +96,7 @@ class Compiled:
         counted = sum(kernels[name].matrix_macs for name in pallas)
         if counted < useful_macs:
             raise ReplayError(f"the replay met only {counted / useful_macs:.0%} of the matrix work")
-        return Estimate(kernels, tuple(pallas), tuple(by_bandwidth))
+        return Estimate(self.chip, kernels, tuple(pallas), tuple(by_bandwidth))
 
     def bandwidth_time(self, name: str) -> KernelTime:
         """The time to pass an instruction's operands and results through HBM."""

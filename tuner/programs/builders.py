@@ -65,6 +65,11 @@ class AttentionPrograms:
         return libraries.load(self.library_name, self.attention, self.chip, self.interpret)
 
     @property
+    def is_peer(self) -> bool:
+        """Whether the kernels are another library's. Those take q already scaled."""
+        return self.library_name != "splash_attn"
+
+    @property
     def fingerprint(self) -> str:
         _, *settings, mixture = vars(self).values()
         return repr(
@@ -88,12 +93,7 @@ class AttentionPrograms:
 
     def as_given(self, array: Any) -> Any:
         """Between `[batch, heads, seq, ...]` and the order that the chip's kernels read directly."""
-        if entry_for(self.chip).has_layouts:
-            return array
-        if isinstance(array, jax.ShapeDtypeStruct):
-            batch, heads, seq, dim = array.shape
-            return jax.ShapeDtypeStruct((batch, seq, heads, dim), array.dtype)
-        return array.swapaxes(1, 2)
+        return array if entry_for(self.chip).has_layouts else _swap_heads(array)
 
     def _step(
         self, library: libraries.Library, sizes: BlockSizes
@@ -110,11 +110,16 @@ class AttentionPrograms:
 
             if self.producer == "none":
                 return attend(self.as_given, arrays["q"], arrays["k"], arrays["v"])
+            if self.producer == "transpose":
+                scale = self.attention.inputs.scoring.scale if self.is_peer else 1
+                return attend(_swap_heads, arrays["q"] * scale, arrays["k"], arrays["v"])
             return producers.layer(self.producer, functools.partial(attend, _swap_heads), arrays | rotation)
 
-        *qkv, out = map(self.as_given, self.attention.shapes())
+        *qkv, out = map(
+            _swap_heads if self.producer == "transpose" else self.as_given, self.attention.shapes()
+        )
         arrays: dict[str, Any] = dict(zip("qkv", qkv, strict=True))
-        if self.producer != "none":
+        if self.producer in producers.PROJECTING:
             arrays, out = producers.layer_shapes(self.attention)
         if terms := self.attention.inputs.differentiated.terms:
             arrays["terms"] = terms
@@ -184,5 +189,8 @@ def _with_backward(forward: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return step
 
 
-def _swap_heads(array: jax.Array) -> jax.Array:
+def _swap_heads(array: Any) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        batch, heads, seq, dim = array.shape
+        return jax.ShapeDtypeStruct((batch, seq, heads, dim), array.dtype)
     return array.swapaxes(1, 2)

@@ -55,6 +55,10 @@ class Outcome:
         return dataclasses.replace(worst, ms=sum(outcome.ms * share for outcome, share in parts))
 
     @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        return tuple(f"--{name}={value}" for name, value in self.compiler_options.items())
+
+    @property
     def may_not_recur(self) -> bool:
         """Whether the failure came from the machine or its limits, and not from the sizes."""
         return bool(

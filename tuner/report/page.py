@@ -9,7 +9,7 @@ from html import escape
 from importlib import resources
 from typing import NamedTuple, cast
 
-from tuner.api.result import ProgramResult, Result
+from tuner.api.result import ProgramResult, Result, unchecked_note
 from tuner.report import summary
 from tuner.search.studies import Trial
 from tuner.support import files
@@ -18,7 +18,7 @@ from tuner.support.units import format_bytes
 
 FILE = files.Kind("a report of splash-tune's", lambda content: b"<title>splash-tune: " in content[:256])
 
-_COLOURS = ("#0072b2", "#d55e00")
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 445, 28, 250
 
 
@@ -45,7 +45,9 @@ def _template(name: str) -> string.Template:
 def _section(result: Result, assumptions: Sequence[str]) -> str:
     texts = {
         "workload": summary.subject(result),
-        "headline": " ".join([summary.headline(result, assumptions), *summary.caveats(result)]),
+        "headline": " ".join(
+            [summary.headline(result, assumptions), *unchecked_note([result]), *summary.caveats(result)]
+        ),
         "settings": "\n".join(summary.settings(result)),
     }
     return _template("call.html").substitute(
@@ -53,15 +55,16 @@ def _section(result: Result, assumptions: Sequence[str]) -> str:
         front_plot=_front_plot(result),
         front_table=_table(summary.STEP_COLUMNS, summary.step_rows(result)),
         search_plots="\n".join(_search_plots(result)),
-        trial_table=_table(("stage", "ms", "HBM", "sizes"), [_trial_row(trial) for trial in result.trials]),
+        trial_table=_table(
+            ("stage", "ms", "HBM", "sizes"), [_trial_row(result, trial) for trial in result.trials]
+        ),
     )
 
 
 def _front_plot(result: Result) -> str:
     series: dict[str, list[_Point]] = {}
     for trial in result.steps:
-        name = "forward" if result.forward_only else result.form(trial)
-        series.setdefault(name, []).append(_Point(trial.outcome.hbm_bytes / MIB, trial))
+        series.setdefault(result.form(trial), []).append(_Point(trial.outcome.hbm_bytes / MIB, trial))
     return _plot(series, "HBM (MiB)", None if result.hbm_budget is None else result.hbm_budget / MIB)
 
 
@@ -98,7 +101,7 @@ def _plot(series: dict[str, list[_Point]], x_label: str, budget: float | None = 
         parts.append(_text(float(left(budget)) - 4, _BOTTOM - 10, "budget", "end"))
     for index, (name, each) in enumerate(series.items()):
         stairs, best = "", math.inf
-        parts += [f'<g fill="{_COLOURS[index]}">', _text(_LEFT + 20 + 70 * index, _TOP - 14, name, "start")]
+        parts += [f'<g fill="{_COLOURS[index]}">', _text(_LEFT + 10 + 98 * index, _TOP - 14, name, "start")]
         for x, trial in sorted(each, key=lambda point: point.x):
             best = min(best, trial.outcome.ms)
             stairs += f"H{left(x)}V{top(best)}" if stairs else f"M{left(x)} {top(best)}"
@@ -120,12 +123,12 @@ def _text(x: object, y: object, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" dominant-baseline="middle">{escape(text)}</text>'
 
 
-def _trial_row(trial: Trial) -> tuple[str, ...]:
+def _trial_row(result: Result, trial: Trial) -> tuple[str, ...]:
     if trial.outcome.failure:
         return trial.stage, "failed", "", f"{trial.sizes}: {trial.outcome.failure}"
     return (
         trial.stage,
-        f"{trial.outcome.ms:.4g}",
+        result.with_error(trial.outcome.ms).replace(" ", "\xa0"),
         format_bytes(trial.outcome.hbm_bytes).replace(" ", "\xa0"),
         repr(trial.sizes),
     )

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 
-from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes
+from splash_attn.core.block_sizes import LAYOUT_FIELDS
 from splash_attn.support.text import one_line, table
 from tuner.api.layouts import LayoutCost
-from tuner.api.result import ProgramResult, Result
+from tuner.api.result import ProgramResult, Result, unchecked_note
+from tuner.libraries.fields import form
 from tuner.offline.model import timing
 from tuner.search.studies import Trial
 from tuner.support.units import format_bytes
 from tuner.workload.description import Workload
 
-STEP_COLUMNS = ("backward", "ms", "HBM", "")
+STEP_COLUMNS = ("form", "ms", "HBM", "")
 
 _USE = "To use the sizes, run with SPLASH_ATTN_TUNED set to the file that --out writes."
 _UNSEEN = (
@@ -37,8 +39,8 @@ def headline(result: Result, assumptions: Sequence[str] = ()) -> str:
     passes = "forward" if result.forward_only else "forward and backward"
     how = f"estimated by the {result.estimator}" if result.estimator else result.method
     around = "" if result.producer == "none" else f" with {result.producer}"
-    memory = format_bytes(result.hbm_bytes)
-    line = f"{result.chip}, {passes}{around}: {result.ms:.4g} ms ({how}) and {memory} of HBM"
+    memory, error = format_bytes(result.hbm_bytes), result.likely_error and f" ± {result.likely_error:.0%}"
+    line = f"{result.chip}, {passes}{around}: {result.ms:.4g} ms{error or ''} ({how}) and {memory} of HBM"
     if assumptions:
         return f"{line}, if {' and '.join(assumptions)}."
     if result.default.outcome.failure:
@@ -52,46 +54,60 @@ def caveats(result: Result) -> list[str]:
     error = timing.fits()[result.kernel].error
     return [
         f"Nothing was compiled. The model gives at most {format_bytes(result.vmem_bytes or 0)} of VMEM, and "
-        f"keeps the defaults unless it expects a gain above its error, {error:.0%}."
+        f"keeps the defaults unless it expects a gain above {error:.0%}."
     ]
 
 
 def step_rows(result: Result) -> list[tuple[str, ...]]:
-    """The front of time against memory, and the defaults."""
+    """The front of time against memory, and the defaults. Each row above the winner says why it lost."""
+    for_maxtext = result.maxtext_step()
+    shown = [trial for trial in result.steps if trial in (*result.front, result.default, for_maxtext)]
+    shown.sort(key=lambda trial: (trial.outcome.ms, trial.sizes != result.block_sizes))
 
     def remarks(trial: Trial) -> str:
         over = result.hbm_budget is not None and not trial.fits(result.hbm_budget)
         marks = {
-            "best": trial.sizes == result.block_sizes,
+            "best" if trial == shown[0] else "chosen": trial.sizes == result.block_sizes,
             "defaults": trial == result.default,
+            "for MaxText": trial == for_maxtext,
             "over budget": over,
+            "not surely faster": trial.outcome.ms < result.ms and not over,
         }
         return ", ".join(name for name, applies in marks.items() if applies)
 
-    shown = [trial for trial in result.steps if trial in result.front or trial == result.default]
     return [
-        (result.form(trial), f"{trial.outcome.ms:.4g}", format_bytes(trial.outcome.hbm_bytes), remarks(trial))
-        for trial in sorted(shown, key=lambda trial: trial.outcome.ms)
+        (result.form(x), result.with_error(x.outcome.ms), format_bytes(x.outcome.hbm_bytes), remarks(x))
+        for x in shown
     ]
 
 
 def settings(result: Result) -> list[str]:
     """What to paste."""
-    if result.kernel != "jax":
-        return [repr(result.block_sizes)]
-    sizes = result.block_sizes.to_dict()
-    # JAX refuses dq sizes beside a fused backward, while MaxText wants a number for each.
-    unused = dict.fromkeys(("block_q_dq", "block_kv_dq") if sizes["use_fused_bwd_kernel"] else ())
-    lines = [repr(BlockSizes.from_dict(sizes | unused)), "", "For MaxText:"]
-    lines.append(" ".join(f"sa_{name}={value}" for name, value in sizes.items()))
-    if result.compiler_flags:
-        return [
-            *lines,
-            "",
-            "These sizes need:",
-            f'export LIBTPU_INIT_ARGS="$LIBTPU_INIT_ARGS {" ".join(result.compiler_flags)}"',
-        ]
-    return [*lines, "", "They need no compiler flag."]
+    sizes, flags = result.block_sizes, _flags(result.compiler_flags)
+    if result.kernel == "splash_attn":
+        return [repr(sizes)]
+    if result.kernel == "jax":
+        # JAX refuses dq sizes beside a fused backward, while MaxText wants a number for each.
+        own = (
+            dataclasses.replace(sizes, block_q_dq=None, block_kv_dq=None)
+            if sizes.use_fused_bwd_kernel
+            else sizes
+        )
+        line = " ".join(f"sa_{name}={value}" for name, value in sizes.to_dict().items())
+        return [repr(own), "", "For MaxText:", line, "", *flags]
+    if (step := result.maxtext_step()) is None:
+        return [repr(sizes), "", *flags, "", "Nothing that MaxText can ask for fits the budget."]
+    line = " ".join(f"{name}={value}" for name, value in (result.maxtext_settings() or {}).items())
+    if step.sizes == sizes:
+        return [repr(sizes), "", "For MaxText:", line, "", *flags]
+    heading = f"For MaxText, which has no setting for {form(sizes)} ({step.outcome.ms / result.ms:.2f} times as long):"
+    return [repr(sizes), *flags, "", heading, line, *_flags(step.outcome.compiler_flags)]
+
+
+def _flags(flags: Sequence[str]) -> list[str]:
+    if not flags:
+        return ["They need no compiler flag."]
+    return ["These sizes need:", f'export LIBTPU_INIT_ARGS="$LIBTPU_INIT_ARGS {" ".join(flags)}"']
 
 
 def subject(result: Result) -> str:
@@ -106,7 +122,7 @@ def of_search(result: Result | ProgramResult) -> str:
     if result.model is None:
         return _of_one_call(result)
     each_kind = [_of_one_call(each) for each in _results(result.model)]
-    advice = [] if result.kernel == "jax" else [_USE]
+    advice = [_USE] if result.kernel == "splash_attn" else []
     return "\n\n".join([*each_kind, f"The whole model:\n{result.model}", *advice])
 
 
@@ -128,6 +144,7 @@ def _of_one_call(result: Result) -> str:
             tally,
             *failures,
             headline(result),
+            *unchecked_note([result]),
             *caveats(result),
             "",
             *settings(result),
@@ -165,6 +182,7 @@ def of_layouts(costs: Sequence[LayoutCost]) -> str:
         if details:
             lines += ["q {}, k {}, v {}".format(*layouts), *(f"  {line}" for line in table(details)), ""]
     how = f"estimated by the {costs[0].estimator}" if costs[0].estimator else "measured"
+    how += f", and likely within {costs[0].likely_error:.0%}" if costs[0].likely_error else ""
     return "\n".join(
         [*lines, *table(rows), "", f"Times are {how}. {_UNSEEN}", "", "Best:", repr(costs[0].block_sizes)]
     )

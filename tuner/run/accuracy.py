@@ -25,7 +25,7 @@ _LONG_ROW = 8192
 
 def tolerance(programs: AttentionPrograms) -> float:
     inputs = programs.attention.inputs
-    precision = "DEFAULT" if programs.library_name == "jax" else inputs.scoring.precision.name
+    precision = "DEFAULT" if programs.is_peer else inputs.scoring.precision.name
     usual = _TOLERANCES[precision if inputs.q.dtype == jnp.float32 else inputs.q.dtype.name]
     return min(usual * max(1, programs.attention.problem.keys_per_query / _LONG_ROW), 0.02)
 
@@ -42,16 +42,16 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
         attention.problem.q_heads,
     )
     allowed = np.stack([attention.mask_rows(head, rows) for head in heads])[None]
-    is_jax = programs.library_name == "jax"
+    is_peer = programs.is_peer
     scoring = attention.inputs.scoring
-    scale = 1.0 if is_jax else scoring.scale
+    scale = 1.0 if is_peer else scoring.scale
 
     @jax.jit
     def prepared(arrays: dict[str, jax.Array], cotangent: list[jax.Array]) -> Any:
-        # JAX's kernel takes q scaled, and leaves junk in a row that sees no key.
-        q = arrays["q"] * jnp.asarray(scoring.scale if is_jax else 1, arrays["q"].dtype)
+        # A peer's kernel takes q scaled, and leaves junk in a row that sees no key.
+        q = arrays["q"] * jnp.asarray(scoring.scale if is_peer else 1, arrays["q"].dtype)
         is_sampled = np.isin(
-            np.arange(attention.pattern.q_len), rows[allowed.any(-1).all((0, 1)) | (not is_jax)]
+            np.arange(attention.pattern.q_len), rows[allowed.any(-1).all((0, 1)) | (not is_peer)]
         )
         kept = [jnp.where(programs.as_given(is_sampled[None, None, :, None]), x, 0) for x in cotangent]
         return arrays | {"q": q}, *kept
@@ -70,7 +70,7 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
 
         out, pullback = jax.vjp(plain, {name: sampled(name, x) for name, x in arrays.items()})
         actual = sampled("out", results[0] if cotangent else results)
-        pairs = {"the output": (jnp.where(allowed.any(-1, keepdims=True) | (not is_jax), actual, 0), out)}
+        pairs = {"the output": (jnp.where(allowed.any(-1, keepdims=True) | (not is_peer), actual, 0), out)}
         for name, wanted in (pullback(sampled("out", cotangent[0]))[0] if cotangent else {}).items():
             pairs[f"d{name}"] = sampled(name, results[1][name]), wanted
         return {name: _relative_error(*pair) for name, pair in pairs.items()}

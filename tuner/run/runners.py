@@ -168,9 +168,9 @@ def open_runner(
 def open_compiling_runner(
     purpose: str, chip: str | None, jobs: int | str | None, trial_timeout: float | str
 ) -> Runner:
-    """For a `purpose` that the model cannot serve."""
+    """For a `purpose` that the model does not serve unasked."""
     if chip is not None and chip_name(chip) in TPU_CHIPS and not has_libtpu():
-        raise TunerError(f"{purpose} needs the TPU compiler, and no model can stand in. {_INSTALL_LIBTPU}.")
+        raise TunerError(f"{purpose} needs the TPU compiler. {_INSTALL_LIBTPU}.")
     return open_runner(chip, jobs, trial_timeout)
 
 
@@ -209,7 +209,7 @@ def _attached(chip: str | None, jobs: int, timeout_s: float) -> Runner:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in ("splash-attn", "jax", "jaxlib", "libtpu", "optuna"):
+    for name in ("splash-attn", "jax", "jaxlib", "libtpu", "tokamax", "optuna"):
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:

@@ -20,7 +20,7 @@ _PATIENCE = 6
 
 class Candidates(NamedTuple):
     points: np.ndarray
-    """The log2 of each one's sizes, the start first."""
+    """Each one's sizes, the start first."""
     forecast: np.ndarray
     """Log times, up to a constant."""
 

@@ -47,11 +47,13 @@ class Space:
 def space_of(library: Library, kernel: Kernel, base: BlockSizes) -> Space:
     """Leaves out tiles that would take long to compile, unless `base` is as large."""
     most_scores = max(MOST_SCORES, library.unrolled_scores(kernel, base))
-    choices = library.search_space(kernel)
+    choices = library.search_space(kernel, base)
     start = {name: getattr(base, name) for name in choices}
     space = Space(kernel, base, [start], [base])
     # The start may lie off the grid, or leave a field to the back end. Its sizes join the grid.
-    axes = [sorted({*values, start[name]} - {None}) for name, values in choices.items()]
+    axes = [
+        sorted({*values, *{start[name]} - {None}}, key=lambda x: x or 0) for name, values in choices.items()
+    ]
     for combination in itertools.product(*axes):
         values = dict(zip(choices, combination, strict=True))
         try:

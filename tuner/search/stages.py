@@ -15,7 +15,7 @@ import optuna
 
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
-from tuner.libraries.fields import step_kernels
+from tuner.libraries.fields import Part, form, parts, step_kernels
 from tuner.offline.model import StepModel, timing
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
@@ -34,7 +34,7 @@ from tuner.search.studies import (
 from tuner.support.chips import entry_for
 
 _SHARES = {Kernel.FORWARD: 3.0, Kernel.FUSED: 3.0, Kernel.DKV: 2.5, Kernel.DQ: 1.5}
-"""Of the trials. The form of the backward pass that starts behind gets a third as many."""
+"""Of the trials. A form that starts behind gets a third as many."""
 _LAYOUT_FLIPS = ("qkv", "qk", "v", "q", "k", "qv", "kv")
 _ASSEMBLY_ATTEMPTS = 4
 
@@ -47,7 +47,7 @@ class Limits(NamedTuple):
     layouts: bool = True
     """Whether to search them."""
     both_forms: bool = True
-    """Whether to also search the form of the backward pass that the defaults do not use."""
+    """Whether to also search the forms that the defaults do not have."""
     front: bool = True
     """Whether to also build the steps that cannot win, but show what more or less memory would give."""
     split_only: bool = False
@@ -66,14 +66,15 @@ class Search:
         self.on_progress: Callable[[int], object] = lambda trials_done: None
         self.uses_cost_model = False
         self._storage, self._library = storage, programs.library
-        self.defaults = (limits.split_only and self._library.start(fused=False)) or self._library.defaults()
+        starts = self._library.starts()
+        self.defaults = next((x for x in starts if limits.split_only and form(x) == "split"), starts[0])
         self.model = StepModel(programs) if runner.method == "modelled" else None
         """Set when its word is final, because nothing will compile or run the result."""
         *self._outdated_revisions, self._revision = timing_revisions(
             runner.chip, runner.method, programs.library_name
         )
         self.step_study = StepStudy(storage, self._study_name("step"))
-        self.studies: dict[Kernel, KernelStudy] = {}
+        self.studies: dict[Part, KernelStudy] = {}
         self._started = time.monotonic()
 
     def run(self) -> None:
@@ -86,8 +87,8 @@ class Search:
         self._open_studies(forms, [start.outcome.hbm_bytes for start in starts])
         # A form that is faster but over the budget may fit with other sizes.
         fastest = min(starts, key=lambda start: start.outcome.ms or math.inf).sizes
-        favoured = {*self._kernels(leader), *self._kernels(fastest)}
-        shares = {kernel: _SHARES[kernel] / (1 if kernel in favoured else 3) for kernel in self.studies}
+        favoured = {*self._parts(leader), *self._parts(fastest)}
+        shares = {part: _SHARES[part[0]] / (1 if part in favoured else 3) for part in self.studies}
         self._search_kernels(shares, spent)
         self._assemble(forms)
 
@@ -119,29 +120,30 @@ class Search:
         return Job(self.programs, sizes, kernel, self.uses_cost_model)
 
     def _try_defaults(self) -> list[Trial]:
-        """One step for each form of the backward pass. If the replay cannot read these, it is not used."""
-        has_other = self.limits.both_forms and not (self.limits.split_only or self.programs.forward_only)
-        other = self._library.start(not self.defaults.use_fused_bwd_kernel) if has_other else None
-        trials = self._starts(other)
+        """One step for each form. If the replay cannot read these, it is not used."""
+        forms = {self._parts(self.defaults): self.defaults}
+        for sizes in self._library.starts() if self.limits.both_forms and not self.limits.split_only else ():
+            forms.setdefault(self._parts(sizes), sizes)
+        trials = self._starts(forms.values())
         if unread := next((trial.outcome for trial in trials if trial.outcome.replay_failed), None):
             warnings.warn(
                 f"{unread.failure}. A plain cost model ranks instead; its times are rough.", stacklevel=2
             )
             self.uses_cost_model = True
             self.step_study = StepStudy(self._storage, self._study_name("step"))
-            return self._starts(other)
+            return self._starts(forms.values())
         return trials
 
-    def _starts(self, other_form: BlockSizes | None) -> list[Trial]:
-        starts = [self._start_like(sizes) for sizes in (self.defaults, other_form) if sizes]
+    def _starts(self, forms: Iterable[BlockSizes]) -> list[Trial]:
+        starts = list(map(self._start_like, forms))
         return self.steps([*starts, self.defaults])[: len(starts)]
 
     def _start_like(self, sizes: BlockSizes) -> BlockSizes:
-        """A study whose times are outdated hands on its fastest step with this form of the backward pass."""
+        """A study whose times are outdated hands on its fastest step of this form."""
         for revision in reversed(self._outdated_revisions):
             for earlier in fastest_steps(self._storage, study_name("step", revision, *self._identity())):
                 still_runs = not any(self._library.why_invalid(x, earlier) for x in self._kernels(earlier))
-                if still_runs and earlier.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel:
+                if still_runs and form(earlier) == form(sizes):
                     return earlier
         return self.step_study.start_like(sizes)
 
@@ -150,13 +152,14 @@ class Search:
             self.limits.hbm_budget, self.limits.seed, 3 * self.runner.timeout_s, self.model is not None
         )
         for base, hbm_bytes in zip(forms, step_hbm_bytes, strict=True):
-            for kernel in self._kernels(base):
-                if kernel not in self.studies:
+            for part in self._parts(base):
+                if part not in self.studies:
+                    kernel = part[0]
                     space = self._space(kernel, base)
                     name = self._study_name(kernel, space)
                     own = goal if kernel == Kernel.FORWARD else goal._replace(step_hbm_bytes=hbm_bytes)
                     expected = forecast(self.programs, space, own.budget, own.step_hbm_bytes)
-                    self.studies[kernel] = KernelStudy(self._storage, name, space, own, expected)
+                    self.studies[part] = KernelStudy(self._storage, name, space, own, expected)
 
     def _space(self, kernel: Kernel, base: BlockSizes) -> Space:
         return space_of(self._library, kernel, base).where(lambda _, sizes: self._is_safe(kernel, sizes))
@@ -168,30 +171,29 @@ class Search:
         """On the whole step, since layouts act mostly through the copies around the kernels."""
         if not self.limits.layouts or not entry_for(self.runner.chip).has_layouts:
             return start, 0
-        flipped = [_flip(start, operands) for operands in _LAYOUT_FLIPS[: self.limits.trials // 10]]
+        flips = _LAYOUT_FLIPS if self.model else _LAYOUT_FLIPS[: self.limits.trials // 10]
+        flipped = [_flip(start, operands) for operands in flips]
         tried = self.steps([start])
         for batch in itertools.batched(flipped, self.runner.jobs):
             if self._time_used() < 0.25:
                 tried += self.steps(batch)
                 self.on_progress(len(tried) - 1)
         leader = min(tried, key=self._rank)
-        if (
-            self.model
-            and tried[0].fits(self.limits.hbm_budget)
-            and not self.model.is_surely_faster(leader.outcome, tried[0].outcome)
-        ):
-            leader = tried[0]
-        return leader.sizes, len(tried) - 1
+        if not self.model:
+            return leader.sizes, len(tried) - 1
+        # The compiler has shown that our default layouts need no copies. The peers' are just one choice.
+        may_stay = not self.programs.is_peer and tried[0].fits(self.limits.hbm_budget)
+        is_unsure = not self.model.is_surely_faster(leader.outcome, tried[0].outcome)
+        return start if may_stay and is_unsure else leader.sizes, 0
 
-    def _search_kernels(self, shares: dict[Kernel, float], spent_before: int) -> None:
+    def _search_kernels(self, shares: dict[Part, float], spent_before: int) -> None:
         """Gives each free worker a trial of the kernel that is furthest behind its share."""
         running: dict[concurrent.futures.Future[Outcome], Callable[[Outcome | None], None]] = {}
         try:
             while True:
-                kernel = self._next_kernel(shares, spent_before, len(running))
-                if kernel is not None:
-                    sizes, finish = self.studies[kernel].ask()
-                    running[self.runner.submit(self.job(sizes, kernel))] = finish
+                if part := self._next_part(shares, spent_before, len(running)):
+                    sizes, finish = self.studies[part].ask()
+                    running[self.runner.submit(self.job(sizes, part[0]))] = finish
                 elif running:
                     future = next(concurrent.futures.as_completed(running))
                     outcome = future.result()
@@ -202,39 +204,39 @@ class Search:
             for finish in running.values():
                 finish(None)
 
-    def _next_kernel(self, shares: dict[Kernel, float], spent_before: int, running: int) -> Kernel | None:
+    def _next_part(self, shares: dict[Part, float], spent_before: int, running: int) -> Part | None:
         """None if no trial may start now."""
         if running >= self.runner.jobs:
             return None
-        progress = {kernel: study.progress() for kernel, study in self.studies.items()}
+        progress = {part: study.progress() for part, study in self.studies.items()}
         total = spent_before + sum(each.spent for each in progress.values())
         self.on_progress(total - running)
-        unfinished = [kernel for kernel, each in progress.items() if not each.is_exhausted]
+        unfinished = [part for part, each in progress.items() if not each.is_exhausted]
         # A trial learns nothing from those still running, so few run at once for one kernel.
         if total >= self.limits.trials or self._time_used() >= 1 or running >= 2 * len(unfinished):
             return None
-        return min(unfinished, key=lambda kernel: (progress[kernel].spent + 1) / shares[kernel])
+        return min(unfinished, key=lambda part: (progress[part].spent + 1) / shares[part])
 
-    def _assemble(self, forms: Sequence[BlockSizes]) -> None:
+    def _assemble(self, starts: Sequence[BlockSizes]) -> None:
         """A kernel alone takes a little less memory than its step, so an overshoot tightens the limit."""
         budget = self.limits.hbm_budget
-        limits = dict.fromkeys(forms, budget)
-        extremes = [self._best_parts(form, limit)[0] for form in forms for limit in (math.inf, 0)]
+        limits = dict.fromkeys(starts, budget)
+        extremes = [self._best_parts(start, limit)[0] for start in starts for limit in (math.inf, 0)]
         for _ in range(_ASSEMBLY_ATTEMPTS):
-            picks = {form: self._best_parts(form, limit) for form, limit in limits.items()}
+            picks = {start: self._best_parts(start, limit) for start, limit in limits.items()}
             wanted = [sizes for sizes, _ in picks.values()] + (extremes if self.limits.front else [])
             fitting = {trial.sizes for trial in self.steps(wanted) if trial.fits(budget)}
-            limits = {form: largest - 1 for form, (sizes, largest) in picks.items() if sizes not in fitting}
+            limits = {start: largest - 1 for start, (sizes, largest) in picks.items() if sizes not in fitting}
         if limits:
             self.steps(extremes)
 
-    def _best_parts(self, form: BlockSizes, limit: float) -> tuple[BlockSizes, int]:
+    def _best_parts(self, start: BlockSizes, limit: float) -> tuple[BlockSizes, int]:
         """Each kernel's fastest trial within `limit`, or else its smallest; and the most that any took."""
-        sizes, largest = form, 0
-        for kernel in self._kernels(form):
-            space = self.studies[kernel].space
+        sizes, largest = start, 0
+        for part in self._parts(start):
+            kernel, space = part[0], self.studies[part].space
             options = []
-            for trial in self.studies[kernel].trials():
+            for trial in self.studies[part].trials():
                 merged = space.sizes(
                     {name: getattr(trial.sizes, name) for name in space.candidates[0]}, sizes
                 )
@@ -256,6 +258,9 @@ class Search:
     def _kernels(self, sizes: BlockSizes) -> tuple[Kernel, ...]:
         return step_kernels(sizes.use_fused_bwd_kernel, self.programs.forward_only)
 
+    def _parts(self, sizes: BlockSizes) -> tuple[Part, ...]:
+        return parts(sizes, self.programs.forward_only)
+
     def _time_used(self) -> float:
         return (time.monotonic() - self._started) / self.limits.timeout_s
 
@@ -263,10 +268,11 @@ class Search:
         return study_name(stage, self._revision, *self._identity(), *more)
 
     def _identity(self) -> tuple[object, ...]:
-        libraries = {name: version for name, version in versions().items() if name in ("jax", "libtpu")}
+        timed = ("jax", "libtpu", *["tokamax"] * (self.programs.library_name == "tokamax"))
+        libraries = {name: version for name, version in versions().items() if name in timed}
         how = (self.runner.method, self.runner.device_kind, self.uses_cost_model)
         if self.model is not None:
-            return self.programs.fingerprint, how, timing.fits(), self.defaults
+            return self.programs.fingerprint, how, timing.fits(), timing.chip_rates(), self.defaults
         return self.programs.fingerprint, libraries, how
 
 

@@ -19,6 +19,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from splash_attn.core.block_sizes import BlockSizes
+from tuner.libraries.fields import form, sizes_from_dict
 from tuner.programs.jobs import Outcome
 from tuner.search import proposals
 from tuner.search.space import Space
@@ -31,6 +32,7 @@ RETIMINGS: dict[str, set[Any]] = {
         (chip, method) for chip in ("v4", "v5p") for method in ("estimated", "measured")
     },
     "the output's remainder": {"splash_attn"},
+    "each chip's own rates": {(chip, "estimated") for chip in ("v4", "v5e", "v5p", "7x")},
 }
 """Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are: those
 of a chip and a method, or all of a library's."""
@@ -85,12 +87,12 @@ class StepStudy:
         return [trial for trial in latest.values() if not trial.outcome.failure or trial.sizes in self._added]
 
     def start_like(self, sizes: BlockSizes) -> BlockSizes:
-        """Where the first run began with this form of the backward pass, or `sizes` in the first run.
+        """Where the first run began with this form, or `sizes` in the first run.
 
         The kernels' studies grow from there, so they resume even after the defaults have changed.
         """
         recorded = (trial.sizes for trial in _finished("step", self._study.get_trials(deepcopy=False)))
-        return next((x for x in recorded if x.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel), sizes)
+        return next((x for x in recorded if form(x) == form(sizes)), sizes)
 
     def add(self, sizes: BlockSizes, outcome: Outcome) -> None:
         self._added.add(sizes)
@@ -110,7 +112,7 @@ class KernelStudy(optuna.samplers.BaseSampler):
             name: optuna.distributions.CategoricalDistribution(list(dict.fromkeys(column)))
             for name, column in columns.items()
         }
-        points = np.log2([_with_typical_for_none(column) for column in columns.values()]).T
+        points = np.array([_with_typical_for_none(column) for column in columns.values()]).T
         self._candidates = proposals.Candidates(points, forecast)
         self._study = optuna.create_study(storage=storage, study_name=name, sampler=self, load_if_exists=True)
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
@@ -211,9 +213,7 @@ def _finish(study: optuna.Study, trial: optuna.Trial, sizes: BlockSizes, outcome
 
 def _finished(stage: str, trials: Sequence[FrozenTrial]) -> list[Trial]:
     return [
-        Trial(
-            stage, BlockSizes.from_dict(each.user_attrs["block_sizes"]), Outcome(**each.user_attrs["outcome"])
-        )
+        Trial(stage, sizes_from_dict(each.user_attrs["block_sizes"]), Outcome(**each.user_attrs["outcome"]))
         for each in trials
         if "outcome" in each.user_attrs
     ]
@@ -238,4 +238,4 @@ def _key(values: dict[str, Any]) -> tuple[Any, ...]:
 
 def _with_typical_for_none(column: list[Any]) -> list[float]:
     typical = float(np.median([value for value in column if value] or [1]))
-    return [value or typical for value in column]
+    return [typical if value is None else value for value in column]

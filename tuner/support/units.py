@@ -100,3 +100,8 @@ def _parse(value: object, units: dict[str, int]) -> Fraction | None:
     if found is None or found[3] not in units or len(found[1]) > _MOST_DIGITS:
         return None
     return Fraction(found[1].replace(",", "")) * 10 ** int(found[2] or 0) * units[found[3]]
+
+
+def with_error(ms: float, likely_error: float | None) -> str:
+    """A measurement has none."""
+    return f"{ms:.4g}" if likely_error is None else f"{ms:.4g} ± {likely_error:.0%}"

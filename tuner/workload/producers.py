@@ -10,7 +10,9 @@ import jax.numpy as jnp
 
 from tuner.workload.attention import Attention
 
-PRODUCERS = ("none", "projection", "rope", "qk_norm_rope")
+PROJECTING = ("projection", "rope", "qk_norm_rope")
+PRODUCERS = ("none", "transpose", *PROJECTING)
+"""With the first two, q, k and v are the program's arguments: heads first, or `[batch, seq, heads, dim]`."""
 
 type Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """On `[batch, seq, heads, dim]` arrays."""

@@ -110,9 +110,8 @@ def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Pro
                 values[block] = round_up(values[block], values[tile])
         filled = min(values[names["tile_q"]], round_up(problem.q_len, LANES))
         filled *= min(values[names["tile_kv"]], round_up(problem.kv_len, LANES))
-        values[names["heads"]] = min(
-            _MOST_HEADS, values[names["heads"]] * math.isqrt(queries * keys // filled)
-        )
+        heads = min(_MOST_HEADS, values[names["heads"]] * math.isqrt(queries * keys // filled))
+        values[names["heads"]] = _nearest_head_count(heads, problem)
     if requested is not None:
         values = values | {name: getattr(requested, name) for name in _CHOICES}
     sizes = BlockSizes(**values)
@@ -120,6 +119,11 @@ def _wanted(requested: BlockSizes | None, tuned: BlockSizes | None, problem: Pro
         for kernel in (Kernel.FORWARD, Kernel.DKV, Kernel.DQ):
             sizes = _capped(sizes, kernel, **_BIAS_BLOCK)
     return sizes
+
+
+def _nearest_head_count(wanted: int, problem: Problem) -> int:
+    """By ratio. Rounding down alone would give groups of 5 or 7 one head a step in place of four."""
+    return min(head_counts(problem, _MOST_HEADS), key=lambda count: max(count / wanted, wanted / count))
 
 
 def _score_terms(problem: Problem) -> tuple[TermType, ...]:

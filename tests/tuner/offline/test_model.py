@@ -103,7 +103,7 @@ def test_a_budget_holds_and_the_pick_keeps_clear_of_the_vmem_limit(chip, library
     assert (
         kernels.vmem_bytes(Kernel.FORWARD, result.block_sizes)
         <= result.vmem_bytes
-        <= 0.9 * kernels.vmem_limit
+        <= 0.9 * kernels.vmem_limit(Kernel.FORWARD, result.block_sizes)
     )
 
 

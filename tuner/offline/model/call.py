@@ -1,4 +1,4 @@
-"""What both libraries' counts start from: one call's arrays in HBM, and its live tiles."""
+"""What every library's counts start from: one call's arrays in HBM, and its live tiles."""
 
 from __future__ import annotations
 
@@ -71,11 +71,18 @@ class Call:
         """One float32 for each query."""
         return 4 * self.heads * round_up(self.attention.pattern.q_len, LANES)
 
+    def copy_traffic(self, name: str, wanted: Array, layout: QKVLayout) -> int:
+        """What that copy reads and writes."""
+        size = self.copy_bytes(name, wanted, layout)
+        return size and size + self.arrays[name].nbytes()
+
     def copy_bytes(self, name: str, wanted: Array, layout: QKVLayout) -> int:
         """The size of the copy that gives a kernel the array `name` as it wants it, or 0 if none is made."""
         array = self.arrays[name]
         if self.producer == "none":
             is_copied = layout != array.own_layout
+        elif self.producer == "transpose":  # With the sequence minor, the heads' place makes no difference.
+            is_copied = not layout == array.own_layout == QKVLayout.SEQ_MINOR
         else:  # A projection's matmul writes any layout, but RoPE on a narrow head does not.
             is_rotated = "rope" in self.producer and name in ("q", "k")
             is_copied = is_rotated and layout == QKVLayout.HEAD_DIM_MINOR and array.dim < LANES

@@ -49,7 +49,6 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     query_turns, from_seq_minor, to_seq_minor = _transposed_dims(call, kernel, sizes)
     return Work(
         kernel,
-        call.chip,
         mxu_macs=passes * head_tiles * round_up(tile_q, width) * macs_per_query,
         vpu={
             "scores": scores,
@@ -83,7 +82,9 @@ def _independent_steps(kernel: Kernel, tiling: Tiling) -> int:
 
 def bytes_moved_around(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
     """The forward pass copies the arrays, and the backward pass their gradients."""
-    return 0 if kernel == Kernel.DQ else 2 * _copied_bytes(call, kernel, sizes)
+    arrays = _as_read(call, Tiling.of(kernel, sizes, call.attention.problem))
+    moved = sum(call.copy_traffic(name, arrays[name], layout) for name, layout in _layouts(sizes).items())
+    return 0 if kernel == Kernel.DQ else moved
 
 
 def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:

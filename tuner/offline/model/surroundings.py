@@ -18,7 +18,7 @@ def argument_and_result_bytes(call: Call) -> int:
     constants = sum(map(_nbytes, jax.tree.leaves(call.attention.constants())))
     constants += 0 if call.forward_only else sum(map(_nbytes, call.attention.inputs.differentiated.terms))
     differentiated = sum(array.nbytes() for array in call.arrays.values())
-    if call.producer != "none":
+    if call.producer in producers.PROJECTING:
         arrays, result = producers.layer_shapes(call.attention)
         differentiated = sum(map(_nbytes, [*arrays.values(), result]))
     if "rope" in call.producer:
@@ -28,7 +28,7 @@ def argument_and_result_bytes(call: Call) -> int:
 
 def temp_bytes(call: Call) -> int:
     """Behind a producer, q, k, v, the output and their gradients are temporaries, perhaps all at once."""
-    if call.producer == "none":
+    if call.producer not in producers.PROJECTING:
         return 0
     sizes = {name: array.nbytes(QKVLayout.HEAD_DIM_MINOR) for name, array in call.arrays.items()}
     before_rotation = sizes["q"] + sizes["k"] if "rope" in call.producer else 0
@@ -36,13 +36,13 @@ def temp_bytes(call: Call) -> int:
 
 
 def producer_ms(call: Call) -> float:
-    if call.producer == "none":
+    if call.producer not in producers.PROJECTING:
         return 0.0
     attention, tpu = call.attention, call.tpu
     width = attention.problem.q_heads * attention.problem.head_dim
     macs = width * sum(array.planes * array.length * array.dim for array in call.arrays.values())
     matmul_ms = macs / (_MATMUL_UTILISATION * tpu.cores * tpu.matrix_macs_per_cycle * tpu.clock_hz) * 1e3
-    sweeps = producers.PRODUCERS.index(call.producer) - 1  # RoPE, then the norm, each read and write q and k.
+    sweeps = producers.PROJECTING.index(call.producer)  # RoPE, then the norm, each read and write q and k.
     sweep_ms = call.transfer_ms(2 * sweeps * (call.arrays["q"].nbytes() + call.arrays["k"].nbytes()))
     return matmul_ms + sweep_ms if call.forward_only else 3 * matmul_ms + 2 * sweep_ms
 
