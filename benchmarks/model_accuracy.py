@@ -82,7 +82,7 @@ def agreement(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def winners(rows: Sequence[Row], every_field: bool) -> dict[str, Any]:
-    """How far the chip's own winners are, by the model, from its picks. A shape counts if all its passes do."""
+    """How far a chip's winners are, by the model, from its picks. A shape counts if all its passes do."""
 
     def gap(row: Row) -> float:
         rivals = model_rivals.with_other_blocks(row, every_field)

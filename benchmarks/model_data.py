@@ -13,8 +13,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import relayout, replay_accuracy, tuner_budget
-from benchmarks.workloads import NEIGHBOURS, WORKLOADS
+from benchmarks import relayout, replay_accuracy, tuner_budget, workloads
 from splash_attn import BlockSizes, CausalMask, QKVLayout
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import LAYOUT_FIELDS
@@ -30,6 +29,7 @@ from tuner.programs.builders import AttentionPrograms
 RESULTS = Path(__file__).parent / "results"
 TOKAMAX_TIMINGS = Path(__file__).parent / "data" / "tokamax_timings.csv"
 LABELS = {"splash_attn": "splash-attn", "jax": "JAX", "tokamax": "tokamax"}
+SUITE = workloads.WORKLOADS | workloads.NEIGHBOURS
 HELD_OUT_WORKLOADS = ("dit-full", "mla-192", "packed-docs", "window-512", "causal-3k", "causal-32k")
 """Held out whole, on every chip."""
 V6E_REPLAY = Rates(slowdown=1.079, step_us=0.162)
@@ -141,7 +141,7 @@ def _of_trial(trial: dict[str, Any], name: str, chip: str, library: str) -> Iter
     sizes = _tokamax_sizes(values) if library == "tokamax" else BlockSizes.from_dict(values)
     for passes in ("both", "forward"):
         if "ms" in (found := trial.get(passes, {})):
-            programs = _programs(tuner_workload(name), chip, library, passes == "forward")
+            programs = _programs(tuner_workload(SUITE[name]), chip, library, passes == "forward")
             row = Row("suite", programs, sizes, found["ms"], name in HELD_OUT_WORKLOADS)
             yield dataclasses.replace(row, temp_hbm_bytes=found["temp_hbm_bytes"])
             if passes == "both" and library == "tokamax":  # Its settings change both passes at once.
@@ -149,8 +149,8 @@ def _of_trial(trial: dict[str, Any], name: str, chip: str, library: str) -> Iter
                 yield dataclasses.replace(row, ms=found["forward_kernel_ms"], **alone)  # type: ignore[arg-type]
 
 
-def tuner_workload(name: str) -> Workload:
-    values = dataclasses.asdict((WORKLOADS | NEIGHBOURS)[name])
+def tuner_workload(workload: workloads.Workload) -> Workload:
+    values = dataclasses.asdict(workload)
     shared = values.keys() & {field.name for field in dataclasses.fields(Workload)}
     return Workload(mask="causal" if values["causal"] else "full", **{key: values[key] for key in shared})
 
@@ -168,7 +168,7 @@ def _megacore() -> Iterator[Row]:
     for row in csv.DictReader((RESULTS / "replay_megacore.csv").read_text().splitlines()):
         chip, name, ms = (row.pop(key) for key in ("chip", "workload", "ms"))
         sizes = BlockSizes.from_dict({field: _parsed(text) for field, text in row.items()})
-        programs = _programs(tuner_workload(name), chip, "splash_attn")
+        programs = _programs(tuner_workload(SUITE[name]), chip, "splash_attn")
         yield Row("suite on v4 and v5p", programs, sizes, float(ms), name in HELD_OUT_WORKLOADS)
 
 

@@ -20,9 +20,11 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import tpu_peers, tpu_report
+from benchmarks.model_data import tuner_workload
 from benchmarks.tpu_peers import OURS, OURS_SEQ_MAJOR, PEERS, Setting
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
 from tuner.offline import compiler
+from tuner.programs.builders import AttentionPrograms
 from tuner.run import measure
 from tuner.support.chips import TPUS, chip_name
 
@@ -95,6 +97,9 @@ def search(contest: Contest, trials: list[Result], most: int, save: Callable[[],
     for setting in tpu_peers.settings(contest.library, contest.workload)[:most]:
         if all(trial["setting"] != setting for trial in trials):
             trials.append({"setting": setting, "both": contest.run(setting, backward=True)})
+            if contest.library == OURS:  # The defaults change, and the model is fitted to these times.
+                programs = AttentionPrograms(tuner_workload(contest.workload).per_chip(), contest.chip)
+                trials[-1]["block_sizes"] = programs.library.defaults().to_dict()
             save()
     ran = [trial for trial in trials if "ms" in trial["both"]]
     if ran and not contest.attached:

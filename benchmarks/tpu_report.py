@@ -1,4 +1,4 @@
-"""Makes the docs' tables and chart from the TPU benchmark's results: `python -m benchmarks.tpu_report`."""
+"""Makes tables of the TPU benchmark's results: `python -m benchmarks.tpu_report`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
+from benchmarks.reporting import PASSES, ROOT, markdown
 from benchmarks.tpu_peers import OURS, OURS_SEQ_MAJOR, PEERS
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
 from tuner.support.chips import TPUS
-
-CHART_FILE = ROOT / "docs/figures/tpu-v6e.png"
 
 type Trials = list[dict[str, Any]]
 
@@ -59,14 +57,6 @@ def tables(report: dict[str, Any]) -> str:
     return "\n\n".join([*made, f"The fastest step's costs\n\n{_costs(report)}"])
 
 
-def draw(report: dict[str, Any]) -> None:
-    def rate(workload: str, library: str, which: str) -> float | None:
-        ms = best_ms(report["workloads"][workload].get(library, []), which)
-        return ms and WORKLOADS[workload].flops(backward=which == "both") / ms / 1e9
-
-    draw_rates(CHART_FILE, f"{report['chip']}: {report['method']}", list(WORKLOADS), (OURS, *PEERS), rate)
-
-
 def _times(report: dict[str, Any], which: str) -> str:
     rows = [["Workload", OURS, *PEERS, "Floor", "Over best peer", "`dot_product_attention`"]]
     for name, workload in (WORKLOADS | NEIGHBOURS).items():
@@ -106,7 +96,6 @@ def _cell(value: float | None) -> str:
 def main() -> None:
     reports = {chip: json.loads(result_file(chip).read_text()) for chip in TPUS if result_file(chip).exists()}
     print(*map(tables, reports.values()), sep="\n\n")
-    draw(reports["v6e"])
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ def operands(case):
 def maxtext_step(case, kernel, use_tokamax=False):
     """Yields a function from `operands(case)` to the output, the max logits and the gradients."""
     settings = {"attention": kernel, "use_tokamax_splash": use_tokamax, "max_target_length": case.length}
-    config, mesh = config_and_mesh(case.mesh, **settings, **case.settings)
+    config, mesh = config_and_mesh(case.mesh, **settings | case.settings)
     shards = case.mesh["context"] if case.is_balanced else None
 
     def reorder(order, arrays):

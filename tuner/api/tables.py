@@ -47,9 +47,7 @@ WORKLOADS = {
 }
 TPU_WORKLOADS = {
     "causal-d256": Workload(batch=4, seq=4096, q_heads=16, kv_heads=8, head_dim=256),
-    "full-d64": Workload(batch=16, seq=1024, q_heads=16, head_dim=64, mask="full"),
-    "short-window": Workload(batch=2, seq=8192, q_heads=32, kv_heads=8, head_dim=128, window=320),
-    "window-d256": Workload(batch=2, seq=8192, q_heads=16, kv_heads=4, head_dim=256, window=768),
+    "short-window": Workload(seq=32768, q_heads=32, kv_heads=8, head_dim=128, window=384),
 }
 """Between the suite's entries, where the nearest of those loses most."""
 GPU_WORKLOADS = {
@@ -78,11 +76,10 @@ class _EntrySearch(Search):
             times = [
                 [x.outcome.ms for x in study.trials() if x.fits(math.inf)] for study in self.studies.values()
             ]
-            if self.model and tuned:
+            if self.model:
                 return self._surely_faster(self.model)
             if all(times):
-                sizes = self._best_parts(self.defaults, math.inf)[0]
-                return sizes, self.model.outcome(sizes).kernel_ms if self.model else sum(map(min, times))
+                return self._best_parts(self.defaults, math.inf)[0], sum(map(min, times))
         result = conclude(self, workload)
         return result.block_sizes, result.ms
 

@@ -132,8 +132,8 @@ class Kernels(PeerKernels):
         return 64 * MIB if kernel != Kernel.FORWARD and max(block(kernel, sizes)) >= 2048 else None
 
     def _vmem_range(self, kernel: Kernel, sizes: BlockSizes) -> tuple[int, int]:
-        """The buffers, and some float32 tiles of scores. The most allows for MaxText, which passes segment ids, and
-        stores the partial blocks of any mask but a causal one."""
+        """The buffers, and some float32 tiles of scores. The most allows for MaxText, which passes segment
+        ids, and stores the partial blocks of any mask but a causal one."""
         sizes, problem = self.completed(sizes), self._problem
         (block_q, block_kv), itemsize = block(kernel, sizes), jnp.dtype(problem.dtype).itemsize
         q, k, v = (

@@ -100,7 +100,8 @@ def settings(result: Result) -> list[str]:
     line = " ".join(f"{name}={value}" for name, value in (result.maxtext_settings() or {}).items())
     if step.sizes == sizes:
         return [repr(sizes), "", "For MaxText:", line, "", *flags]
-    heading = f"For MaxText, which has no setting for {form(sizes)} ({step.outcome.ms / result.ms:.2f} times as long):"
+    loss = step.outcome.ms / result.ms
+    heading = f"For MaxText, which has no setting for {form(sizes)} ({loss:.2f} times as long):"
     return [repr(sizes), *flags, "", heading, line, *_flags(step.outcome.compiler_flags)]
 
 

@@ -167,7 +167,7 @@ def test_each_table_is_whole_and_each_entry_is_what_its_workload_gets(chip):
 @pytest.mark.parametrize("chip", TPU_CHIPS)
 def test_the_defaults_compile_with_no_flags(chip):
     with OfflineRunner(chip, jobs=1) as runner:
-        for name, workload in tables.WORKLOADS.items():
+        for name, workload in tables.workloads_for(chip).items():
             programs = AttentionPrograms(workload.per_chip(), chip)
             outcome = runner.run(Job(programs, programs.library.defaults()))
             assert (outcome.failure, outcome.compiler_options) == (None, {}), name

@@ -51,7 +51,7 @@ def vector_work(call: Call, kernel: Kernel, scores: float, tile_q: int, tile_kv:
 
 
 def traffic(call: Call, kernel: Kernel, sizes: BlockSizes, steps: float) -> tuple[float, float]:
-    """The bytes that the pipeline hides, but for dq and statistics, and those of its first and last blocks."""
+    """The bytes that the pipeline hides, but for dq and statistics; and its first and last blocks'."""
     q, k, v = (call.arrays[name].nbytes(getattr(sizes, f"{name}_layout")) for name in "qkv")
     out, (rows, columns) = call.arrays["out"].nbytes(WIDE), grid(call, kernel, sizes)
     q_block, kv_block = (q + out) / call.heads / rows, (k + v) / call.arrays["k"].planes / columns

@@ -151,7 +151,7 @@ def _gradients(call: Call, sizes: TokamaxSizes) -> _Gradients:
         return _Gradients(is_copied, key_sums, key_traffic, 2 * dq * live / rows, dq + key_sums, True)
     if steps == 3 and (is_sparse or columns > 3):  # Three, which are zeroed, added to in turn, and summed.
         return _Gradients(3, 0, 2 * dq * live / rows, 0, 7 * dq)
-    # One for each block of keys. A dead step still reads its queries and writes its dq, with nothing to hide it.
+    # One for each block of keys. A dead step still reads its queries and writes its dq, unhidden.
     each = widening if columns > 4 else 1
     dead = max(rows * columns - live - columns, 0) / rows
     summing = (columns * each + 1) * dq * (columns > 1)
