@@ -95,12 +95,12 @@ def tokamax_rows(path: Path, hold_out_all: bool = False) -> Iterator[Row]:
 
 
 def _tokamax_programs(row: dict[str, str]) -> AttentionPrograms:
-    batch, q_heads, kv_heads, seq, kv_seq, head_dim, head_dim_v = (int(row[name]) for name in _SHAPE)
-    attention = Workload(
-        **{"batch": batch, "q_heads": q_heads, "kv_heads": kv_heads, "seq": seq, "kv_seq": kv_seq},
-        **{"head_dim": head_dim, "head_dim_v": head_dim_v, "dtype": row["dtype"]},
-        mask=CausalMask((seq, kv_seq)) if row["mask"] == "causal_topleft" else row["mask"],
-    ).per_chip()
+    shape: dict[str, Any] = {
+        name.replace("q_len", "seq").replace("_len", "_seq"): row[name] for name in _SHAPE
+    }
+    seq = int(row["q_len"])
+    mask = CausalMask((seq, int(row["kv_len"]))) if row["mask"] == "causal_topleft" else row["mask"]
+    attention = Workload(**shape, dtype=row["dtype"], mask=mask).per_chip()
     if rate := float(row["dropout_rate"] or 0):
         seeds: Any = jax.ShapeDtypeStruct((1, 1, seq), "int32")
         dropout = Dropout(rate, Term(seeds, TermKind.QUERY), Term(seeds, TermKind.KEY))

@@ -110,16 +110,16 @@ def _weights(rows: Sequence[Row]) -> np.ndarray:
 
 def _guesses(predictor: Predictor) -> dict[tuple[str, str], float]:
     """By library or chip, and name."""
-    start = {}
+    start: dict[tuple[str, str], float] = {}
     for (library, chip, is_measured, kernel), (_, work, _) in predictor.groups.items():
         side = "forward" if kernel == Kernel.FORWARD else "backward"
         counted = [name for name, counts in (work.vpu | work.serial).items() if np.any(counts)]
         start |= {(library, f"{side} {name}"): _GUESSES[name] for name in counted}
         start |= {(library, name): value for name, value in _SHARED_GUESSES.items()}
-        rates = ("vpu", "serial", "slowdown", "step_us") if chip != "v6e" else ()
-        rates = (*rates, "dma", "launch_us") if is_measured else rates[:2]
-        if library == "splash_attn" and chip != "v6e":
-            rates, start[library, f"serial of {chip}"] = ("vpu",), 1.0
+        rates = ["dma", "launch_us"] if is_measured else []
+        if chip != "v6e":  # Its units are the others' measure, and the replay has given the rest.
+            rates += ["vpu", "slowdown", "step_us"] if is_measured else ["vpu"]
+            start[(library, f"serial of {chip}") if library == "splash_attn" else (chip, "serial")] = 1.0
         start |= {(chip, name): getattr(_RATE_GUESSES, name) for name in rates}
     return dict(sorted(start.items()))
 

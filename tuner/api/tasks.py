@@ -25,6 +25,7 @@ from tuner.run.runners import Runner, versions
 from tuner.search import selection
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
+from tuner.support.chips import TPUS
 from tuner.support.errors import TunerError
 from tuner.support.units import parse_bytes, parse_count, parse_seconds
 from tuner.workload.description import Workload
@@ -156,7 +157,8 @@ def decide(
     signature = Signature.of(search.programs.attention.inputs)
     best, budget = selection.winner(search, given, full_cache), search.limits.hbm_budget
     estimator = "cost model" if search.uses_cost_model else "replay"
-    trust = None if search.runner.method == "measured" else evidence.trust(search.programs)
+    is_offline = search.runner.method != "measured" and search.runner.chip in TPUS
+    trust = evidence.trust(search.programs) if is_offline else None
     return Result(
         block_sizes=best.sizes,
         ms=best.outcome.ms,

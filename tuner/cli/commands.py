@@ -93,9 +93,10 @@ def _sizes_in(path: str, kernel: str | None) -> BlockSizes:
     """A result for tokamax holds more fields than `BlockSizes.load` reads."""
     sizes, remedy = BlockSizes.load(path), "give a file from `splash-tune --out`"
     config = json_files.read(path, FORMAT_VERSION, remedy).get("splash_config")
+    if not config or choice("kernel", kernel or LIBRARIES[0], LIBRARIES) != "tokamax":
+        return sizes
     with json_files.naming_damage(path, remedy):
-        is_for_tokamax = config and choice("kernel", kernel or LIBRARIES[0], LIBRARIES) == "tokamax"
-        return TokamaxSizes.from_dict(config) if is_for_tokamax else sizes
+        return TokamaxSizes.from_dict(config)
 
 
 def _split(options: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:

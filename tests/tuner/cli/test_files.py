@@ -129,7 +129,9 @@ def test_a_table_keeps_the_entries_that_another_command_adds_meanwhile(pretend):
 
     with pretend(interfere=interfere) as runner:
         tables.make_table(runner, ["dit-full"], Limits(2), open_storage(IN_MEMORY), path)
-    assert tables.entries_in(path).keys() == tables.WORKLOADS.keys() and path.read_text() != shipped
+    assert (
+        tables.entries_in(path).keys() == tables.workloads_for("v6e").keys() and path.read_text() != shipped
+    )
 
 
 def test_writers_take_turns():

@@ -60,7 +60,9 @@ def test_the_pick_is_the_models_fastest_of_every_form(result):
 
 def test_maxtext_gets_the_fastest_form_that_it_can_ask_for(result):
     line, *rest = summary.settings(result)
-    assert eval(line, vars(splash_attention_kernel)).diag_band_skip and "no setting for band skip" in "".join(rest)
+    assert eval(line, vars(splash_attention_kernel)).diag_band_skip and "no setting for band skip" in "".join(
+        rest
+    )
     assert result.form(result.maxtext_step()) == "diagonal skip"
     assert "use_tokamax_splash=True sa_block_q=2048" in "".join(rest) and "sa_qk_diag_skip=True" in "".join(
         rest

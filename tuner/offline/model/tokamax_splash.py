@@ -60,7 +60,7 @@ def work(call: Call, kernel: Kernel, sizes: TokamaxSizes) -> Work:
     streamed, awaited = peer.traffic(call, kernel, sizes, live / stacked)
     streamed += partial / stacked * block_q * block_kv * attention.problem.has_stored_tiles
     if is_forward:
-        written = 2 * LANES * call.statistic_bytes * (not call.forward_only)
+        written = 2.0 * LANES * call.statistic_bytes * (not call.forward_only)
     else:
         gradients = _gradients(call, sizes)
         written, awaited = gradients.streamed, awaited + gradients.awaited
