@@ -1,8 +1,10 @@
 """What `splash-tune --kernel tokamax` picks, run by tokamax's own kernel and by MaxText on top of it."""
 
+import csv
 import dataclasses
 import importlib
 import random
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,11 +12,13 @@ import pytest
 
 import splash_attn
 import tuner
-from benchmarks import model_data
 from splash_attn.core.backend import TPU_CHIPS
 from tuner import Workload, libraries
+from tuner.api.tasks import conclude
 from tuner.programs.builders import AttentionPrograms
-from tuner.run import accuracy, measure
+from tuner.run import accuracy, measure, runners
+from tuner.search.stages import Limits, Search
+from tuner.search.storage import IN_MEMORY, open_storage
 
 if not libraries.is_installed("tokamax"):
     pytest.skip("needs tokamax 0.0.18", allow_module_level=True)
@@ -82,17 +86,29 @@ def test_tokamax_accepts_the_pick_for_any_shape(seed):
 
 
 @pytest.mark.slow
-def test_tokamax_accepts_the_pick_for_every_held_out_shape():
-    rows = [row for row in model_data.tokamax_rows(model_data.TOKAMAX_TIMINGS) if row.is_held_out]
-    for chip, problem in {(row.programs.chip, row.programs.attention.problem) for row in rows}:
-        if not problem.has_dropout:
-            names = ("batch", "q_heads", "kv_heads", "head_dim", "head_dim_v")
-            mask = "full" if problem.keys_per_query == problem.kv_len else "causal"
-            workload = Workload(seq=problem.q_len, mask=mask, **{x: getattr(problem, x) for x in names})
-            program = AttentionPrograms(workload.per_chip(), chip, "tokamax").build(
-                tuned(workload, chip).block_sizes
-            )
-            assert len(jax.tree.leaves(jax.eval_shape(program.function, *program.args))) == 4
+def test_tokamax_accepts_the_pick_for_every_timed_shape():
+    timings = Path(__file__).parents[2] / "benchmarks" / "data" / "tokamax_timings.csv"
+    names = ("batch", "q_heads", "kv_heads", "head_dim", "head_dim_v")
+    calls = {
+        (row["chip"], Workload(seq=row["q_len"], mask=row["mask"], **{name: row[name] for name in names}))
+        for row in csv.DictReader(timings.read_text().splitlines())
+        if row["q_len"] == row["kv_len"]
+    }
+    for chip, workload in calls:
+        programs = AttentionPrograms(workload.per_chip(), chip, "tokamax", "transpose")
+        program = programs.build(tuned(workload, chip, producer="transpose").block_sizes)
+        out, gradients = jax.eval_shape(program.function, *program.args)
+        assert out.shape[:2] == gradients["q"].shape[:2] == (workload.batch, workload.seq)
+
+
+def test_a_measured_search_times_and_checks_tokamax(monkeypatch):
+    monkeypatch.setattr(runners, "device_environment", lambda jobs: {"JAX_PLATFORMS": "cpu"})
+    monkeypatch.setattr(runners, "chip_name", lambda device_kind: "v5e")
+    workload = Workload(seq=128, q_heads=1, head_dim=128)
+    programs = AttentionPrograms(workload.per_chip(), "v5e", "tokamax", interpret=True)
+    with runners.DeviceRunner(1) as runner:
+        result = conclude(Search(runner, programs, open_storage(IN_MEMORY), Limits(4, front=False)), workload)
+    assert not result.failures and result.likely_error is None and result.maxtext_settings()
 
 
 @pytest.mark.parametrize(("kind", "window"), [("global", None), ("local_sliding", 200)])

@@ -16,7 +16,7 @@ from tuner import libraries
 from tuner.api.tuning import tune
 from tuner.check.results import Timing
 from tuner.offline.model import StepModel, evidence
-from tuner.programs.builders import AttentionPrograms, FunctionPrograms
+from tuner.programs.builders import AttentionPrograms, FunctionPrograms, swap_heads
 from tuner.programs.jobs import Job
 from tuner.workload.description import Workload
 
@@ -61,7 +61,7 @@ def baselines(workloads: Mapping[str, Workload], chip: str, interpret: bool = Fa
             yield Baseline(Job(programs, own), untimed(label, own.to_dict(), estimate, likely_error=error))
 
         heads_first = tuple(ours.attention.shapes()[:3])
-        seq_first = tuple(jax.eval_shape(lambda x: x.swapaxes(1, 2), each) for each in heads_first)
+        seq_first = tuple(map(swap_heads, heads_first))
         others: dict[str, Any] = {} if is_tpu else {"cuDNN": (_cudnn, seq_first)}
         if importlib.util.find_spec("tokamax") and "tokamax splash" not in tunable:
             others["tokamax"] = _tokamax, seq_first

@@ -93,7 +93,7 @@ class AttentionPrograms:
 
     def as_given(self, array: Any) -> Any:
         """Between `[batch, heads, seq, ...]` and the order that the chip's kernels read directly."""
-        return array if entry_for(self.chip).has_layouts else _swap_heads(array)
+        return array if entry_for(self.chip).has_layouts else swap_heads(array)
 
     def _step(
         self, library: libraries.Library, sizes: BlockSizes
@@ -112,11 +112,11 @@ class AttentionPrograms:
                 return attend(self.as_given, arrays["q"], arrays["k"], arrays["v"])
             if self.producer == "transpose":
                 scale = self.attention.inputs.scoring.scale if self.is_peer else 1
-                return attend(_swap_heads, arrays["q"] * scale, arrays["k"], arrays["v"])
-            return producers.layer(self.producer, functools.partial(attend, _swap_heads), arrays | rotation)
+                return attend(swap_heads, arrays["q"] * scale, arrays["k"], arrays["v"])
+            return producers.layer(self.producer, functools.partial(attend, swap_heads), arrays | rotation)
 
         *qkv, out = map(
-            _swap_heads if self.producer == "transpose" else self.as_given, self.attention.shapes()
+            swap_heads if self.producer == "transpose" else self.as_given, self.attention.shapes()
         )
         arrays: dict[str, Any] = dict(zip("qkv", qkv, strict=True))
         if self.producer in producers.PROJECTING:
@@ -189,7 +189,7 @@ def _with_backward(forward: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return step
 
 
-def _swap_heads(array: Any) -> Any:
+def swap_heads(array: Any) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         batch, heads, seq, dim = array.shape
         return jax.ShapeDtypeStruct((batch, seq, heads, dim), array.dtype)

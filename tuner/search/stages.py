@@ -212,6 +212,9 @@ class Search:
         total = spent_before + sum(each.spent for each in progress.values())
         self.on_progress(total - running)
         unfinished = [part for part, each in progress.items() if not each.is_exhausted]
+        # The model's trials compile nothing, so every study gets its start and the model's favourite.
+        if self.model and (neglected := [part for part in unfinished if progress[part].spent < 2]):
+            return neglected[0]
         # A trial learns nothing from those still running, so few run at once for one kernel.
         if total >= self.limits.trials or self._time_used() >= 1 or running >= 2 * len(unfinished):
             return None

@@ -190,3 +190,9 @@ def test_with_one_kv_head_only_the_split_backward_uses_both_cores():
     programs = AttentionPrograms(Workload(seq=8192, q_heads=8, kv_heads=1, head_dim=128).per_chip(), "v5p")
     model, sizes = StepModel(programs), programs.library.defaults()
     assert [model.work(kernel, sizes).core_share for kernel in Kernel] == [0.5, 1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("group", [5, 7])
+def test_an_odd_group_of_heads_still_shares_a_step(group):
+    workload = Workload(seq=8192, q_heads=8 * group, kv_heads=8, head_dim=128)
+    assert AttentionPrograms(workload.per_chip(), "v5p").library.defaults().heads_per_step_bwd == group

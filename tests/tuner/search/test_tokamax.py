@@ -41,7 +41,7 @@ FLAGS = [
 
 @pytest.fixture(scope="module")
 def result():
-    return tuner.tune(LLAMA, **OPTIONS)
+    return tuner.tune(LLAMA, trials=1, **OPTIONS)
 
 
 def test_the_pick_is_the_models_fastest_of_every_form(result):
