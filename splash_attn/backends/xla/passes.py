@@ -126,8 +126,8 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
         q, k, v, terms = tile.arrays
         logits, pull_back = jax.vjp(tile.logits, products.for_pairs(q, k), widened(terms))
         weights = _weights(logits, *statistics)
-        centred = products.for_pairs_less(d_out, v, delta / gain) * gain
-        d_products, d_terms = pull_back(weights * tile.dropped(centred, -delta[..., None]))
+        d_weights = tile.dropped(products.for_pairs(d_out, v) * gain)
+        d_products, d_terms = pull_back(weights * (d_weights - delta[..., None]))
         weights, d_products = products.rounded((tile.dropped(weights), d_products))
         dq, dk = products.for_queries(d_products, k), products.for_keys(d_products, q)
         dv = products.for_keys(weights, d_out) * gain

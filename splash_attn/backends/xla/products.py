@@ -6,13 +6,9 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from splash_attn.core.backend import Inputs, Settings
-from splash_attn.support.dtypes import sum_dtype, widened
-
-_PARTS = 3  # In bfloat16, which together hold a float32.
-_MORE_COLUMNS = 8  # Rows stay aligned to 16 bytes.
+from splash_attn.support.dtypes import sum_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,24 +31,6 @@ class Products:
 
     def for_pairs(self, per_query: jax.Array, per_key: jax.Array) -> jax.Array:
         return self._unstacked(self._dot(self._stacked(per_query), per_key, 3, 3))
-
-    def for_pairs_less(self, per_query: jax.Array, per_key: jax.Array, by_row: jax.Array) -> jax.Array:
-        """`for_pairs` less a number for each query.
-
-        A bfloat16 product subtracts it itself, in a few more columns. The difference can then be stored in 16
-        bits, even where the two all but cancel. float16 would overflow.
-        """
-        if self.dtype != jnp.bfloat16:
-            return self.for_pairs(per_query, per_key) - by_row[..., None]
-        parts = []
-        for _ in range(_PARTS):
-            # Unlike a cast there and back, XLA never skips this.
-            parts.append(jax.lax.reduce_precision(by_row, exponent_bits=8, mantissa_bits=7))
-            by_row -= parts[-1]
-        columns = jnp.stack(parts + [jnp.zeros_like(by_row)] * (_MORE_COLUMNS - _PARTS), axis=-1)
-        per_query = jnp.concatenate([per_query, columns.astype(per_query.dtype)], axis=-1)
-        per_key = jnp.pad(per_key, [(0, 0)] * 3 + [(0, _MORE_COLUMNS)], constant_values=-1)
-        return widened(self.rounded(self.for_pairs(per_query, per_key)))
 
     def for_queries(self, per_pair: jax.Array, per_key: jax.Array) -> jax.Array:
         return self._unstacked(self._dot(self._stacked(per_pair), per_key, 3, 2))

@@ -31,7 +31,6 @@ class _Limits(NamedTuple):
 _ACCELERATOR = _Limits(2**27, 2**23, 4096, 1024, 4, (256, 1024))
 _CPU = _Limits(2**20, 2**16, 1024, 256, 1, (64, 256))  # The scores stay in its cache.
 _SHORTEST_SIDE = 128
-_FEWEST_TILES = 3  # Along a side. With two, a causal mask skips only a quarter.
 _ALIGNMENT = 16
 
 
@@ -92,10 +91,10 @@ def _skipping_side(problem: Problem, limits: _Limits, heads: int) -> int | None:
     """
     if problem.keys_per_query > 0.75 * problem.kv_len and not _is_traced(problem):
         return None
-    sums = (problem.head_dim + problem.head_dim_v) / 2 * (1 + 2 / problem.group)
+    sums = (problem.head_dim + problem.head_dim_v) * (1 + 2 / problem.group)
     balanced = math.sqrt(max(sums * problem.keys_per_query, limits.fewest_pairs / heads))
     side = max(_power_of_two(balanced), limits.traced_side if _is_traced(problem) else _SHORTEST_SIDE)
-    return side if max(problem.q_len, problem.kv_len) >= _FEWEST_TILES * side else None
+    return side if max(problem.q_len, problem.kv_len) >= 2 * side else None
 
 
 def _is_traced(problem: Problem) -> bool:

@@ -43,12 +43,12 @@ class Tile(NamedTuple):
             logits = apply_to_tile(function, logits, values, self.allowed)
         return jnp.where(self.allowed, logits, -jnp.inf)
 
-    def dropped(self, weights: jax.Array, fill: Any = 0) -> jax.Array:
-        """With `fill` for the pairs that dropout drops. It does not apply the gain."""
+    def dropped(self, weights: jax.Array) -> jax.Array:
+        """With 0 for the pairs that dropout drops. It does not apply the gain."""
         if (dropout := self.scoring.dropout) is None:
             return weights
         seeds = (on_pairs(term.kind, self.read(term), weights.shape[2]) for term in self.scoring.seeds)
-        return jnp.where(dropout.keeps(*seeds), weights, fill)
+        return jnp.where(dropout.keeps(*seeds), weights, 0)
 
 
 def by_query(arrays: Any) -> Any:
