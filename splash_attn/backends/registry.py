@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import importlib
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ _MASKS = ("band", "fixed", "intervals", "segments", "dense", "lengths", "blocks"
 _SCORING = ("soft_cap", "function", "sinks", "dropout", "returns_max_logit", "is_invariant")
 _FEATURES = frozenset([*(f"pattern.{x}" for x in _MASKS), *(f"scoring.{x}" for x in _SCORING)])
 """Spelled out, so that a new field of `Pattern` or `Scoring` reaches no back end until one declares it."""
-_REVERSE_MODE = frozenset({Pass.FORWARD, Pass.TRAINING_FORWARD, Pass.BACKWARD})
+_EVERY_PASS = frozenset({Pass.FORWARD, Pass.TRAINING_FORWARD, Pass.BACKWARD, Pass.TANGENT})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Entry:
     dtypes: tuple[str, ...]
     features: frozenset[str] = _FEATURES
     """As `Inputs.features` names them."""
-    passes: frozenset[Pass] = _REVERSE_MODE
+    passes: frozenset[Pass] = _EVERY_PASS
     key_storages: frozenset[KeyStorage] = frozenset(KeyStorage)
     runs_any_function: bool = False
     """Whether a function of pairs may be a `GeneralProgram`."""
@@ -92,20 +91,21 @@ XLA = Entry(
     "xla",
     chips=(),
     dtypes=(*_UP_TO_32_BITS, "float64"),
-    passes=frozenset(Pass),
     runs_any_function=True,
     is_tunable=False,
 )
 """Serves every chip and platform, after its kernels."""
-_gpu_kernels = functools.partial(
-    Entry,
-    passes=frozenset(Pass),
-    fused_backward_repeats=False,
-)
 KERNELS = (
     Entry("tpu", "tpu", "tpu", chips.TPU_CHIPS, _UP_TO_32_BITS, has_layouts=True),
-    _gpu_kernels("hopper", "gpu", "gpu.sm90", ("h100",), _UP_TO_32_BITS),
-    _gpu_kernels("ampere", "ampere", "gpu.sm80", tuple(chips.GPUS), ("bfloat16", "float16")),
+    Entry("hopper", "gpu", "gpu.sm90", ("h100",), _UP_TO_32_BITS, fused_backward_repeats=False),
+    Entry(
+        "ampere",
+        "ampere",
+        "gpu.sm80",
+        tuple(chips.GPUS),
+        ("bfloat16", "float16"),
+        fused_backward_repeats=False,
+    ),
     Entry(
         "cudnn_only",
         "cuDNN",
@@ -113,6 +113,7 @@ KERNELS = (
         tuple(chips.GPUS),
         ("bfloat16", "float16"),
         features=frozenset({"pattern.band", "pattern.lengths", "scoring.sinks"}),
+        passes=_EVERY_PASS - {Pass.TANGENT},
         key_storages=frozenset({KeyStorage.DENSE}),
         is_tunable=False,
         fused_backward_repeats=False,

@@ -92,7 +92,7 @@ def case(name):
 
 
 CASES = ["full", "window", "segments and stored tiles", "soft cap and sinks", "dropout", "bias", "score_mod"]
-KERNELS = [gpu("hopper"), gpu("ampere")]
+KERNELS = [slow("tpu"), gpu("hopper"), gpu("ampere")]
 
 
 def check_case(backend, name, moving=None, dtype=jnp.bfloat16):
@@ -110,12 +110,19 @@ def check_case(backend, name, moving=None, dtype=jnp.bfloat16):
     assert_tangents_accurate(ours, plain, (q * 8, k, v, *others), moving)
 
 
+@pytest.mark.parametrize("backend", ["xla", "tpu"])
 @pytest.mark.parametrize("name", [x if x in ("soft cap and sinks", "score_mod") else slow(x) for x in CASES])
-def test_tangents_on_the_xla_path(name):
-    check_case("xla", name)
+def test_tangents_on_a_cpu(backend, name):
+    check_case(backend, name)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_tangents_of_other_dtypes_in_the_tpu_kernels(dtype):
+    check_case("tpu", "bias", dtype=dtype)
+
+
+@pytest.mark.parametrize("backend", KERNELS[1:])
 @pytest.mark.parametrize("name", CASES)
 def test_tangents_in_the_kernels(backend, name):
     check_case(backend, name)
@@ -146,7 +153,9 @@ def test_nan_past_the_lengths_reaches_no_tangent(backend):
     jax.tree.map(np.testing.assert_array_equal, poisoned, clean)
 
 
-@pytest.mark.parametrize("how", [slow({}), gpu({}, id="default on a gpu")])
+@pytest.mark.parametrize(
+    "how", [slow({}), slow(support.Route("tpu").options), gpu({}, id="default on a gpu")]
+)
 def test_check_grads_of_order_two(how):
     """Small, and with a step that suits float32, or the finite differences would be the ones to err."""
     attend = jax.jit(functools.partial(splash_attn.dot_product_attention, is_causal=True, **how))

@@ -22,12 +22,12 @@ from splash_attn.backends.gpu.query_rows import Queries
 from splash_attn.backends.gpu.smem import Ref
 from splash_attn.backends.gpu.softmax import RunningSoftmax
 from splash_attn.backends.gpu.tile_scheduler import Item
-from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Paged
+from splash_attn.backends.tile.tangents import NO_TANGENTS
+from splash_attn.core.backend import Cotangents, Inputs, Outputs, Paged
 from splash_attn.support.rounding import round_up
 
 type ForwardKernel[P] = Callable[[ForwardOperands, Sequence[Any], P], Sequence[jax.Array]]
 """Takes the types of the results, and returns them filled."""
-_NO_TANGENTS: Any = Gradients(*[None] * 3)  # type: ignore[arg-type]
 
 
 class ForwardOperands(NamedTuple):
@@ -67,7 +67,7 @@ def attend[P: Plan](
     kernel: ForwardKernel[P],
     inputs: Inputs,
     plan: P,
-    tangents: Any = _NO_TANGENTS,
+    tangents: Any = NO_TANGENTS,
     *,
     heads_first: bool = False,
 ) -> Results:

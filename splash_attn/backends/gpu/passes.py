@@ -14,7 +14,7 @@ from splash_attn.backends.gpu.forward_pass import ForwardKernel, attend
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.row_statistics import BackwardOperands, row_statistics
 from splash_attn.backends.gpu.sizes import tangent_sizes
-from splash_attn.backends.gpu.tangents import Moving
+from splash_attn.backends.tile.tangents import Moving
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
 from splash_attn.support.rounding import round_up
 
@@ -42,7 +42,7 @@ class Passes[P: Plan]:
     def forward_and_tangent(
         self, inputs: Inputs, tangents: Gradients, settings: Settings
     ) -> tuple[Outputs, Cotangents]:
-        moving = Moving._make(bool(jax.tree.leaves(x)) for x in tangents)
+        moving = Moving.of(tangents)
         sizes = tangent_sizes(self.plan, Problem.of(inputs), settings.chip, moving)
         assert sizes is not None and any(moving)
         with _tracing():
@@ -50,8 +50,6 @@ class Passes[P: Plan]:
                 Kernel.FORWARD, inputs, dataclasses.replace(settings, block_sizes=sizes), moving
             )
             outputs, moved = attend(self.attend, inputs, plan, tangents)
-        if inputs.scoring.is_invariant:  # The tangent's narrower tiles give other bits.
-            return self.forward(inputs, settings), moved
         return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs), moved
 
     def unsupported_tangent(self, problem: Problem, chip: str) -> str | None:

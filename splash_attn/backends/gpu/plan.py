@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from splash_attn.backends.gpu.fragments import ROWS, WIDEST
 from splash_attn.backends.gpu.mods.features import Features
 from splash_attn.backends.gpu.smem import PANEL
-from splash_attn.backends.gpu.tangents import Moving
+from splash_attn.backends.tile.tangents import Moving
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.core.chips import GPUS

@@ -14,7 +14,7 @@ import jax
 
 from splash_attn.backends.gpu.fragments import DEPTH, ROWS
 from splash_attn.backends.gpu.plan import DIM_MULTIPLE, FIELDS, Plan, heads_to_pack, parts_of
-from splash_attn.backends.gpu.tangents import Moving
+from splash_attn.backends.tile.tangents import Moving
 from splash_attn.core.backend import Kernel, Problem
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.support.rounding import round_up, tile_count

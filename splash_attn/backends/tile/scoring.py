@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -76,6 +77,13 @@ class Scored:
         if self.scoring.function is not None:
             d_logits = self.gradient(None, d_logits)
         return d_logits if self.scoring.is_linear else d_logits * self.scoring.slope(self.scores)
+
+    def tangent(self, d_products: jax.Array | None, d_terms: Mapping[int, jax.Array]) -> jax.Array:
+        """Of the natural logits. Each step acts pair by pair, so its slope serves in both directions."""
+        moves = [self.gradient(term, moved.astype(jnp.float32)) for term, moved in d_terms.items()]
+        if d_products is not None:
+            moves.append(self.score_gradient(d_products * self.scoring.scale))
+        return functools.reduce(jnp.add, moves)
 
     def gradient(self, term: int | None, d_logits: jax.Array) -> jax.Array:
         """By one of the function's terms or, for None, by its score."""

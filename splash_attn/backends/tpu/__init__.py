@@ -1,6 +1,21 @@
 """The TPU back end, in Pallas Mosaic."""
 
-from splash_attn.backends.tpu.passes import backward, forward, unsupported
+from splash_attn.backends.tpu.passes import (
+    backward,
+    forward,
+    forward_and_tangent,
+    unsupported,
+    unsupported_tangent,
+)
 from splash_attn.backends.tpu.sizing import resolve_block_sizes, search_space, why_invalid
 
-__all__ = ["backward", "forward", "resolve_block_sizes", "search_space", "unsupported", "why_invalid"]
+__all__ = [
+    "backward",
+    "forward",
+    "forward_and_tangent",
+    "resolve_block_sizes",
+    "search_space",
+    "unsupported",
+    "unsupported_tangent",
+    "why_invalid",
+]

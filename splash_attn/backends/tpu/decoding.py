@@ -62,7 +62,7 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
         own = dataclasses.replace(tiling, problem=Problem.of(rows))
         return forward_kernel.forward(
             rows, settings, own, Cache.of(rows, sizes), with_remainder=with_remainder
-        )
+        )[0]
 
     most_rows = _TABLE_WORDS // words_per_row
     outputs = run(packed) if problem.batch <= most_rows else _in_groups(run, packed, most_rows)

@@ -39,6 +39,7 @@ class Fitter:
     """Complete: the layouts, and a size for every field."""
     fixed: dict[str, int]
     """The user's own sizes, by `Tiling` attribute. They are clamped to the lengths, and never shrunk."""
+    has_tangents: bool = False
 
     def fit(self) -> Tiling:
         self._check_multiples()
@@ -88,7 +89,8 @@ class Fitter:
             most = min(most, max(1, self._most_scores(tile_kv) // (tile_q * tile_kv)))
             if tpu_info(self.chip).num_cores > 1 and problem.batch == 1 and problem.kv_heads > 1:
                 most = min(most, problem.q_heads // 2)  # Leaves some heads for the second core.
-        return Tiling(problem, block_q, block_kv, tile_q, tile_kv, head_counts(problem, most)[-1])
+        heads = head_counts(problem, most)[-1]
+        return Tiling(problem, block_q, block_kv, tile_q, tile_kv, heads, has_tangents=self.has_tangents)
 
     def _most_scores(self, tile_kv: int) -> int:
         """With no masked tile to compile as well, the forward kernel affords twice the tile.
@@ -99,6 +101,7 @@ class Fitter:
         doubles = self.kernel == Kernel.FORWARD and is_unmasked(problem) and problem.kv_len % tile_kv == 0
         code_per_score = max(1, (problem.head_dim + problem.head_dim_v) // (2 * LANES))
         code_per_score += problem.score_function is not None or problem.has_dropout
+        code_per_score *= 3 if self.has_tangents else 1  # Six products, for two.
         return MOST_SCORES * (2 if doubles else 1) // code_per_score
 
     def _block_and_tile(self, sizes: dict[str, int], axis: str, length: int) -> tuple[int, int]:

@@ -1,9 +1,13 @@
-"""The forward kernel: an online softmax over each query tile's live key tiles."""
+"""The forward kernel: an online softmax over each query tile's live key tiles.
+
+In the tangent pass it also makes the products that `tile/tangents.py` describes.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from splash_attn.backends.tile import softmax
 from splash_attn.backends.tile.scoring import exp, logit_unit
+from splash_attn.backends.tile.tangents import NO_TANGENTS, Moving, factors
 from splash_attn.backends.tpu import layouts
 from splash_attn.backends.tpu.cache import Cache, CachedTile
 from splash_attn.backends.tpu.grid import Grid, Step
@@ -31,7 +36,7 @@ from splash_attn.backends.tpu.tile_math import (
 from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, prepare_scoring
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import INVARIANT_KEYS, LANES, SUBLANES, Tiling
-from splash_attn.core.backend import Inputs, Kernel, Outputs, Settings
+from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Settings
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.scoring.scoring import Scoring
 
@@ -49,12 +54,15 @@ class _Operands(NamedTuple):
     sinks: Any
     mask: MaskOperands
     scoring: ScoringOperands
+    tangents: Any
+    """Of q, k and v, each None if it has none."""
 
 
 class _Results(NamedTuple):
     out: Any
     out_remainder: Any
     statistics: _Statistics
+    tangents: Cotangents | None
 
 
 class _Statistics(NamedTuple):
@@ -78,17 +86,33 @@ class _Running(NamedTuple):
     """The sum of the weights as the MXU sees them, or None. Only divided by this is `weighted` a mean of the
     values, as `Outputs.out_remainder` needs it to be."""
     stored_tiles: StoredTileBuffers | None
+    tangents: _RunningTangents
+
+
+class _RunningTangents(NamedTuple):
+    """Those that the call does not need are None."""
+
+    weighted: Any
+    total: Any
+    rounded_total: Any
+    """As the MXU sees its terms. Where a row attends to few keys, only this cancels them in `weighted`."""
 
 
 def forward(
-    inputs: Inputs, settings: Settings, tiling: Tiling, cache: Cache | None, *, with_remainder: bool
-) -> Outputs:
-    """With a `cache`, the kernel reads that in place of `inputs.k` and `inputs.v`."""
-    problem, sizes = tiling.problem, settings.block_sizes
+    inputs: Inputs,
+    settings: Settings,
+    tiling: Tiling,
+    cache: Cache | None,
+    tangents: Gradients = NO_TANGENTS,
+    *,
+    with_remainder: bool,
+) -> tuple[Outputs, Any]:
+    """The outputs, and their tangents or None. A `cache` is read in place of the keys and values."""
+    problem, sizes, moving = tiling.problem, settings.block_sizes, Moving.of(tangents)
     grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern, settings.chip)
     grid = dataclasses.replace(grid, row_words=cache and cache.table(tiling))
     mask = prepare_mask(inputs.pattern, grid)
-    scoring, scoring_specs = prepare_scoring(inputs.scoring, grid)
+    scoring, scoring_specs = prepare_scoring(inputs.scoring, grid, tangents.terms)
     sinks = sinks_spec = None
     if inputs.scoring.sinks is not None and inputs.scoring.sinks.ndim == 3:  # Those of a packed group.
         by_query = jnp.broadcast_to(inputs.scoring.sinks, inputs.q.shape[:3])
@@ -118,47 +142,55 @@ def forward(
     keeps_remainder = settings.is_training and inputs.q.dtype == jnp.bfloat16
     shapes = out_shape, out_shape if keeps_remainder else None
     out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
-    q = layouts.stored(inputs.q, tiling.padded_q_len, sizes.q_layout)
-    kv, kv_specs = cache.operands(grid) if cache else _laid_out_keys(inputs, grid, sizes)
-    operands = _Operands(q, kv, sinks, mask.operands, scoring)
+    (q, *kv), (q_spec, *kv_specs) = _laid_out([inputs.q] if cache else inputs[:3], grid, sizes)
+    kv, kv_specs = cache.operands(grid) if cache else (kv, kv_specs)
+    moved, moved_specs = _laid_out(tangents[:3], grid, sizes)
+    operands = _Operands(q, kv, sinks, mask.operands, scoring, moved)
     read = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.k, inputs.v)] if cache else kv
-    *stored, statistics = grid.call(
+    results = _Results(*shapes, statistics, Cotangents._make([out_shape, per_row]) if any(moving) else None)
+    *stored, statistics, moved = grid.call(
         body,
         operands,
         settings,
         counted=operands._replace(kv=read),
-        in_specs=_Operands(
-            grid.queries(problem.head_dim, sizes.q_layout), kv_specs, sinks_spec, mask.specs, scoring_specs
-        ),
-        out_shape=_Results(*shapes, statistics),
-        out_specs=_Results(
-            out_spec,
-            out_spec if keeps_remainder else None,
-            jax.tree.map(lambda _: grid.statistics(), statistics),
-        ),
+        in_specs=_Operands(q_spec, kv_specs, sinks_spec, mask.specs, scoring_specs, moved_specs),
+        out_shape=results,
+        out_specs=jax.tree.map(lambda x: grid.statistics() if x is per_row else out_spec, results),
         scratch=_Running(
             per_query(1),
             per_query(SUBLANES),
             per_query(problem.head_dim_v),
             per_query(1) if keeps_remainder and inputs.scoring.dropout is None else None,
             mask.scratch,
+            _RunningTangents(
+                per_query(problem.head_dim_v) if any(moving) else None,
+                *[per_query(SUBLANES) if moving.logits else None] * 2,
+            ),
         ),
     )
-    logsumexp, row_max, total, max_logit = jax.tree.map(
-        lambda rows: rows[:, :, 0, : problem.q_len], statistics
-    )
+
+    def trimmed(rows: jax.Array) -> jax.Array:
+        return rows[:, :, 0, : problem.q_len]
+
+    restored = functools.partial(layouts.restored, length=problem.q_len, layout=sizes.v_layout)
+    logsumexp, row_max, total, max_logit = jax.tree.map(trimmed, statistics)
     logsumexp, remainder = (
         softmax.logsumexp_and_remainder(row_max, total) if with_remainder else (logsumexp, None)
     )
-    out, out_remainder = jax.tree.map(lambda x: layouts.restored(x, problem.q_len, sizes.v_layout), stored)
-    return Outputs(out, logsumexp, remainder, max_logit, out_remainder)
+    out, out_remainder = jax.tree.map(restored, stored)
+    outputs = Outputs(out, logsumexp, remainder, max_logit, out_remainder)
+    return outputs, moved and Cotangents(restored(moved.out), trimmed(moved.logsumexp))
 
 
-def _laid_out_keys(inputs: Inputs, grid: Grid, sizes: BlockSizes) -> tuple[list[Any], list[Any]]:
-    """The keys and the values, and their specs."""
-    pairs = (inputs.k, sizes.k_layout), (inputs.v, sizes.v_layout)
-    arrays = [layouts.stored(array, grid.tiling.padded_kv_len, layout) for array, layout in pairs]
-    return arrays, [grid.keys(array.shape[3], layout) for array, layout in pairs]
+def _laid_out(arrays: Sequence[Any], grid: Grid, sizes: BlockSizes) -> tuple[Any, Any]:
+    """Those that are given of q, k and v, or of their tangents, and their specs."""
+    queries, keys = (grid.tiling.padded_q_len, grid.queries), (grid.tiling.padded_kv_len, grid.keys)
+    forms = (*queries, sizes.q_layout), (*keys, sizes.k_layout), (*keys, sizes.v_layout)
+    pairs = [
+        (None, None) if x is None else (layouts.stored(x, length, layout), spec(x.shape[3], layout))
+        for x, (length, spec, layout) in zip(arrays, forms, strict=False)
+    ]
+    return [array for array, _ in pairs], [spec for _, spec in pairs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,7 +231,7 @@ class _Forward:
         if self.scoring.function is None:
             lowest /= max(2.0, 2 * self.scoring.unit)  # It must stay finite once scaled, too.
         running = self.running
-        sums = jax.tree.leaves((running.total, running.weighted, running.rounded_total))
+        sums = jax.tree.leaves((running.total, running.weighted, running.rounded_total, running.tangents))
         for ref, value in [(running.maximum, lowest), *((ref, 0.0) for ref in sums)]:
             ref[:, :, queries] = jnp.full((*ref.shape[:2], queries.size), value, jnp.float32)
 
@@ -224,36 +256,71 @@ class _Forward:
             # Rows of ones sum the weights on the MXU, which has more time to spare than the VPU.
             return jnp.concatenate([jnp.ones((_ONES, len(part)), values.dtype), values])
 
-        def score(piece: Piece) -> tuple[jax.Array, jax.Array, jax.Array]:
+        d_q, d_k, d_v = self.operands.tangents
+        moved = _LaidOutTile(Block(d_k, sizes.k_layout), Block(d_v, sizes.v_layout), column, tiling.tile_kv)
+        queries_and_keys = factors(
+            [self.operands.q, *[d_q] * (d_q is not None)],
+            [load_keys, *[functools.cache(moved.keys)] * (d_k is not None)],
+        )
+        load_moved_values = functools.cache(moved.values)
+
+        def multiplied(piece: Piece, q: Any, load: Any) -> jax.Array:
             head, queries = piece.head, tile_slice(row, tiling.tile_q, piece.queries)
-            keys = load_keys(tiling.kv_head_of(head), piece.keys)
+            keys = load(tiling.kv_head_of(head), piece.keys)
             if sizes.q_layout == QKVLayout.SEQ_MINOR:
-                products = product(keys, self.operands.q[head, :, queries])
-            else:
-                products = product(keys, self.operands.q[head, queries, :], transpose_right=True)
-            scores = scoring.score(piece, products).logits
-            previous = running.maximum[head, :, queries]
-            maximum = running.maximum[head, :, queries] = jnp.maximum(previous, scores.max(0, keepdims=True))
-            return scores, maximum, exp(previous - maximum, unit)
+                return product(keys, q[head, :, queries])
+            return product(keys, q[head, queries, :], transpose_right=True)
+
+        def score(piece: Piece) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+            products, *d_products = (
+                functools.reduce(jnp.add, [multiplied(piece, *pair) for pair in each])
+                for each in queries_and_keys
+            )
+            scored, d_logits = scoring.score(piece, products), None
+            if running.tangents.total is not None:
+                d_logits = scoring.tangent(piece, scored, next(iter(d_products), None))
+            at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
+            previous = running.maximum[at]
+            maximum = running.maximum[at] = jnp.maximum(previous, scored.logits.max(0, keepdims=True))
+            return scored.logits, maximum, exp(previous - maximum, unit), d_logits
 
         pacer = _Pacer(unit)
 
-        def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array]) -> None:
-            scores, maximum, decay = scored
+        def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]) -> None:
+            scores, maximum, decay, d_logits = scored
             at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
             weights, running.total[at] = pacer.weights(scores, maximum, decay * running.total[at])
-            weights = scoring.drop(piece, weights)
-            weighted = product(load_values(tiling.kv_head_of(piece.head), piece.keys), weights)
+            kept, part = scoring.drop(piece, weights), (tiling.kv_head_of(piece.head), piece.keys)
+            values = load_values(*part)
+            weighted = product(values, kept)
             if running.rounded_total is not None:
                 running.rounded_total[at] = decay * running.rounded_total[at] + weighted[:1]
                 weighted = weighted[_ONES:]
             running.weighted[at] = decay * running.weighted[at] + weighted
+
+            d_weighted = [] if d_v is None else [product(load_moved_values(*part), kept)]
+            if d_logits is not None:
+                d_weights = scoring.drop(piece, self._weights_tangent(at, decay, weights, d_logits))
+                d_weighted.append(product(values[-tiling.problem.head_dim_v :], d_weights))
+            if d_weighted:
+                running.tangents.weighted[at] = sum(d_weighted, decay * running.tangents.weighted[at])
 
         fills_v5e = self.settings.chip == "v5e" and tiling.problem.head_dim_v >= LANES
         shape = _V5E_PIECE if fills_v5e else _PIECE
         for_each_piece(
             tiling, shape._replace(keys=INVARIANT_KEYS) if self.scoring.is_invariant else shape, score, weigh
         )
+
+    def _weights_tangent(
+        self, at: Any, decay: jax.Array, weights: jax.Array, d_logits: jax.Array
+    ) -> jax.Array:
+        """Also adds it to the totals."""
+        rounded = exact = jnp.where(weights == 0, 0.0, weights * d_logits)
+        if self.operands.q.dtype == jnp.bfloat16:
+            rounded = rounded_to_bfloat16(exact, self.settings)
+        for ref, moved in zip(self.running.tangents[1:], (exact, rounded), strict=True):
+            ref[at] = decay * ref[at] + moved.reshape(-1, SUBLANES, moved.shape[1]).sum(0)
+        return rounded
 
     def _finish(self, queries: pl.Slice) -> None:
         layout, statistics = self.settings.block_sizes.v_layout, self.results.statistics
@@ -270,11 +337,18 @@ class _Forward:
                 raised = jnp.maximum(maximum, sink)
                 share = jnp.exp(maximum - raised)
                 maximum, total = raised, total * share + jnp.exp(sink - raised)
-            normaliser = jnp.where(total == 0, 0.0, share / total)
+            normaliser = before_dropout = jnp.where(total == 0, 0.0, share / total)
             if self.scoring.dropout is not None:
                 normaliser *= self.scoring.dropout.gain
             out = self.running.weighted[at] * normaliser
             Block(self.results.out, layout).write(head, queries, out)
+            if (moved := self.results.tangents) is not None:
+                d_weighted, *totals = self.running.tangents
+                moved.logsumexp[at], mean = (  # type: ignore[index]
+                    jnp.zeros_like(total) if x is None else x[at].sum(0, keepdims=True) * before_dropout
+                    for x in totals
+                )
+                Block(moved.out, layout).write(head, queries, d_weighted[at] * normaliser - out * mean)
             if self.results.out_remainder is not None:
                 excess = jnp.where(total == 0, 0.0, rounding * share / (total + rounding * share))
                 lost = (out - rounded_to_bfloat16(out, self.settings)) - out * excess

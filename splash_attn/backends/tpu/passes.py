@@ -1,4 +1,4 @@
-"""The two passes: picks the kernels, and widens the inputs that a TPU cannot take as they are."""
+"""The passes: picks the kernels, and widens the inputs that a TPU cannot take as they are."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from splash_attn.backends.tpu.backward_dkv import backward_dkv
 from splash_attn.backends.tpu.backward_dq import backward_dq
 from splash_attn.backends.tpu.backward_fused import backward_fused
 from splash_attn.backends.tpu.backward_tile import BackwardPass
+from splash_attn.backends.tpu.fitting import Fitter
 from splash_attn.backends.tpu.layouts import pad_to
+from splash_attn.backends.tpu.sizing import resolve_block_sizes
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Problem, Settings
+from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.support.rounding import round_up
 
 _DIM_MULTIPLE = 8
@@ -43,14 +46,38 @@ def forward(inputs: Inputs, settings: Settings) -> Outputs:
         else:
             widened = _widened_inputs(padding.blank_inputs(inputs))
             tiling = Tiling.of(Kernel.FORWARD, settings.block_sizes, Problem.of(widened))
-            outputs = forward_kernel.forward(
+            outputs, _ = forward_kernel.forward(
                 widened, settings, tiling, None, with_remainder=inputs.needs_remainder
             )
-    out, out_remainder = jax.tree.map(
-        lambda x: x[..., : inputs.v.shape[-1]], (outputs.out, outputs.out_remainder)
-    )
-    outputs = outputs._replace(out=out, out_remainder=out_remainder)
-    return padding.blank_outputs(inputs, outputs.rounded(inputs.q.dtype, keep_remainder=settings.is_training))
+    return _narrowed_outputs(outputs, inputs, settings)
+
+
+def unsupported_tangent(problem: Problem, chip: str) -> str | None:
+    try:
+        _tangent_tiling(problem, resolve_block_sizes(None, None, problem, chip), chip)
+    except ValueError:
+        return f"heads of {problem.head_dim} and their tangents do not fit its VMEM"
+    return None
+
+
+def forward_and_tangent(
+    inputs: Inputs, tangents: Gradients, settings: Settings
+) -> tuple[Outputs, Cotangents]:
+    with _kernel_numerics():
+        widened = _widened_inputs(padding.blank_inputs(inputs))
+        *arrays, terms = padding.blank_tangents(inputs, tangents)
+        tiling = _tangent_tiling(Problem.of(widened), settings.block_sizes, settings.chip)
+        tangents = Gradients._make([*jax.tree.map(_widened, arrays), terms])
+        outputs, moved = forward_kernel.forward(
+            widened, settings, tiling, None, tangents, with_remainder=inputs.needs_remainder
+        )
+    outputs = _narrowed_outputs(outputs, inputs, settings)
+    return outputs, moved._replace(out=_narrowed(moved.out, outputs.out))
+
+
+def _tangent_tiling(problem: Problem, sizes: BlockSizes, chip: str) -> Tiling:
+    """The forward kernel's, shrunk until the tangents fit too."""
+    return Fitter(Kernel.FORWARD, problem, chip, sizes, {}, has_tangents=True).fit()
 
 
 def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings: Settings) -> Gradients:
@@ -89,6 +116,14 @@ def _widened(array: jax.Array) -> jax.Array:
     """A TPU has no float16 arithmetic, and bfloat16 would lose three of its bits. Pages need neither."""
     array = array.astype(jnp.float32) if array.dtype == jnp.float16 else array
     return pad_to(array, round_up(array.shape[-1], _DIM_MULTIPLE), axis=-1)
+
+
+def _narrowed_outputs(outputs: Outputs, inputs: Inputs, settings: Settings) -> Outputs:
+    out, out_remainder = jax.tree.map(
+        lambda x: x[..., : inputs.v.shape[-1]], (outputs.out, outputs.out_remainder)
+    )
+    outputs = outputs._replace(out=out, out_remainder=out_remainder)
+    return padding.blank_outputs(inputs, outputs.rounded(inputs.q.dtype, keep_remainder=settings.is_training))
 
 
 def _narrowed(array: jax.Array, like: jax.Array) -> jax.Array:

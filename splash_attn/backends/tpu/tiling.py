@@ -26,6 +26,8 @@ class Tiling:
     """Query heads in a grid step: part of one group, or several whole groups."""
     cache_bytes_per_key: int | None = None
     """For a cache that is read where it lies: what a step copies of its keys and values."""
+    has_tangents: bool = False
+    """Whether the forward kernel finds the output's tangent too."""
 
     @classmethod
     def of(cls, kernel: Kernel, sizes: BlockSizes, problem: Problem) -> Tiling:

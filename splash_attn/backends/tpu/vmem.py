@@ -65,7 +65,8 @@ def needed_bytes(kernel: Kernel, tiling: Tiling, sizes: BlockSizes) -> int:
     prepared = tiling.heads * tiling.tile_q * (q + v + 2 * statistic)
     spills = 8 * tile + min(tiling.heads * tile, MIB) * 4 * itemsize + MIB
     programmable = _function_bytes(kernel, tiling) + _dropout_bytes(tiling) + _block_mask_bytes(tiling)
-    return blocks + mask_rows + prepared + spills + programmable
+    # At most, a tangent stands beside each operand, each sum and each score.
+    return (blocks + mask_rows + prepared + spills + programmable) * (2 if tiling.has_tangents else 1)
 
 
 def _function_bytes(kernel: Kernel, tiling: Tiling) -> int:

@@ -23,8 +23,8 @@ from splash_attn.backends.gpu.sm80.isa import copies, mma
 from splash_attn.backends.gpu.sm80.mainloop import Scratch, key_pipeline, own_blocks, run_kernel
 from splash_attn.backends.gpu.smem import Matrix, Ref
 from splash_attn.backends.gpu.softmax import RunningSoftmax, empty_softmax
-from splash_attn.backends.gpu.tangents import Factors, factors
 from splash_attn.backends.gpu.tile_scheduler import Item
+from splash_attn.backends.tile.tangents import Factors, factors
 
 type _Progress = tuple[list[list[jax.Array]], list[RunningSoftmax]]
 """The unnormalised output and any tangent of it, and the softmax, each for all of a warpgroup's blocks."""

@@ -35,8 +35,8 @@ from splash_attn.backends.gpu.sm90.persistent import Launch, run_kernel
 from splash_attn.backends.gpu.sm90.streamed_keys import Scratch, load_terms, resident_corners
 from splash_attn.backends.gpu.smem import Matrix, Ref
 from splash_attn.backends.gpu.softmax import DOMINANT, LARGEST_SUMS, RunningSoftmax, empty_softmax
-from splash_attn.backends.gpu.tangents import factors
 from splash_attn.backends.gpu.tile_scheduler import Item
+from splash_attn.backends.tile.tangents import factors
 
 
 def forward(operands: ForwardOperands, results: Sequence[Any], plan: HopperPlan) -> Sequence[jax.Array]:

@@ -7,10 +7,15 @@ operand is a list: the array, and then its tangent if it has one.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+
+from splash_attn.core.inputs import Gradients
 
 type Factors[L, R] = list[tuple[L, R]]
 """Their products are summed."""
+NO_TANGENTS: Any = Gradients(*[None] * 3)  # type: ignore[arg-type]
 
 
 class Moving(NamedTuple):
@@ -24,6 +29,10 @@ class Moving(NamedTuple):
     @property
     def logits(self) -> bool:
         return self.q or self.k or self.terms
+
+    @classmethod
+    def of(cls, tangents: Gradients) -> Moving:
+        return cls._make(bool(jax.tree.leaves(x)) for x in tangents)
 
 
 def factors[L, R](lefts: Sequence[L], rights: Sequence[R]) -> list[Factors[L, R]]:
