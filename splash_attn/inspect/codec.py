@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.core import inputs
+from splash_attn.core import inputs, storage
 from splash_attn.inspect import mask_samples
 from splash_attn.masks import frozen, pattern
 from splash_attn.pair_functions import program, terms
@@ -23,7 +23,7 @@ from splash_attn.support.text import one_line
 
 _CLASSES: dict[str, Any] = {
     name: cls
-    for module in (inputs, frozen, pattern, program, terms, dropout, scoring, mask_samples)
+    for module in (inputs, storage, frozen, pattern, program, terms, dropout, scoring, mask_samples)
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if cls.__module__ == module.__name__
 } | {"Precision": jax.lax.Precision}

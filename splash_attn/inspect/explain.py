@@ -33,7 +33,7 @@ class Row(Signature):
       source: Of `block_sizes`: `"argument"`, `"tuned"` or `"default"`.
       count: How often the function makes the call. A loop counts its turns, and a branch of a `cond` those in
         which it is taken. Where that depends on an argument with no values, each counts once.
-      mask: Its form, such as `"window 1024, segments"`.
+      mask: Its form, such as `"window 1024, segments"`, and how any pages are stored.
       scoring: What else happens to the logits, such as `"dropout"`.
       sharding: The manual mesh axes around the call, and how an automatic mesh splits it.
       fallback_reason: Why the chip's faster back ends were passed over.

@@ -30,7 +30,7 @@ class Signature(CallShape):
         problem, segments = Problem.of(inputs), inputs.pattern.segments
         return cls(
             **problem.shape_fields(),
-            mask=mask_form(inputs.pattern),
+            mask=mask_form(inputs.pattern) + _storage_form(problem),
             scoring=_scoring_form(inputs.scoring),
             # A padding mask gives one side ids that all batch rows share. With one row, it cannot be told.
             is_packed=segments is not None and min(ids.shape[0] for ids in segments) > 1,
@@ -38,6 +38,10 @@ class Signature(CallShape):
 
     def to_dict(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "is_packed"}
+
+    @property
+    def is_paged(self) -> bool:
+        return "pages" in str(self.mask)
 
     def covers(self, call: Signature) -> bool:
         return all(value is None or value == getattr(call, name) for name, value in vars(self).items())
@@ -66,6 +70,10 @@ def mask_form(pattern: Pattern) -> str:
         "by head": pattern.varies_by_head or None,
     }
     return ", ".join(name for name, part in parts.items() if name and part is not None) or "full"
+
+
+def _storage_form(problem: Problem) -> str:
+    return f", {'latent ' * problem.is_latent}pages of {problem.page_size}" if problem.page_size else ""
 
 
 def _band_form(band: Band) -> str:

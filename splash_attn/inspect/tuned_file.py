@@ -38,6 +38,8 @@ class Entry(NamedTuple):
         config has no `scoring`, and serves the calls that fit that description.
         """
         own = self.signature
+        if own.is_paged != call.is_paged:
+            return None
         if own.covers(call):
             return 0, [*vars(own).values()].count(None)
         if own.scoring is not None or not dataclasses.replace(own, mask=None, keys_per_query=None).covers(

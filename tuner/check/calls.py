@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import splash_attn
@@ -29,6 +30,27 @@ def splash_mha(query: Any, key: Any, value: Any, mask: Any, scale: float, **opti
     """JAX's splash interface, which takes one batch row with its heads first."""
     kernel: Any = splash_attn.make_splash_mha_single_device(mask, **options)
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (query * scale, key, value))).swapaxes(1, 2)
+
+
+def paged(key: Any, value: Any, key_value_seq_lengths: Any, page_size: int, **keywords: Any) -> Any:
+    """The pages lie in reverse. A row's queries are its last tokens, which is what `query_offset` says."""
+    del keywords["query_offset"]
+
+    def pages(array: jax.Array) -> jax.Array:
+        whole = jnp.pad(
+            array, [(0, 0), (0, -array.shape[1] % page_size), (0, 0), (0, 0)], constant_values=np.nan
+        )
+        return whole.reshape(-1, page_size, *array.shape[2:])[::-1]
+
+    table = np.arange(len(pages(key)))[::-1].reshape(len(key), -1)
+    cache = pages(key), None if "head_dim_v" in keywords else pages(value), table, key_value_seq_lengths
+    return splash_attn.paged_attention(keywords.pop("query"), *cache, **keywords)
+
+
+def ragged(query: Any, **keywords: Any) -> Any:
+    starts = np.arange(len(query) + 1) * query.shape[1]
+    out = paged(query=query.reshape(-1, *query.shape[2:]), query_starts=starts, **keywords)
+    return out.reshape(*query.shape[:2], *out.shape[1:])
 
 
 def sharded(**keywords: Any) -> Any:

@@ -60,6 +60,7 @@ class Case:
         float ones get gradients. A function holds its arrays in a `jax.tree_util.Partial`.
       options: Further keywords.
       copies: The call is repeated under `vmap`, which multiplies the grid at no cost to the reference.
+      has_tangents: Whether a forward-only call is under `jax.jvp`, with a tangent for every float.
       is_quick: Whether `--quick` runs it.
     """
 
@@ -71,6 +72,7 @@ class Case:
     call: calls.Call = calls.dot_product
     copies: int = 1
     forward_only: bool = False
+    has_tangents: bool = False
     is_quick: bool = False
 
     @property
@@ -100,6 +102,7 @@ class Operands:
         self.floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
         self.integers = {name: x for name, x in arrays.items() if name not in self.floats}
         self.cotangents = {} if case.forward_only else _cotangents(case, keywords)
+        self._has_tangents = case.has_tangents
 
     def step(self, attend: Callable[..., Any], floats: Any, integers: Any, cotangents: Any) -> dict[str, Any]:
         """Every result of `attend(**keywords)` and, given `cotangents`, every gradient, each by its name."""
@@ -108,6 +111,10 @@ class Operands:
             keywords = jax.tree.unflatten(self._tree, (self._leaves | floats | integers).values())
             return dict(zip(_result_names(keywords), jax.tree.leaves(attend(**keywords)), strict=True))
 
+        if self._has_tangents:
+            # Each array, reversed, is a tangent that has the same values in any dtype.
+            results, moved = jax.jvp(forward, (floats,), (jax.tree.map(jnp.flip, floats),))
+            return results | {f"{name}'s tangent": tangent for name, tangent in moved.items()}
         if not cotangents:
             return forward(floats)
         results, pull_back = jax.vjp(forward, floats)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
+from typing import Any
 
 from tuner.check import calls
 from tuner.check import features as f
@@ -16,6 +17,11 @@ _DECODE = Shape(batch=3, q_heads=8, kv_heads=2, q_len=1, kv_len=9000, head_dim=1
 _SHARDED = Shape(q_len=1024, kv_len=1024, head_dim=128)
 _LONG_RING = Shape(batch=1, q_heads=4, kv_heads=2, q_len=2048, kv_len=2048, head_dim=128)
 _EVERYTHING = (f.traced_window, f.documents, f.neighbourhood, f.soft_cap, f.shared_bias, f.alibi, f.sinks)
+
+
+def _paged(name: str, features: tuple[Any, ...], *rest: Any, call: calls.Call = calls.paged) -> Case:
+    return Case(name, (f.last_tokens, *features), *rest, call=call, forward_only=True)
+
 
 CASES = (
     # Grids, lengths and heads.
@@ -63,6 +69,15 @@ CASES = (
     Case("score-mod-t5", (f.t5_buckets,), shape=Shape(4, 4, 4, 700, 700)),
     Case("score-mod-gates", (f.gates, f.causal)),
     Case("dropout", (f.dropout, f.causal), shape=_FEW_HEADS, copies=4),
+    # Generation.
+    _paged("paged-decode", (), {"page_size": 16}, _DECODE),
+    _paged("paged-draft", (f.window, f.sinks, f.soft_cap), {"page_size": 64}, _DECODE._replace(q_len=5)),
+    _paged("paged-ragged", (f.alibi,), {"page_size": 128}, _DECODE._replace(q_len=41), call=calls.ragged),
+    _paged("paged-latent", (), {"page_size": 64, "head_dim_v": 512}, Shape(3, 16, 1, 1, 2100, 576)),
+    Case("invariant", (f.causal,), {"invariant": True}, _FEW_HEADS, forward_only=True),
+    # Forward mode.
+    Case("jvp", (f.causal,), shape=_FEW_HEADS, copies=8, forward_only=True, has_tangents=True),
+    Case("jvp-everything", (*_EVERYTHING, f.dropout), forward_only=True, has_tangents=True),
     # Several devices.
     Case("ring", (f.causal,), shape=_LONG_RING, call=calls.ring, is_quick=True),
     Case("zigzag-ring", (f.causal, f.documents, f.alibi, f.dropout), {}, _LONG_RING, call=calls.zigzag_ring),

@@ -105,6 +105,7 @@ def _repeatable(target: Target, sizes: BlockSizes) -> set[str]:
         "output",
         "logsumexp",
         "max logit",
+        "output's tangent",
         *(() if adds_in_any_order else ("d query", "d key", "d value")),
     }
 
@@ -157,6 +158,8 @@ def _resolved_sizes(case: Case, target: Target, requested: BlockSizes | None) ->
 
     if (row := explained()).backend == XLA.label:
         raise _NotCovered(row.fallback_reason)
+    if row.tangent_backend == XLA.label:
+        raise _NotCovered(f"{entry_for(target.chip).title} have no tangent pass for this call")
     is_ours = row.backend == entry_for(target.chip).label  # On some chips, cuDNN goes first.
     return (row if is_ours else explained(implementation=target.implementation)).block_sizes
 

@@ -46,6 +46,12 @@ def key_lengths(shape: Shape) -> Keywords:
     return {"key_value_seq_lengths": np.linspace(shape.kv_len - 3, 77, shape.batch).astype(np.int32)}
 
 
+def last_tokens(shape: Shape) -> Keywords:
+    """Of rows that differ in length, as in a cache."""
+    lengths = np.linspace(shape.kv_len - 3, shape.q_len + 76, shape.batch).astype(np.int32)
+    return {"key_value_seq_lengths": lengths, "is_causal": True, "query_offset": lengths - shape.q_len}
+
+
 def query_lengths(shape: Shape) -> Keywords:
     return {"query_seq_lengths": np.linspace(shape.q_len // 2 + 1, shape.q_len, shape.batch).astype(np.int32)}
 

@@ -21,6 +21,7 @@ from splash_attn.scoring.dropout import Dropout
 
 
 def attention(query: Any, key: Any, value: Any, **keywords: Any) -> list[jax.Array]:
+    value = key[..., : keywords["head_dim_v"]] if "head_dim_v" in keywords else value
     batch, head, row, kv = jnp.indices(
         (len(query), query.shape[2], query.shape[1], key.shape[1]), sparse=True
     )

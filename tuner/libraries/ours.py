@@ -11,7 +11,6 @@ import jax
 
 from splash_attn.backends import defaults
 from splash_attn.backends.tpu import vmem
-from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import TPU_CHIPS, Cotangents, Gradients, Inputs, Kernel, Outputs, Pass
 from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes, with_other_backward
 from splash_attn.core.options import Operands, Options
@@ -24,7 +23,7 @@ from tuner.workload.attention import Attention
 
 class Kernels:
     def __init__(self, attention: Attention, chip: str, interpret: bool) -> None:
-        self._problem, self._chip = attention.problem, chip
+        self._attention, self._problem, self._chip = attention, attention.problem, chip
         entry = entry_for(chip)
         if obstacle := entry.obstacle(Operands(attention.inputs), chip):
             raise TunerError(f"the {chip} kernels cannot run this workload: {obstacle}.")
@@ -42,6 +41,8 @@ class Kernels:
 
     def starts(self) -> list[BlockSizes]:
         sizes = self.defaults()
+        if self._problem.page_size:  # It has no backward pass.
+            return [sizes]
         try:
             other = self._resolve(with_other_backward(sizes))
         except ValueError:
@@ -58,10 +59,12 @@ class Kernels:
         return vmem.capacity_bytes(self._chip)
 
     def vmem_bytes(self, kernel: Kernel, sizes: BlockSizes) -> int:
-        return vmem.needed_bytes(kernel, Tiling.of(kernel, sizes, self._problem), sizes)
+        return vmem.needed_bytes(kernel, self._attention.tpu_tiling(kernel, sizes, self._chip, True), sizes)
 
     def unrolled_scores(self, kernel: Kernel, sizes: BlockSizes) -> int:
         """The TPU compiler unrolls an inner tile over all of a step's heads."""
+        if self._problem.page_size:  # The back end bounds it.
+            return 0
         heads = getattr(sizes, KERNEL_FIELDS[kernel].heads)
         return (heads or 1) * math.prod(inner_tile(kernel, sizes)) if self._chip in TPU_CHIPS else 0
 

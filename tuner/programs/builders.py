@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs, macs_per_pair
+from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs, Paged, macs_per_pair
 from splash_attn.core.block_sizes import BlockSizes
 from tuner import libraries
 from tuner.libraries.fields import step_kernels
@@ -118,7 +118,7 @@ class AttentionPrograms:
         *qkv, out = map(
             swap_heads if self.producer == "transpose" else self.as_given, self.attention.shapes()
         )
-        arrays: dict[str, Any] = dict(zip("qkv", qkv, strict=True))
+        arrays: dict[str, Any] = dict(zip("qkv", qkv, strict=True)) | self.attention.pages
         if self.producer in producers.PROJECTING:
             arrays, out = producers.layer_shapes(self.attention)
         if terms := self.attention.inputs.differentiated.terms:
@@ -153,7 +153,7 @@ class AttentionPrograms:
             return [self.as_given(gradient) for gradient in wanted], () if kernel == Kernel.DQ else terms
 
         q, k, v, out = map(self.as_given, self.attention.shapes())
-        return run, (self.attention.constants(), q, k, v, out, out, out)
+        return run, (self.attention.constants(), q, *(self.attention.pages.values() or (k, v)), out, out, out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,6 +190,8 @@ def _with_backward(forward: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def swap_heads(array: Any) -> Any:
+    if isinstance(array, Paged):
+        return array
     if isinstance(array, jax.ShapeDtypeStruct):
         batch, heads, seq, dim = array.shape
         return jax.ShapeDtypeStruct((batch, seq, heads, dim), array.dtype)

@@ -10,7 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from splash_attn.core.backend import Inputs, Problem
+from splash_attn.backends.tpu import decoding
+from splash_attn.backends.tpu.tiling import Tiling
+from splash_attn.core.backend import Inputs, Kernel, Paged, Problem, Settings
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes
 from splash_attn.inspect import known_mask
 from splash_attn.masks.pattern import Pattern
 from tuner.workload.tile_counts import TileCounter, TileCounts
@@ -40,6 +43,11 @@ class Attention:
         shapes = (q.shape, k.shape, v.shape, (*q.shape[:3], v.shape[3]))
         return [jax.ShapeDtypeStruct(shape, q.dtype) for shape in shapes]
 
+    @property
+    def pages(self) -> dict[str, Paged]:
+        """The keys and the values, if they are paged."""
+        return {name: x for name, x in zip("kv", self.inputs[1:3], strict=True) if isinstance(x, Paged)}
+
     def constants(self) -> Any:
         """What a program takes beside q, k and v: `Inputs(q, k, v, *constants)`."""
         return self.inputs[3:]
@@ -56,7 +64,9 @@ class Attention:
     @property
     def has_plain_reference(self) -> bool:
         """Whether `mask_rows` and a scoring with no arrays describe the whole call."""
-        has_arrays = jax.tree.leaves((dataclasses.replace(self._folded, intervals=None), self.inputs.scoring))
+        has_arrays = jax.tree.leaves(
+            (dataclasses.replace(self._folded, intervals=None), self.inputs.scoring, self.pages)
+        )
         return not has_arrays and self.pattern.function is self.inputs.scoring.function is None
 
     @functools.cached_property
@@ -83,6 +93,12 @@ class Attention:
     @property
     def is_unmasked(self) -> bool:
         return self.mask_parts == 1 and self.pattern.band.is_open
+
+    def tpu_tiling(self, kernel: Kernel, sizes: BlockSizes, chip: str, is_training: bool) -> Tiling:
+        if decoding.reads_in_place(self.problem, is_training):
+            layouts = {name: getattr(sizes, name) for name in LAYOUT_FIELDS}
+            return _tiling_in_place(self, BlockSizes(sizes.block_q, sizes.block_kv, **layouts), chip)
+        return Tiling.of(kernel, sizes, self.problem)
 
     @functools.cached_property
     def tile_counts(self) -> Callable[[int, int], TileCounts]:
@@ -124,3 +140,13 @@ class Attention:
     @functools.cached_property
     def _folded(self) -> Pattern:
         return known_mask.folded(self.pattern)
+
+
+@functools.lru_cache(256)
+def _tiling_in_place(attention: Attention, sizes: BlockSizes, chip: str) -> Tiling:
+    """It depends on whether a GQA group can be packed, which tracing tells."""
+    found = []
+    jax.eval_shape(
+        lambda x: found.append(decoding.packed_and_tiled(x, Settings(sizes, chip))[1]), attention.inputs
+    )
+    return found[0]

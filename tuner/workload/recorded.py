@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.core.backend import Inputs, Paged
 from splash_attn.inspect import codec, known_mask
 from splash_attn.inspect.call import Call
 from splash_attn.masks.pattern import KeyIntervals, Lengths, SegmentIds
@@ -29,7 +30,8 @@ def attention_of(call: Call) -> tuple[Attention, list[str]]:
             pattern = dataclasses.replace(pattern, **{name: value})
             assumed.append(assumption)
     scoring = jax.tree.map(_with_integers, call.inputs.scoring, is_leaf=lambda x: isinstance(x, Term))
-    inputs = call.inputs._replace(pattern=pattern, scoring=scoring)
+    k, v = (_with_table(x) if isinstance(x, Paged) else x for x in (call.inputs.k, call.inputs.v))
+    inputs = Inputs(call.inputs.q, k, v, pattern, scoring)
     fingerprint = hashlib.sha256(json.dumps(codec.encode(inputs)).encode()).hexdigest()
     return Attention(inputs, fingerprint), assumed
 
@@ -52,6 +54,13 @@ def with_full_cache(call: Call) -> Attention | None:
 
 def _like(kind: Any, values: Any) -> Any:
     return np.broadcast_to(np.asarray(values, kind.dtype), kind.shape)
+
+
+def _with_table(pages: Paged) -> Paged:
+    """Shuffled pages, as a cache has them after some use. Rows share some only if there are too few."""
+    table = np.resize(np.random.default_rng(0).permutation(pages.page_count), pages.table.shape)
+    start = None if pages.start is None else _like(pages.start, 0)
+    return dataclasses.replace(pages, table=_like(pages.table, table), start=start)
 
 
 def _stand_in(part: str, pattern: Any) -> tuple[Any, str]:

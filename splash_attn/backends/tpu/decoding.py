@@ -46,17 +46,21 @@ def sizes_for_pages(requested: BlockSizes | None, problem: Problem) -> BlockSize
     return BlockSizes(round_up(requested.block_q, LANES), _block_within(requested.block_kv))
 
 
+def packed_and_tiled(inputs: Inputs, settings: Settings) -> tuple[Inputs, Tiling]:
+    packed, keys = packed_groups(inputs) or inputs, _most_keys(Problem.of(inputs), settings.block_sizes)
+    return packed, _tiling(Cache.of(packed, settings.block_sizes), keys, settings)
+
+
 def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outputs:
     problem, sizes = Problem.of(inputs), settings.block_sizes
-    keys = sizes.block_kv if problem.page_size else min(_block_within(sizes.block_kv), _usual_keys(problem))
-    words_per_row = (problem.kv_len + 3 * keys) // min(problem.page_size or LARGEST_PIECE, LARGEST_PIECE)
+    piece = min(problem.page_size or LARGEST_PIECE, LARGEST_PIECE)
+    words_per_row = (problem.kv_len + 3 * _most_keys(problem, sizes)) // piece
     if words_per_row > _TABLE_WORDS:
         raise ValueError(
             f"A row of {problem.kv_len:,} keys has more pages than a TPU kernel can list. Use larger pages, "
             'or pass implementation="xla".'
         )
-    packed = packed_groups(inputs) or inputs
-    tiling = _tiling(Cache.of(packed, sizes), keys, settings)
+    packed, tiling = packed_and_tiled(inputs, settings)
 
     def run(rows: Inputs) -> Outputs:
         own = dataclasses.replace(tiling, problem=Problem.of(rows))
@@ -67,6 +71,10 @@ def forward(inputs: Inputs, settings: Settings, *, with_remainder: bool) -> Outp
     most_rows = _TABLE_WORDS // words_per_row
     outputs = run(packed) if problem.batch <= most_rows else _in_groups(run, packed, most_rows)
     return jax.tree.map(lambda x: x.reshape(*inputs.q.shape[:3], *x.shape[3:]), outputs)
+
+
+def _most_keys(problem: Problem, sizes: BlockSizes) -> int:
+    return sizes.block_kv if problem.page_size else min(_block_within(sizes.block_kv), _usual_keys(problem))
 
 
 def _usual_keys(problem: Problem) -> int:

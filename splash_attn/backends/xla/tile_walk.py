@@ -58,7 +58,7 @@ def by_query(arrays: Any) -> Any:
 def like_inputs(inputs: Inputs, arrays: Gradients) -> Any:
     """As `Term`s, for arrays that are shaped like `inputs.differentiated`."""
     kinds = (term.kind for term in inputs.scoring.terms if term.needs_gradient)
-    k, v = jax.tree.map(lambda array: Term(array, TermKind.KEY), (arrays.k, arrays.v))
+    k, v = (None if x is None else Term(x, TermKind.KEY) for x in (arrays.k, arrays.v))
     return Gradients(by_query(arrays.q), k, v, tuple(map(Term, arrays.terms, kinds)))  # type: ignore[arg-type]
 
 

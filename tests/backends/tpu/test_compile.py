@@ -146,6 +146,18 @@ def test_programmable_features(chip, feature, build_step):
     assert all(f"splash_attn_{kernel}" in text for kernel in ("fused", "dq", "dkv"))
 
 
+@pytest.mark.parametrize(("chip", "build_step", "feature"), list(on_each_chip(zip(list(FEATURES)[:7]))))
+def test_the_tangent_pass(chip, feature, build_step):
+    def attend(q, k, v, x):
+        return splash_attn.dot_product_attention(
+            q, k, v, is_causal=True, implementation="tpu", **FEATURES[feature](x)
+        )
+
+    shapes = (2, 300, 2, 64), *[(2, 300, 1, 64)] * 2, (2, 300, 300)
+    text = build_step(chip, lambda *x: jax.jvp(attend, x, x), *shapes, differentiated=False).as_text()
+    assert "dot_general" not in text
+
+
 DIMS_AND_DTYPES = [
     (64, 64, jnp.bfloat16),
     (96, 96, jnp.float16),

@@ -7,7 +7,7 @@ import dataclasses
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
-from splash_attn.support.rounding import round_up
+from splash_attn.support.rounding import round_up, tile_count
 from tuner.libraries.fields import step_kernels
 from tuner.offline.model import terms
 from tuner.offline.model.call import LANES, VREG, Array, Call
@@ -21,13 +21,16 @@ _SLACK_SHARE = 0.004
 
 def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     attention, width = call.attention, call.tpu.matrix_width
-    tiling = Tiling.of(kernel, sizes, attention.problem)
+    tiling = _tiling(call, kernel, sizes)
     tile_q = tiling.tile_q
     tile_kv = tiling.tile_kv
     dim = attention.problem.head_dim
     dim_v = attention.problem.head_dim_v
     tiles = attention.tile_counts(tile_q, tile_kv)
-    head_tiles, head_steps = call.heads * tiles.live, call.heads / tiling.heads
+    # A packed GQA group is one head with more queries.
+    heads = tiling.problem.batch * tiling.problem.q_heads
+    heads *= tile_count(tiling.problem.q_len, tile_q) // tile_count(attention.problem.q_len, tile_q)
+    head_tiles, head_steps = heads * tiles.live, heads / tiling.heads
 
     # Products that make scores pad the head dim to the MXU's width. Those that use them stream it unpadded.
     made, query_sums, key_sums = {
@@ -41,10 +44,13 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     passes = 1 if attention.problem.dtype == "bfloat16" else _FLOAT32_PASSES
 
     scores = head_tiles * tile_q * tile_kv / VREG
-    query_visits = call.heads * attention.tile_counts(tile_q, tiling.block_kv).live * tile_q
+    query_visits = heads * attention.tile_counts(tile_q, tiling.block_kv).live * tile_q
     key_visits = head_steps * tiling.kv_heads * tiles.live * tile_kv
     blocks = max(attention.tile_counts(tiling.block_q, tiling.block_kv).live, 1)
     streamed, awaited = _traffic(call, kernel, tiling, sizes, blocks)
+    if tiling.cache_bytes_per_key:
+        awaited = tiling.block_kv * tiling.cache_bytes_per_key
+        streamed = head_steps * blocks * awaited + call.arrays["q"].nbytes() + call.arrays["out"].nbytes()
     terms_streamed, terms_awaited = terms.traffic(call, kernel, tiling, blocks)
     query_turns, from_seq_minor, to_seq_minor = _transposed_dims(call, kernel, sizes)
     return Work(
@@ -52,7 +58,7 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
         mxu_macs=passes * head_tiles * round_up(tile_q, width) * macs_per_query,
         vpu={
             "scores": scores,
-            "masked scores": call.heads * tiles.partial * tile_q * tile_kv / VREG,
+            "masked scores": heads * tiles.partial * tile_q * tile_kv / VREG,
             "score operations": scores * attention.operations_per_score,
             "keys from seq-minor": key_visits * from_seq_minor / VREG,
             "keys to seq-minor": key_visits * to_seq_minor / VREG,
@@ -72,6 +78,10 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     )
 
 
+def _tiling(call: Call, kernel: Kernel, sizes: BlockSizes) -> Tiling:
+    return call.attention.tpu_tiling(kernel, sizes, call.chip, is_training=not call.forward_only)
+
+
 def _independent_steps(kernel: Kernel, tiling: Tiling) -> int:
     """Those that a megacore can share out. The fused kernel's key blocks all add to one dq."""
     steps = tiling.problem.batch * tiling.problem.q_heads // tiling.heads
@@ -82,15 +92,13 @@ def _independent_steps(kernel: Kernel, tiling: Tiling) -> int:
 
 def bytes_moved_around(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
     """The forward pass copies the arrays, and the backward pass their gradients."""
-    arrays = _as_read(call, Tiling.of(kernel, sizes, call.attention.problem))
-    moved = sum(call.copy_traffic(name, arrays[name], layout) for name, layout in _layouts(sizes).items())
-    return 0 if kernel == Kernel.DQ else moved
+    return 0 if kernel == Kernel.DQ else sum(call.copy_traffic(*x) for x in _laid_out(call, kernel, sizes))
 
 
 def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
     """Every copy is taken to be alive at once."""
     forward, *backward = kernels = step_kernels(sizes.use_fused_bwd_kernel, forward_only)
-    tilings = {kernel: Tiling.of(kernel, sizes, call.attention.problem) for kernel in kernels}
+    tilings = {kernel: _tiling(call, kernel, sizes) for kernel in kernels}
     copies = _copied_bytes(call, forward, sizes)
     # Where the passes pad differently, the backward pass copies the arrays again.
     padding = {(tiling.padded_q_len, tiling.padded_kv_len) for tiling in tilings.values()}
@@ -131,9 +139,16 @@ def _as_read(call: Call, tiling: Tiling) -> dict[str, Array]:
     }
 
 
+def _laid_out(call: Call, kernel: Kernel, sizes: BlockSizes) -> list[tuple[str, Array, QKVLayout]]:
+    """The arrays as the kernel wants them, but for a cache that it reads in place."""
+    tiling, layouts = _tiling(call, kernel, sizes), _layouts(sizes)
+    names = ("q", "out") if tiling.cache_bytes_per_key else layouts
+    arrays = _as_read(call, tiling)
+    return [(name, arrays[name], layouts[name]) for name in names]
+
+
 def _copied_bytes(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
-    arrays = _as_read(call, Tiling.of(kernel, sizes, call.attention.problem))
-    return sum(call.copy_bytes(name, arrays[name], layout) for name, layout in _layouts(sizes).items())
+    return sum(call.copy_bytes(*x) for x in _laid_out(call, kernel, sizes))
 
 
 def _remainder_bytes(call: Call, tiling: Tiling, sizes: BlockSizes) -> int:

@@ -17,7 +17,11 @@ _MATMUL_UTILISATION = 0.85
 def argument_and_result_bytes(call: Call) -> int:
     constants = sum(map(_nbytes, jax.tree.leaves(call.attention.constants())))
     constants += 0 if call.forward_only else sum(map(_nbytes, call.attention.inputs.differentiated.terms))
-    differentiated = sum(array.nbytes() for array in call.arrays.values())
+    pools = {
+        name: _nbytes(x.pool) * (not x.latent_dim) // x.interleaved[1]
+        for name, x in call.attention.pages.items()
+    }
+    differentiated = sum(pools.get(name, array.nbytes()) for name, array in call.arrays.items())
     if call.producer in producers.PROJECTING:
         arrays, result = producers.layer_shapes(call.attention)
         differentiated = sum(map(_nbytes, [*arrays.values(), result]))

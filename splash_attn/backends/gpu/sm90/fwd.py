@@ -110,7 +110,7 @@ class _Progress(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Worker:
-    """Each list of tiles is one tile and, as in `gpu/tangents.py`, perhaps its tangent."""
+    """Each list of tiles is one tile and, as in `tile/tangents.py`, perhaps its tangent."""
 
     plan: HopperPlan
     operands: ForwardOperands
@@ -163,12 +163,14 @@ class _Worker:
         return slot if start is stop else lax.fori_loop(start, stop, step, slot)
 
     def _step(self, row: _Row, step: jax.Array, last: _Progress) -> _Progress:
-        slot = self.scratch.keys.after(last.slot)
+        slot, out = self.scratch.keys.after(last.slot), None
         # Values that may need blanking are awaited before the turn, which they would hold up.
         early = None if row.steps.lengths.kv is None else self._values(row, step - 1, last.slot)
         self.ping_pong.take()
+        if not self.plan.overlaps:
+            out = self._finish_pv(self._issue_pv(last, early or self._values(row, step - 1, last.slot)), last)
         products = self._issue_qk(row, self.scratch.keys.at(slot))
-        totals = self._issue_pv(last, early or self._values(row, step - 1, last.slot))
+        totals = [] if out else self._issue_pv(last, early or self._values(row, step - 1, last.slot))
         self.ping_pong.give()
         tile = self._tile(row, step, slot)
         logits = self._logits(row, tile, [x.wait(in_flight=len(totals)) for x in products], step, slot)
@@ -179,10 +181,10 @@ class _Worker:
             return progress._replace(slot=slot)
         softmax, weights, shrink = self._softmax(tile, logits, last.softmax)
         self._move_on(row, step, slot)
-        out = self._finish_pv(totals, last)
+        sums = out or self._finish_pv(totals, last)
         needed = True if self.plan.interpret else ptx.any_in_warp(shrink, "lt", 1)
-        out = lax.cond(needed, lambda: self._shrunk(out, shrink), lambda: out)
-        return _Progress(out, softmax, self._split(weights), slot)
+        sums = lax.cond(needed, lambda: self._shrunk(sums, shrink), lambda: sums)
+        return _Progress(sums, softmax, self._split(weights), slot)
 
     def _at_same_max(
         self, tile: Tile, logits: list[jax.Array], out: list[jax.Array], softmax: RunningSoftmax

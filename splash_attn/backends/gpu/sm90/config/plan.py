@@ -28,6 +28,9 @@ class HopperPlan(Plan):
     """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
     keeps_max: bool = False
     """Whether the forward kernel finds a tile's maximum only once its weights prove too large without."""
+    overlaps: bool = True
+    """Whether a forward warpgroup's softmax runs beside its own product with the values, which takes the
+    registers for two tiles. A tangent's wider tiles gain more than that."""
     drifts: bool = False
     """Whether the dkv kernel does without ping-pong, so that each warpgroup gains from what it skips."""
 
@@ -39,6 +42,8 @@ class HopperPlan(Plan):
         )
         if kernel == Kernel.FORWARD and may_keep_max(problem) and not (is_narrow_window or any(plan.moving)):
             plan = dataclasses.replace(plan, keeps_max=True)
+        if plan.moving.logits and block_kv <= PANEL and not plan.fits_registers:
+            plan = dataclasses.replace(plan, overlaps=False)
         if kernel == Kernel.DKV and not plan.shares_keys and problem.keys_per_query <= _FEW_KEYS:
             plan = dataclasses.replace(plan, drifts=True)
         if kernel == Kernel.FUSED and plan.heads < problem.group:
@@ -109,7 +114,11 @@ class HopperPlan(Plan):
         streamed, sums = self.width * (1 + self.moving.logits), sums + self.features.registers(self.width)
         if self.parts > 1:  # Each tile's product is added to its sum by hand.
             return sums + max(widths) // 2 * self.outputs + streamed * (2 + self.parts) // 4
-        return sums + (streamed if self.kernel == Kernel.DQ else streamed * 3 // 4)
+        return sums + (streamed if self.kernel == Kernel.DQ else streamed * (6 if self.overlaps else 5) // 8)
+
+    @property
+    def fits_registers(self) -> bool:
+        return self.warpgroups <= 4 and self.tile_registers + _SCALAR_REGISTERS <= self.register_limit
 
     def buffers(self) -> dict[str, Any]:
         """The shared memory of each of the kernel's pipelines and staging areas."""
@@ -160,8 +169,10 @@ class HopperPlan(Plan):
         # Values trail their keys by a step, and latent ones hold the keys' slot that long.
         if self.stages < (fewest := 2 + self.is_latent) and self.kernel == Kernel.FORWARD:
             return f"need room for pipeline_stages={fewest} or more"
-        if (registers := self.tile_registers + _SCALAR_REGISTERS) > self.register_limit:
-            return f"need {registers} registers a thread, of {self.register_limit}"
+        if not self.fits_registers:
+            return (
+                f"need {self.tile_registers + _SCALAR_REGISTERS} registers a thread, of {self.register_limit}"
+            )
         if self.width > (widest := self.features.widest_tile):
             return f"stream {self.width} tokens a step, and a table by distance allows {widest}"
         return None
