@@ -165,7 +165,7 @@ def test_ring_with_maxtexts_additive_indexer_mask():
 
 
 def test_a_zigzag_ring_never_visits_pairs(monkeypatch):
-    monkeypatch.setattr(masks.ComputableMask, "_scan", lambda _: pytest.fail("read pair by pair"))
+    monkeypatch.setattr(masks.Mask, "_freeze", lambda _: pytest.fail("read pair by pair"))
     mask = reordered(masks.CausalMask((2**18, 2**18)), zigzag(2**18, 8))
     ring.make_ring_attention(mask, is_mqa=False, ring_axis="seq", q_seq_shards=8, kv_seq_shards=8)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+import tuner
 from splash_attn import BlockSizes
 from splash_attn.core.chips import TPU_CHIPS
 from tuner import libraries
-from tuner.api.tuning import tune
 from tuner.check.results import Timing
 from tuner.offline.model import StepModel, evidence
 from tuner.programs.builders import AttentionPrograms, FunctionPrograms, swap_heads
@@ -77,7 +77,7 @@ def baselines(workloads: Mapping[str, Workload], chip: str, interpret: bool = Fa
 def _tuned(workload: Workload, chip: str, library: str, forward_only: bool) -> BlockSizes:
     """The model's pick. A peer's own default of 128 would flatter us."""
     options: dict[str, Any] = {"method": "modelled", "kernel": library, "forward_only": forward_only}
-    return tune(workload, chip=chip, trials=24, **options).block_sizes
+    return tuner.tune(workload, chip=chip, trials=24, **options).block_sizes
 
 
 def _mask_keywords(workload: Workload) -> dict[str, Any]:

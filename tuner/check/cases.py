@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.check import calls
 from tuner.check import features as f
-from tuner.check.case import Case, Shape
+from tuner.check.case import Case, Keywords, Shape
 from tuner.support.errors import TunerError
 
 _FEW_HEADS = Shape(q_heads=4, kv_heads=2, head_dim=128)
@@ -19,8 +19,10 @@ _LONG_RING = Shape(batch=1, q_heads=4, kv_heads=2, q_len=2048, kv_len=2048, head
 _EVERYTHING = (f.traced_window, f.documents, f.neighbourhood, f.soft_cap, f.shared_bias, f.alibi, f.sinks)
 
 
-def _paged(name: str, features: tuple[Any, ...], *rest: Any, call: calls.Call = calls.paged) -> Case:
-    return Case(name, (f.last_tokens, *features), *rest, call=call, forward_only=True)
+def _paged(
+    name: str, features: tuple[Any, ...], options: Keywords, shape: Shape, call: calls.Call = calls.paged
+) -> Case:
+    return Case(name, (f.last_tokens, *features), options, shape, call=call, forward_only=True)
 
 
 CASES = (

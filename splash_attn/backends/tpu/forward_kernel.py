@@ -110,7 +110,7 @@ def forward(
     """The outputs, and their tangents or None. A `cache` is read in place of the keys and values."""
     problem, sizes, moving = tiling.problem, settings.block_sizes, Moving.of(tangents)
     grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern, settings.chip)
-    grid = dataclasses.replace(grid, row_words=cache and cache.table(tiling))
+    grid = dataclasses.replace(grid, row_words=cache.table(tiling) if cache else None)
     mask = prepare_mask(inputs.pattern, grid)
     scoring, scoring_specs = prepare_scoring(inputs.scoring, grid, tangents.terms)
     sinks = sinks_spec = None

@@ -46,7 +46,7 @@ def train_step(x, ids):
 
 @pytest.fixture(scope="module")
 def result():
-    return tuner.tune_program(train_step, X, IDS, trials=16, hbm_budget="1GiB", **MODELLED)
+    return tuner.tune_program(train_step, X, IDS, trials=48, hbm_budget="1GiB", **MODELLED)
 
 
 def test_calls_are_ranked_and_the_trials_follow_the_time(result):
@@ -54,7 +54,7 @@ def test_calls_are_ranked_and_the_trials_follow_the_time(result):
     assert (local.result.signature.mask, local.backward_passes, packed.assumptions) == ("window 64", 9, ())
     assert local.share > 0.8 and local.share + packed.share == pytest.approx(1)
     searched = [sum(trial.stage != "step" for trial in call.result.trials) for call in result.calls]
-    assert sum(searched) == 16 and searched[0] > 3 * searched[1] > 0
+    assert sum(searched) == 48 and searched[0] > 3 * searched[1] > 0
     assert result.gain_over(lambda each: each.given) > 1.2
     assert "its own sizes' speed" in str(result) and "Left out: bfloat16" in str(result)
 

@@ -121,7 +121,7 @@ def test_a_tpu_gets_one_process_at_a_time_which_compiles_in_threads_and_then_a_m
     assert (status, found["chip"], found["devices"]) == (0, "v5e", 4) and statuses(found)["ring"] == "passed"
     assert on_a_tpu.log[:3] == ["describe", "_start_threads", "_wait_for_a_thread"]
     assert [timing["library"] for timing in found["timings"]][:2] == ["splash-attn", "JAX splash"]
-    assert f"| causal-8k | JAX splash | 2.000 | 1.00x | {found['timings'][1]['modelled_ms']:.3f} |" in report
+    assert f"| causal-8k | JAX splash | 2.000 | 1.00x | {found['timings'][1]['modelled_ms']:.2f} ± " in report
 
 
 def test_one_gpu_skips_the_mesh_cases_and_says_why(on_a_tpu, monkeypatch):
