@@ -59,9 +59,10 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
     expected, call = expected_target(options, mesh), None
     # Transforms and splitting change the pass or its shapes, and reverse mode drops a tangent pass, so a
     # trace of these would be wasted. But only a trace tells the effects of Pallas's detailed interpreters.
+    has_effects = options.interpret and (options.interpret is not True or options.platform == "gpu")
     if (
         expected is not None
-        and (operands.tangents is None or not isinstance(options.interpret, bool))
+        and (operands.tangents is None or has_effects)
         and not needs_splitting(mesh)
         and not any(map(jax_internals.is_transformed, leaves))
     ):
