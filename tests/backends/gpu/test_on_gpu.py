@@ -59,7 +59,7 @@ def test_a_thousand_repeats_neither_hang_nor_drift(form):
 
 
 @pytest.mark.parametrize("form", HOPPER, ids=str)
-def test_extra_memory_is_float32_gradients_at_most_and_the_row_statistics(form):
+def test_extra_memory_is_float32_gradients_the_outputs_remainder_and_the_row_statistics(form):
     q, kv = (jax.ShapeDtypeStruct((2, 8192, heads, 128), "bfloat16") for heads in (32, 8))
     sizes = splash_attn.BlockSizes(128, 128, use_fused_bwd_kernel=form.fused)
 
@@ -70,7 +70,8 @@ def test_extra_memory_is_float32_gradients_at_most_and_the_row_statistics(form):
 
     temporary = jax.jit(step).lower(q, kv, kv, q).compile().memory_analysis().temp_size_in_bytes
     float32_gradients, float32_rows = 4 * (q.size + 2 * kv.size), 4 * q.size // 128
-    assert temporary <= form.fused * float32_gradients + 5 * float32_rows
+    remainder = 2 * q.size
+    assert temporary <= form.fused * float32_gradients + remainder + 5 * float32_rows
 
 
 @pytest.mark.parametrize("form", HOPPER, ids=str)
