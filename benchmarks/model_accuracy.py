@@ -22,10 +22,9 @@ from scipy import stats
 from benchmarks import model_data, model_fit, model_rivals
 from benchmarks.model_data import LABELS, Row
 from benchmarks.model_fit import Constants, Predictor
-from benchmarks.reporting import markdown
+from benchmarks.reporting import markdown, write_json
 from splash_attn.core.backend import TPU_CHIPS
 from tuner.offline.model import evidence, surroundings, timing
-from tuner.support import files
 from tuner.support.errors import TunerError
 
 RESULTS = model_data.RESULTS / "model_accuracy.json"
@@ -60,7 +59,7 @@ def refit(rows: Sequence[Row]) -> None:
         for name, own in _grouped(rows, lambda row: row.programs.library_name).items()
     }
     chips = {chip: rates._asdict() for chip, rates in constants.chips.items()}
-    files.write_json(Path(str(timing.FITS_FILE)), {"chips": chips, "libraries": libraries})
+    write_json(Path(str(timing.FITS_FILE)), {"chips": chips, "libraries": libraries})
     timing.fits.cache_clear()
     timing.chip_rates.cache_clear()
 
@@ -171,7 +170,7 @@ def main() -> None:
         refit(rows)
     summary = summarise(rows)
     if not options.timings:
-        files.write_json(RESULTS, summary)
+        write_json(RESULTS, summary)
     print(*(_table(title, groups) for title, groups in summary.items() if groups), sep="\n\n")
 
 

@@ -18,11 +18,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from benchmarks.reporting import write_json
 from splash_attn import BlockSizes, QKVLayout
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job
 from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_runner, versions
-from tuner.support import files
 from tuner.workload.description import Workload
 
 RESULTS = Path(__file__).parent / "results" / "relayout.json"
@@ -102,7 +102,7 @@ def main() -> None:
             for head_dim, letters in itertools.product(HEAD_DIMS, layouts):
                 if (key := f"{case}:{head_dim}:{letters}") not in results:
                     results[key] = measure(runner, case, head_dim, letters)
-                    files.write_json(RESULTS, {"versions": versions(), "results": results})
+                    write_json(RESULTS, {"versions": versions(), "results": results})
                 print(key, *results[key].values(), flush=True)
     draw(results, options.cases, layouts)
 

@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from splash_attn.support import json_files
+
 ROOT = Path(__file__).parent.parent
 PASSES = {"both": "Forward and backward", "forward": "Forward"}
 _COLOURS = ("#c2410c", "#1e3a8a", "#3b82f6", "#64748b", "#cbd5e1")
+
+
+def write_json(path: Path, value: object) -> None:
+    json_files.update(path, lambda _: json_files.dumps(value))
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

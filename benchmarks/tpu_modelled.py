@@ -9,11 +9,10 @@ from typing import Any
 
 import tuner
 from benchmarks.model_data import LABELS, RESULTS, SUITE, tuner_workload
-from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
+from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown, write_json
 from benchmarks.workloads import WORKLOADS
 from tuner.offline.model import StepModel
 from tuner.programs.builders import AttentionPrograms
-from tuner.support import files
 
 CHIPS = ("v6e", "v5e", "v5p", "7x")
 WITH_COPIES = "splash-attn, with copies"
@@ -75,7 +74,7 @@ def main() -> None:
         which: {name: {chip: of_workload(name, chip, which) for chip in CHIPS} for name in SUITE}
         for which in PASSES
     }
-    files.write_json(RESULTS / "tpu-modelled.json", found)
+    write_json(RESULTS / "tpu-modelled.json", found)
 
     def rate(name: str, label: str, which: str) -> float:
         return WORKLOADS[name].flops(backward=which == "both") / found[which][name]["v6e"][label] / 1e9

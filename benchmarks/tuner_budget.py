@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import tuner
+from benchmarks.reporting import write_json
 from tuner.run.runners import versions
-from tuner.support import files
 from tuner.support.units import format_bytes
 
 RESULTS = Path(__file__).parent / "results"
@@ -47,7 +47,7 @@ def main() -> None:
             )
             budget = result.hbm_bytes - 1
     record = {"versions": versions(), "options": options, "workload": WORKLOAD.to_dict(), "rows": rows}
-    files.write_json(RESULTS / f"tuner_budget_{options['kernel']}.json", record)
+    write_json(RESULTS / f"tuner_budget_{options['kernel']}.json", record)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from benchmarks.reporting import markdown
+from benchmarks.reporting import markdown, write_json
 from splash_attn import BlockSizes
 from splash_attn.backends import defaults
 from tuner import Workload
@@ -25,7 +25,6 @@ from tuner.programs.builders import AttentionPrograms
 from tuner.run.runners import TRIAL_TIMEOUT_S, Runner, open_runner, versions
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
-from tuner.support import files
 
 FRAMEWORK_SIZES = BlockSizes(512, 512, 512, 512, 512, 512, 512, 512)
 """MaxText's, which ask for the split backward pass. A GPU keeps that, and takes its own sizes for it."""
@@ -120,7 +119,7 @@ def main() -> None:
                 print(f"{name} failed: {error}", flush=True)
                 continue
             shapes[name] = gain(future.result(), SHAPES[name])
-            files.write_json(options.results / f"tuner_gain_{runner.chip}.json", record | {"shapes": shapes})
+            write_json(options.results / f"tuner_gain_{runner.chip}.json", record | {"shapes": shapes})
     print(table(shapes))
 
 

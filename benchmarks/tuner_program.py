@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.reporting import write_json
 from tuner.run.runners import versions
-from tuner.support import files
 
 
 def run(module: str, *flags: str, **environment: str) -> str:
@@ -46,7 +46,7 @@ def main() -> None:
         print(report, flush=True)
         runs["tuned"] = train(SPLASH_ATTN_TUNED=tuned)
     record = {"versions": versions(), "runs": runs, "report": report.splitlines()}
-    files.write_json(options.results / "tuner_program_h100.json", record)
+    write_json(options.results / "tuner_program_h100.json", record)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import model_data, model_fit
-from benchmarks.reporting import markdown
+from benchmarks.reporting import markdown, write_json
 from splash_attn import BlockSizes
 from splash_attn.backends import defaults
 from splash_attn.core.backend import Kernel
@@ -39,7 +39,6 @@ from tuner.search.space import Space, space_of
 from tuner.search.stages import Limits, Search
 from tuner.search.storage import IN_MEMORY, open_storage
 from tuner.search.studies import Trial
-from tuner.support import files
 
 RESULTS = Path(__file__).parent / "results"
 CAUSAL_4K = Workload(batch=4, seq=4096, q_heads=32, kv_heads=8, head_dim=128)
@@ -89,7 +88,7 @@ def run_sweeps(named: dict[str, AttentionPrograms], jobs: str | None, path: Path
             for kernel, values, future in trials:
                 ms = round(future.result().ms, 5) or None
                 sweeps.setdefault(name, {}).setdefault(kernel, []).append({"values": values, "ms": ms})
-            files.write_json(path, {"versions": versions(), "sweeps": sweeps})
+            write_json(path, {"versions": versions(), "sweeps": sweeps})
             print(f"Swept {name}: {len(trials)} configurations.", flush=True)
 
 
@@ -228,7 +227,7 @@ def main() -> None:
         fits = {name: timing.fits()[name]._replace(constants=x) for name, x in libraries.items()}
         with mock.patch.dict(timing.fits(), fits), mock.patch.dict(timing.chip_rates(), chips):
             record["summaries"] = {name: compare(named[name], x) for name, x in record["sweeps"].items()}
-        files.write_json(path, record)
+        write_json(path, record)
         summaries |= record["summaries"]
     print(table(summaries) if summaries else "Run again without --sweep to compare the searches.")
 

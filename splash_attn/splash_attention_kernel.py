@@ -17,21 +17,3 @@ from splash_attn.compat.jax_splash.reference import (
 )
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.masks.pattern import SegmentIds
-
-__all__ = [
-    "DEFAULT_MASK_VALUE",
-    "BlockSizes",
-    "QKVLayout",
-    "SegmentIds",
-    "SplashAttentionKernel",
-    "SplashCustomReturnType",
-    "attention_reference",
-    "attention_reference_custom",
-    "make_attention_reference",
-    "make_masked_mha_reference",
-    "make_masked_mqa_reference",
-    "make_splash_mha",
-    "make_splash_mha_single_device",
-    "make_splash_mqa",
-    "make_splash_mqa_single_device",
-]

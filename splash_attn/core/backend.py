@@ -79,7 +79,7 @@ class Settings:
 
 
 class Backend(Protocol):
-    """The functions that each module or package in `splash_attn.backends` exports."""
+    """The functions that each package in `splash_attn.backends` exports, for the passes it declares."""
 
     def unsupported(self, problem: Problem, chip: str) -> str | None:
         """Why the back end cannot run this problem, or None. The registry has checked what it declares."""
@@ -100,12 +100,8 @@ class Backend(Protocol):
     ) -> Gradients:
         """`outputs` may come from more keys than `inputs` holds, as in a ring."""
 
-
-class TangentBackend(Backend, Protocol):
-    """One that declares `Pass.TANGENT`."""
-
     def unsupported_tangent(self, problem: Problem, chip: str) -> str | None:
-        """Why it cannot run that pass, for a problem whose others it can. The next back end then does."""
+        """Why it cannot run this problem's tangent pass, though it can the others. Another then does."""
 
     def forward_and_tangent(
         self, inputs: Inputs, tangents: Gradients, settings: Settings

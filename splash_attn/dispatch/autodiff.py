@@ -21,10 +21,8 @@ from splash_attn.core.target import expected_target, mesh_of, needs_splitting
 from splash_attn.dispatch import forward_mode, passes, primitives, residuals
 from splash_attn.support.modes import library_modes
 
-
-def attend(inputs: Inputs, options: Options) -> Outputs:
-    """The forward pass, with the derivatives that this module gives it."""
-    return passes.forward(inputs, options)
+attend = passes.forward
+"""The forward pass, with the derivatives that this module gives it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,7 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
             for dim, axes, kind in zip(dims, declared, types, strict=True)
         ]
         copies_a_bias = batch != 1 and any(
-            _is_bias(kind, axes) and not kept and (dim is None or kind.shape[0] == 1)
+            axes.holds_pairs and kind.dtype != bool and not kept and (dim is None or kind.shape[0] == 1)
             for kind, axes, kept, dim in zip(types, declared, stays, dims, strict=True)
         )
         if copies_a_bias and mesh_axis is None:
@@ -86,10 +86,6 @@ def _with_one_pool(leaves: Any, dims: Any, declared: Sequence[Axes], size: Any, 
                 0,
             )
     return leaves, dims
-
-
-def _is_bias(kind: Any, axes: Axes) -> bool:
-    return axes.holds_pairs and kind.dtype != bool
 
 
 def _one_by_one(run: Callable[[list[Any]], Sequence[jax.Array]], leaves: Any, dims: Any) -> list[jax.Array]:

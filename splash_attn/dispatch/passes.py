@@ -35,7 +35,7 @@ def forward(inputs: Inputs, options: Options, kind: Pass = Pass.FORWARD) -> Outp
 def forward_and_tangent(
     inputs: Inputs, tangents: Gradients, options: Options, kind: Pass
 ) -> tuple[Outputs, Cotangents]:
-    """As `TangentBackend.forward_and_tangent`. JAX cannot differentiate it."""
+    """As `Backend.forward_and_tangent`. JAX cannot differentiate it."""
     terms = tuple(x for x in inputs.with_differentiated(tangents).scoring.terms if x.needs_gradient)
     return _results(Operands(inputs, kind=kind, tangents=tangents._replace(terms=terms)), options)  # type: ignore[arg-type]
 
@@ -107,7 +107,7 @@ def _run(ctx: Any, options: Options, target: Target, operands: Operands) -> Resu
 def _trace(tree: Any, chosen: Choice, options: Options, expected: Target, leaves: Sequence[jax.Array]) -> Any:
     types = [primitives.plain_type(jax.typeof(leaf)) for leaf in leaves]
     try:
-        with jax_internals.without_vma_checks():
+        with jax_internals.vma_checks(False):
             return _flat_pass(tree, chosen, options, expected).trace(*types).jaxpr
     except ValueError:
         if options.block_sizes is None or expected != Target("tpu"):

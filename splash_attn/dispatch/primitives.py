@@ -46,7 +46,7 @@ def plain_type(aval: Any) -> Any:
 
 def lower_inline(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], *values: Any) -> Any:
     plain = ctx.replace(avals_in=[*map(plain_type, ctx.avals_in)])
-    with jax_internals.without_vma_checks(), library_modes():
+    with jax_internals.vma_checks(False), library_modes():
         try:
             results = mlir.lower_fun(function)(plain, *values)
         except KeyError as error:

@@ -71,12 +71,12 @@ def find_calls(
         traced = function.trace(*args, **kwargs)
         types = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in traced.jaxpr.in_avals]
         given = next(each for each in (given, leaves, types) if len(each) == len(types))
-    sites = list(sites_in(traced.jaxpr))
-    has_mesh = any(_spans_devices(x) for x in arrays.values()) or _states_sharding(traced.jaxpr)
+    sites, equations = list(sites_in(traced.jaxpr)), list(_equations(traced.jaxpr))
+    has_mesh = any(map(_spans_devices, arrays.values())) or any(map(_states_sharding, equations))
     shards = _shards_when_lowered(traced, platform) if sites and has_mesh else {}
 
     masks = MaskReader(known_values.Program(traced.jaxpr, given))
-    with_higher_terms = set(_outlines_of_higher_terms(traced.jaxpr))
+    with_higher_terms = {x.params["outline"] for x in equations if x.primitive.name == HIGHER_PRIMITIVE}
     found: dict[object, Found] = {}
     mask_sites: dict[object, list[tuple[Site, Pattern]]] = {}
     for site in sites:
@@ -108,13 +108,12 @@ def find_calls(
     return [each._replace(uses=max(each.uses, each.call.backward_passes)) for each in found.values()]
 
 
-def _outlines_of_higher_terms(jaxpr: Any) -> Iterator[object]:
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    """At every depth, but for the insides of a pass."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name == HIGHER_PRIMITIVE:
-            yield eqn.params["outline"]
-        elif eqn.primitive.name != PASS_PRIMITIVE:
-            for inner in jaxprs_in_params(eqn.params):
-                yield from _outlines_of_higher_terms(inner)
+        yield eqn
+        for inner in () if eqn.primitive.name == PASS_PRIMITIVE else jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
 
 
 def _spans_devices(value: Any) -> bool:
@@ -122,19 +121,12 @@ def _spans_devices(value: Any) -> bool:
     return isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1
 
 
-def _states_sharding(jaxpr: Any) -> bool:
-    """Whether some mesh axes may be left for the compiler to split over."""
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == PASS_PRIMITIVE:
-            if any(needs_splitting(var.aval.sharding.mesh) for var in eqn.invars):
-                return True
-            continue
-        stated = jax.tree.leaves(
-            [x for name, x in eqn.params.items() if "sharding" in name or name == "devices"]
-        )
-        if any(map(_spans_devices, stated)) or any(map(_states_sharding, jaxprs_in_params(eqn.params))):
-            return True
-    return False
+def _states_sharding(eqn: Any) -> bool:
+    """Whether it may leave some mesh axes for the compiler to split over."""
+    if eqn.primitive.name == PASS_PRIMITIVE:
+        return any(needs_splitting(var.aval.sharding.mesh) for var in eqn.invars)
+    stated = [x for name, x in eqn.params.items() if "sharding" in name or name == "devices"]
+    return any(map(_spans_devices, jax.tree.leaves(stated)))
 
 
 def _key(types: Operands, options: Options) -> object:

@@ -46,12 +46,8 @@ def checks_vma() -> bool:
 
 
 def vma_checks(are_on: bool) -> contextlib.AbstractContextManager[Any]:
+    """Kernels are traced with them off: Pallas and its interpreters do not track varying axes."""
     return _check_vma(are_on)
-
-
-def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
-    """Kernels are traced on plain types: Pallas and its interpreters do not track varying axes."""
-    return _check_vma(False)
 
 
 def cudnn_version() -> int | None:

@@ -39,10 +39,6 @@ class Target(NamedTuple):
     def implementation(self) -> str:
         return entry_for(self.chip).name
 
-    @property
-    def is_gpu(self) -> bool:
-        return self.chip in GPUS
-
 
 class _NotCovered(Exception):
     """The back end has no kernel for this call, or its interpreter cannot run it."""
@@ -122,7 +118,7 @@ def _expected(case: Case) -> dict[str, accuracy.Expected]:
 
 @functools.lru_cache(3 * MOST_CASES_AHEAD)
 def _compiled(case: Case, form: Form, target: Target) -> _Compiled:
-    if case.needs_mesh and target.interpret and target.is_gpu:
+    if case.needs_mesh and target.interpret and target.chip in GPUS:
         # As each device ends a kernel, it asserts that no device holds a barrier.
         raise _NotCovered("JAX's GPU interpreter runs one device only")
     requested = _requested_sizes(case, form, target)

@@ -16,13 +16,13 @@ import splash_attn
 from splash_attn.core.chips import CHIPS, TPU_CHIPS, find_chip
 from splash_attn.core.target import CHIP_VARIABLE
 from tuner.check import device
+from tuner.check.ahead import call_ahead
 from tuner.check.baselines import Baseline, baselines
 from tuner.check.case import Case, Form
 from tuner.check.results import Findings, Result, Status, impersonal
-from tuner.check.workers import Lane, Workers
 from tuner.programs.jobs import Outcome
 from tuner.run import measure, runners
-from tuner.run.pool import WorkerError
+from tuner.run.pool import Pool, Worker, WorkerError
 from tuner.support.errors import TunerError
 from tuner.workload.description import Workload
 
@@ -61,16 +61,16 @@ def check(settings: Settings) -> Findings:
     """Once the device has opened, an interruption too returns what was found."""
     started, chip = time.monotonic(), settings.interpreted_chip
     jobs = settings.jobs or _default_jobs(settings)
-    with Workers(jobs, _environment(chip, jobs), settings.case_timeout_s) as workers:
-        kind, devices = _open(workers)
+    with contextlib.closing(
+        Pool(jobs, _environment(chip, jobs), settings.case_timeout_s, is_strict=True)
+    ) as pool:
+        kind, devices = _open(pool)
         if (chip := chip or find_chip(kind)) is None:
             raise TunerError(f"{kind} has no kernels: they run on {', '.join(CHIPS)}. {_TRY_THE_CPU}")
         run = _Run(settings, device.Target(chip, bool(settings.interpreted_chip)), kind, devices, started)
         with run.until_interrupted():
-            run.check_cases(
-                workers, [case for case in run.cases if run.target.interpret or not case.needs_mesh]
-            )
-            run.time_baselines(workers)
+            run.check_cases(pool, [case for case in run.cases if run.target.interpret or not case.needs_mesh])
+            run.time_baselines(pool)
     on_a_mesh = [case for case in run.cases if case.needs_mesh]
     if on_a_mesh and not run.target.interpret and not run.findings.was_interrupted:
         with run.until_interrupted():
@@ -94,15 +94,15 @@ class _Run:
         total = len(self._results) + len(self._baselines)
         self._bar = tqdm.tqdm(desc=f"Checking {target.chip}", total=total, disable=not settings.progress)
 
-    def check_cases(self, workers: Workers, cases: Sequence[Case]) -> None:
-        def check_batch(lane: Lane, batch: tuple[Case, ...]) -> None:
+    def check_cases(self, pool: Pool, cases: Sequence[Case]) -> None:
+        def check_batch(worker: Worker, batch: tuple[Case, ...]) -> None:
             if len(batch) > 1 and self._has_time:
-                lane.call_ahead(device.prepare, [(case, self.target) for case in batch])
+                call_ahead(worker, device.prepare, [(case, self.target) for case in batch])
             for case in batch:
                 for form in case.forms(self.target.chip):
-                    self._check(lane, case, form)
+                    self._check(worker, case, form)
 
-        workers.deal(check_batch, itertools.batched(cases, self._threads(workers)))
+        pool.deal(check_batch, itertools.batched(cases, self._threads(pool)))
 
     def check_on_a_mesh(self, cases: Sequence[Case]) -> None:
         """In one worker, since the collectives of several could wait for each other's devices."""
@@ -112,29 +112,31 @@ class _Run:
         # The workers so far were shown one chip of a TPU host, so only a new one can count the devices.
         if is_tpu or self.findings.devices > 1:
             environment = {"JAX_PLATFORMS": "tpu,cpu"} if is_tpu else runners.device_environment(1)
-            with Workers(1, environment, self._settings.case_timeout_s) as workers:
+            with contextlib.closing(
+                Pool(1, environment, self._settings.case_timeout_s, is_strict=True)
+            ) as pool:
                 try:
-                    _, self.findings.devices = workers.lanes[0].call(device.describe)
+                    _, self.findings.devices = pool.workers[0].call(device.describe)
                 except WorkerError as error:
                     reason = f"the devices did not open together, as on one host of several: {error}"
                 else:
                     if self.findings.devices > 1:
-                        return self.check_cases(workers, cases)
+                        return self.check_cases(pool, cases)
         for case in cases:
             for form in case.forms(self.target.chip):
                 self._record(Result(case.name, form.name, Status.SKIPPED, impersonal(reason)))
 
-    def time_baselines(self, workers: Workers) -> None:
+    def time_baselines(self, pool: Pool) -> None:
         """All compile first, so that each is then timed with the device and the host to itself."""
-        holders: dict[int, Lane] = {}
+        holders: dict[int, Worker] = {}
 
-        def compile_batch(lane: Lane, numbers: tuple[int, ...]) -> None:
-            holders.update(dict.fromkeys(numbers, lane))
+        def compile_batch(worker: Worker, numbers: tuple[int, ...]) -> None:
+            holders.update(dict.fromkeys(numbers, worker))
             calls = [(str(number), self._baselines[number].job) for number in numbers]
             if self._has_time:
-                lane.call_ahead(measure.prepare, calls)
+                call_ahead(worker, measure.prepare, calls)
 
-        workers.deal(compile_batch, itertools.batched(range(len(self._baselines)), self._threads(workers)))
+        pool.deal(compile_batch, itertools.batched(range(len(self._baselines)), self._threads(pool)))
         for number, baseline in enumerate(self._baselines):
             self._time(holders[number], str(number), baseline)
 
@@ -151,22 +153,22 @@ class _Run:
         self.findings.seconds = round(time.monotonic() - self._started, 1)
         return self.findings
 
-    def _check(self, lane: Lane, case: Case, form: Form) -> None:
-        if lane.is_closed or not self._has_time:
+    def _check(self, worker: Worker, case: Case, form: Form) -> None:
+        if worker.is_closed or not self._has_time:
             return
         try:
-            self._record(lane.call(device.run, case, form, self.target, self._settings.repeats))
+            self._record(worker.call(device.run, case, form, self.target, self._settings.repeats))
         except WorkerError as error:
-            if not lane.is_closed:
+            if not worker.is_closed:
                 ends = (status for status in (Status.HUNG, Status.CRASHED) if str(error).startswith(status))
                 self._record(Result(case.name, form.name, next(ends, Status.ERROR), impersonal(str(error))))
 
-    def _time(self, lane: Lane, key: str, baseline: Baseline) -> None:
+    def _time(self, worker: Worker, key: str, baseline: Baseline) -> None:
         outcome = Outcome(failure="the check ran out of time")
         if self._has_time:
             try:
-                lane.call(measure.prepare, key, baseline.job)
-                outcome = lane.call(measure.time_prepared, key, baseline.job, self.target.chip)
+                worker.call(measure.prepare, key, baseline.job)
+                outcome = worker.call(measure.time_prepared, key, baseline.job, self.target.chip)
             except WorkerError as error:
                 outcome = Outcome(failure=impersonal(str(error)))
         ms = None if outcome.failure else outcome.ms
@@ -180,9 +182,9 @@ class _Run:
         self._bar.set_postfix_str(result.case, refresh=False)
         self._bar.update()
 
-    def _threads(self, workers: Workers) -> int:
+    def _threads(self, pool: Pool) -> int:
         """With which each worker compiles. That is how a TPU's one process gets the host's other cores."""
-        is_alone = len(workers.lanes) == 1 and not self.target.interpret
+        is_alone = len(pool.workers) == 1 and not self.target.interpret
         return min(runners.core_count(), device.MOST_CASES_AHEAD) if is_alone else 1
 
     @property
@@ -204,11 +206,11 @@ def _environment(interpreted_chip: str | None, jobs: int) -> Mapping[str, str | 
     return runners.device_environment(jobs)
 
 
-def _open(workers: Workers) -> tuple[str, int]:
+def _open(pool: Pool) -> tuple[str, int]:
     try:
-        return workers.on_each(lambda lane: lane.call(device.describe))[0]
+        return pool.call_on_each(device.describe)[0]
     except WorkerError as error:
-        advice = "Stop any other program that holds it" + ", or pass --jobs 1" * (len(workers.lanes) > 1)
+        advice = "Stop any other program that holds it" + ", or pass --jobs 1" * (len(pool.workers) > 1)
         raise TunerError(f"the device did not open ({error}). {advice}.") from None
 
 

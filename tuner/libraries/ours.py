@@ -30,10 +30,11 @@ class Kernels:
         self._backend, self._options = entry.backend, Options(implementation=entry.name, interpret=interpret)
 
     def defaults(self) -> BlockSizes:
-        return self._resolve(None)
+        return self.completed(None)
 
-    def completed(self, sizes: BlockSizes) -> BlockSizes:
-        return self._resolve(sizes)
+    def completed(self, sizes: BlockSizes | None) -> BlockSizes:
+        tuned = defaults.nearest(self._chip, self._problem)
+        return self._backend.resolve_block_sizes(sizes, tuned, self._problem, self._chip)
 
     def defaults_from(self, tuned: BlockSizes | None) -> BlockSizes:
         """What the defaults would be if the chip's table held `tuned`, or nothing."""
@@ -44,7 +45,7 @@ class Kernels:
         if self._problem.page_size:  # It has no backward pass.
             return [sizes]
         try:
-            other = self._resolve(with_other_backward(sizes))
+            other = self.completed(with_other_backward(sizes))
         except ValueError:
             return [sizes]
         return [sizes] if other.use_fused_bwd_kernel == sizes.use_fused_bwd_kernel else [sizes, other]
@@ -81,7 +82,3 @@ class Kernels:
     def backward(self, sizes: BlockSizes, inputs: Inputs, outputs: Outputs, d_out: jax.Array) -> Gradients:
         options = dataclasses.replace(self._options, block_sizes=sizes)
         return passes.backward(inputs, outputs, Cotangents(d_out), options)
-
-    def _resolve(self, requested: BlockSizes | None) -> BlockSizes:
-        tuned = defaults.nearest(self._chip, self._problem)
-        return self._backend.resolve_block_sizes(requested, tuned, self._problem, self._chip)

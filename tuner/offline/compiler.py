@@ -59,10 +59,6 @@ class Estimate:
             for name, kernel in self.kernels.items()
         }
 
-    @property
-    def calibrated_ms(self) -> float:
-        return sum(self.calibrated.values())
-
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:

@@ -17,7 +17,8 @@ def run(job: Job, chip: str) -> Outcome:
         lambda options: compiler.compile_for(chip, program.function, program.args, options)
     )
     try:
-        times = _modelled(compiled, program, job) if job.use_cost_model else _replayed(compiled, program)
+        replay = None if job.use_cost_model else compiled.estimate(program.useful_macs)
+        times = _modelled(compiled, program, job) if replay is None else replay.calibrated
     except ReplayError as error:
         return Outcome(failure=f"the replay failed: {error}", replay_failed=True)
     return Outcome(
@@ -28,10 +29,6 @@ def run(job: Job, chip: str) -> Outcome:
         kernel_ms=sum(ms for name, ms in times.items() if compiled.module.find(name).is_kernel),
         copies=copies.find(compiled.module, times) if job.find_copies else [],
     )
-
-
-def _replayed(compiled: compiler.Compiled, program: Program) -> dict[str, float]:
-    return compiled.estimate(program.useful_macs).calibrated
 
 
 def _modelled(compiled: compiler.Compiled, program: Program, job: Job) -> dict[str, float]:

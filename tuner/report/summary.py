@@ -136,21 +136,8 @@ def _of_one_call(result: Result) -> str:
     failures = [f"  {count} x {reason}" for reason, count in reasons.most_common(5)]
     tally = f"{len(result.trials)} trials, of which {len(result.failures)} failed{':' if failures else '.'}"
     front = table([STEP_COLUMNS, *step_rows(result)])
-    return "\n".join(
-        [
-            subject(result),
-            "",
-            *front,
-            "",
-            tally,
-            *failures,
-            headline(result),
-            *unchecked_note([result]),
-            *caveats(result),
-            "",
-            *settings(result),
-        ]
-    )
+    verdict = [tally, *failures, headline(result), *unchecked_note([result]), *caveats(result)]
+    return "\n\n".join(map("\n".join, ([subject(result)], front, verdict, settings(result))))
 
 
 def of_layouts(costs: Sequence[LayoutCost]) -> str:
@@ -164,15 +151,8 @@ def of_layouts(costs: Sequence[LayoutCost]) -> str:
         count = sum(not copy.fused for copy in cost.copies)
         copied = (str(count), format_bytes(cost.copy_bytes), f"{cost.copy_ms:.3f}")
         times = (f"{cost.kernel_ms:.3f}", f"{cost.ms:.3f}")
-        rows.append(
-            (
-                *layouts,
-                *copied,
-                format_bytes(cost.fused_transpose_bytes),
-                *times,
-                format_bytes(cost.temp_hbm_bytes),
-            )
-        )
+        fused, temporary = format_bytes(cost.fused_transpose_bytes), format_bytes(cost.temp_hbm_bytes)
+        rows.append((*layouts, *copied, fused, *times, temporary))
         details = [
             (
                 *(copy.tensor, f"{copy.from_layout} -> {copy.to_layout}", format_bytes(copy.bytes)),

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,18 +39,23 @@ class _Process(NamedTuple):
 
 
 class Worker:
-    """Starts at its first call, and again after one that it did not survive. A None unsets a variable."""
+    """Starts at its first call, and again after one that it did not survive. A None unsets a variable.
 
-    def __init__(self, environment: Mapping[str, str | None], timeout_s: float) -> None:
-        self._environment, self._timeout_s = environment, timeout_s
+    One that `is_strict` survives no error, since a device fault can spoil all that follows.
+    """
+
+    def __init__(
+        self, environment: Mapping[str, str | None], timeout_s: float, is_strict: bool = False
+    ) -> None:
+        self._environment, self._timeout_s, self._is_strict = environment, timeout_s, is_strict
         self._process: _Process | None = None
-        self._closed = self._is_busy = False
+        self.is_closed = self._is_busy = False
         self._lock = threading.Lock()
 
     def call[T](self, function: Callable[..., T], *args: Any) -> T:
         request = dumps((function, args))
         with self._lock:
-            if self._closed:
+            if self.is_closed:
                 raise WorkerError("the search was stopped")
             handle, connection, scratch = self._process = self._process or self._start()
         self._is_busy = True
@@ -66,11 +71,13 @@ class Worker:
             raise WorkerError(reason) from None
         self._is_busy = False
         if failure is not None:
+            if self._is_strict:
+                self._stop()
             raise WorkerError(failure)
         return result
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         self._stop()
 
     def _start(self) -> _Process:
@@ -115,9 +122,13 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, size: int, environment: Mapping[str, str | None], timeout_s: float) -> None:
-        self._workers = [Worker(environment, timeout_s) for _ in range(size)]
-        self._idle = list(self._workers)
+    def __init__(
+        self, size: int, environment: Mapping[str, str | None], timeout_s: float, *, is_strict: bool = False
+    ) -> None:
+        self.workers = [Worker(environment, timeout_s, is_strict) for _ in range(size)]
+        # One for each worker, so that trials start in turn. One that was overtaken could pass for abandoned.
+        self.threads = concurrent.futures.ThreadPoolExecutor(size)
+        self._idle = list(self.workers)
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
@@ -133,9 +144,24 @@ class Pool:
                 self._idle.append(worker)
                 self._changed.notify_all()
 
+    def deal[Item, T](self, work: Callable[[Worker, Item], T], items: Iterable[Item]) -> list[T]:
+        """Each item goes to the next worker that is free."""
+
+        def run(item: Item) -> T:
+            with self.lease() as worker:
+                return work(worker, item)
+
+        return [finished(future).result() for future in [self.threads.submit(run, item) for item in items]]
+
+    def call_on_each[T](self, function: Callable[[], T]) -> list[T]:
+        return [
+            finished(x).result() for x in [self.threads.submit(each.call, function) for each in self.workers]
+        ]
+
     def close(self) -> None:
-        with concurrent.futures.ThreadPoolExecutor(len(self._workers)) as threads:
-            list(threads.map(Worker.close, self._workers))
+        with concurrent.futures.ThreadPoolExecutor(len(self.workers)) as closers:
+            list(closers.map(Worker.close, self.workers))
+        self.threads.shutdown(cancel_futures=True)
 
 
 def finished[T](future: concurrent.futures.Future[T]) -> concurrent.futures.Future[T]:

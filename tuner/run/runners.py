@@ -20,7 +20,7 @@ from tuner.offline.model import StepModel
 from tuner.programs.builders import AttentionPrograms
 from tuner.programs.jobs import Job, Outcome
 from tuner.run import measure
-from tuner.run.pool import Pool, Worker, WorkerError, finished
+from tuner.run.pool import Pool, Worker, WorkerError
 from tuner.support.chips import chip_name
 from tuner.support.errors import TunerError
 from tuner.support.units import choice, parse_count, parse_seconds
@@ -45,11 +45,9 @@ class Runner:
         self.jobs, self.timeout_s = jobs, timeout_s
         self.is_closed = False
         self._pool = Pool(jobs, environment, timeout_s)
-        # One for each worker, so that trials start in turn. One that was overtaken could pass for abandoned.
-        self._threads = concurrent.futures.ThreadPoolExecutor(jobs)
 
     def submit(self, job: Job) -> concurrent.futures.Future[Outcome]:
-        return self._threads.submit(self.run, job)
+        return self._pool.threads.submit(self.run, job)
 
     def run(self, job: Job) -> Outcome:
         parts = job.programs.by_mask() if isinstance(job.programs, AttentionPrograms) else [(job.programs, 1)]
@@ -69,7 +67,6 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self.is_closed = True
         self._pool.close()
-        self._threads.shutdown(cancel_futures=True)
 
 
 class ModelledRunner(Runner):
@@ -112,8 +109,7 @@ class DeviceRunner(Runner):
         self._device = threading.Lock()
         self._holders: dict[str, Worker] = {}
         try:
-            openings = [self._threads.submit(self._open_device) for _ in range(jobs)]
-            self.device_kind, *_ = [finished(opening).result() for opening in openings]
+            self.device_kind = self._pool.call_on_each(measure.device_kind)[0]
             self.chip = chip_name(str(self.device_kind))
         except TunerError as error:
             self.__exit__()
@@ -128,10 +124,6 @@ class DeviceRunner(Runner):
             return self._on_device(job, measure.check_prepared)
         except WorkerError as error:
             return str(error)
-
-    def _open_device(self) -> str:
-        with self._pool.lease() as worker:
-            return worker.call(measure.device_kind)
 
     def _run(self, job: Job) -> Outcome:
         return self._on_device(job, measure.time_prepared, self.chip)

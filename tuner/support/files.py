@@ -91,12 +91,3 @@ def refuse_same(named: dict[str, Any]) -> None:
     for (a, first), (b, second) in itertools.combinations(paths.items(), 2):
         if first == second or (first.exists() and second.exists() and first.samefile(second)):
             raise TunerError(f"--{a} and --{b} must name different files.")
-
-
-def write_text(path: FileName, text: str) -> None:
-    """For the repository's own data, which its scripts make anew."""
-    json_files.update(path, lambda _: text)
-
-
-def write_json(path: FileName, value: Any) -> None:
-    write_text(path, json_files.dumps(value))

@@ -2,5 +2,3 @@
 
 from splash_attn.backends.cudnn.limits import resolve_block_sizes, unsupported, unsupported_operands
 from splash_attn.backends.cudnn.passes import backward, forward
-
-__all__ = ["backward", "forward", "resolve_block_sizes", "unsupported", "unsupported_operands"]

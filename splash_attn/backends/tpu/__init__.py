@@ -8,14 +8,3 @@ from splash_attn.backends.tpu.passes import (
     unsupported_tangent,
 )
 from splash_attn.backends.tpu.sizing import resolve_block_sizes, search_space, why_invalid
-
-__all__ = [
-    "backward",
-    "forward",
-    "forward_and_tangent",
-    "resolve_block_sizes",
-    "search_space",
-    "unsupported",
-    "unsupported_tangent",
-    "why_invalid",
-]

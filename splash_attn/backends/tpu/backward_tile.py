@@ -108,30 +108,17 @@ class BackwardPass:
         mask = prepare_mask(self.inputs.pattern, grid)
         scoring, scoring_specs = prepare_scoring(self.inputs.scoring, grid)
         term_sums = self._term_sums(grid.kernel, tiling)
-        q_len, kv_len = tiling.padded_q_len, tiling.padded_kv_len
         statistics = _Statistics(self.outputs.logsumexp, self.outputs.remainder, self.cotangents.logsumexp)
         out = jax.tree.leaves((self.outputs.out, self.outputs.out_remainder))
-        operands = _Operands(
-            layouts.stored(self.inputs.q, q_len, sizes.q_layout),
-            layouts.stored(self.inputs.k, kv_len, sizes.k_layout),
-            layouts.stored(self.inputs.v, kv_len, sizes.v_layout),
-            [layouts.stored(part, q_len, sizes.v_layout) for part in out],
-            layouts.stored(self.cotangents.out, q_len, sizes.v_layout),
-            jax.tree.map(lambda rows: layouts.stored_statistics(rows, q_len), statistics),
-            mask.operands,
-            scoring,
-            term_sums.zeros(),
-        )
-        specs = _Operands(
-            grid.queries(problem.head_dim, sizes.q_layout),
-            grid.keys(problem.head_dim, sizes.k_layout),
-            grid.keys(problem.head_dim_v, sizes.v_layout),
-            [grid.queries(problem.head_dim_v, sizes.v_layout) for _ in out],
-            grid.queries(problem.head_dim_v, sizes.v_layout),
-            jax.tree.map(lambda _: grid.statistics(), statistics),
-            mask.specs,
-            scoring_specs,
-            term_sums.specs(),
+        arrays, array_specs = grid.laid_out([*self.inputs[:3], *out, self.cotangents.out], sizes)
+        rows = jax.tree.map(lambda x: layouts.stored_statistics(x, tiling.padded_q_len), statistics)
+        row_specs = jax.tree.map(lambda _: grid.statistics(), statistics)
+        operands, specs = (
+            _Operands._make([*each[:3], each[3:-1], each[-1], *rest])
+            for each, *rest in (
+                (arrays, rows, mask.operands, scoring, term_sums.zeros()),
+                (array_specs, row_specs, mask.specs, scoring_specs, term_sums.specs()),
+            )
         )
 
         def per_query(rows: int, dtype: Any) -> Any:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +36,7 @@ from splash_attn.backends.tpu.tile_scoring import ScoringOperands, TileScoring, 
 from splash_attn.backends.tpu.tile_walk import TileWalk
 from splash_attn.backends.tpu.tiling import INVARIANT_KEYS, LANES, SUBLANES, Tiling
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Kernel, Outputs, Settings
-from splash_attn.core.block_sizes import BlockSizes, QKVLayout
+from splash_attn.core.block_sizes import QKVLayout
 from splash_attn.scoring.scoring import Scoring
 
 _PIECE = PieceShape(queries=256, keys=512, lead=3 << 17)
@@ -142,9 +141,9 @@ def forward(
     keeps_remainder = settings.is_training and inputs.q.dtype == jnp.bfloat16
     shapes = out_shape, out_shape if keeps_remainder else None
     out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
-    (q, *kv), (q_spec, *kv_specs) = _laid_out([inputs.q] if cache else inputs[:3], grid, sizes)
+    (q, *kv), (q_spec, *kv_specs) = grid.laid_out([inputs.q] if cache else inputs[:3], sizes)
     kv, kv_specs = cache.operands(grid) if cache else (kv, kv_specs)
-    moved, moved_specs = _laid_out(tangents[:3], grid, sizes)
+    moved, moved_specs = grid.laid_out(tangents[:3], sizes)
     operands = _Operands(q, kv, sinks, mask.operands, scoring, moved)
     read = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.k, inputs.v)] if cache else kv
     results = _Results(*shapes, statistics, Cotangents._make([out_shape, per_row]) if any(moving) else None)
@@ -180,17 +179,6 @@ def forward(
     out, out_remainder = jax.tree.map(restored, stored)
     outputs = Outputs(out, logsumexp, remainder, max_logit, out_remainder)
     return outputs, moved and Cotangents(restored(moved.out), trimmed(moved.logsumexp))
-
-
-def _laid_out(arrays: Sequence[Any], grid: Grid, sizes: BlockSizes) -> tuple[Any, Any]:
-    """Those that are given of q, k and v, or of their tangents, and their specs."""
-    queries, keys = (grid.tiling.padded_q_len, grid.queries), (grid.tiling.padded_kv_len, grid.keys)
-    forms = (*queries, sizes.q_layout), (*keys, sizes.k_layout), (*keys, sizes.v_layout)
-    pairs = [
-        (None, None) if x is None else (layouts.stored(x, length, layout), spec(x.shape[3], layout))
-        for x, (length, spec, layout) in zip(arrays, forms, strict=False)
-    ]
-    return [array for array, _ in pairs], [spec for _, spec in pairs]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +16,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from splash_attn.backends import cost
 from splash_attn.backends.tpu import vmem
-from splash_attn.backends.tpu.layouts import ordered
+from splash_attn.backends.tpu.layouts import ordered, stored
 from splash_attn.backends.tpu.step_table import Entry, Halving, StepTable
 from splash_attn.backends.tpu.tiling import Tiling
 from splash_attn.core.backend import Kernel, Settings
-from splash_attn.core.block_sizes import QKVLayout
+from splash_attn.core.block_sizes import BlockSizes, QKVLayout
 from splash_attn.core.chips import tpu_info
 from splash_attn.masks.live_tiles import live_tiles, sparse_tiles
 from splash_attn.masks.pattern import Pattern, TileKind
@@ -188,6 +188,18 @@ class Grid:
             (None, self.tiling.kv_heads, *ordered(self.tiling.block_kv, dim, layout)),
             lambda step: (step.batch, step.kv_heads, *ordered(step.kv_block, 0, layout)),
         )
+
+    def laid_out(self, arrays: Sequence[Any], sizes: BlockSizes) -> tuple[list[Any], list[Any]]:
+        """q, k, v and then any like the output, as a kernel reads them, and their specs. None stays None."""
+        queries, keys = (self.tiling.padded_q_len, self.queries), (self.tiling.padded_kv_len, self.keys)
+        forms: list[Any] = [(*queries, sizes.q_layout), (*keys, sizes.k_layout), (*keys, sizes.v_layout)]
+        pairs = [
+            (None, None) if x is None else (stored(x, length, layout), spec(x.shape[3], layout))
+            for x, (length, spec, layout) in zip(
+                arrays, forms + [(*queries, sizes.v_layout)] * 3, strict=False
+            )
+        ]
+        return [array for array, _ in pairs], [spec for _, spec in pairs]
 
     def statistics(self) -> pl.BlockSpec:
         """`[heads, 1, block_q]`: one value for each query, along the lanes."""

@@ -8,13 +8,3 @@ from splash_attn.backends.xla.passes import (
     unsupported_tangent,
 )
 from splash_attn.backends.xla.tile_sizes import resolve_block_sizes, tile_sizes
-
-__all__ = [
-    "backward",
-    "forward",
-    "forward_and_tangent",
-    "resolve_block_sizes",
-    "tile_sizes",
-    "unsupported",
-    "unsupported_tangent",
-]

@@ -9,7 +9,7 @@ import pytest
 
 from tests.tuner.check import sabotage
 from tests.tuner.check.sabotage import tiny
-from tuner.check import cases, device, runner, workers
+from tuner.check import cases, device, runner
 from tuner.check.results import Result, Status
 from tuner.cli import main
 from tuner.run import pool, runners
@@ -60,14 +60,14 @@ def test_a_wrong_kernel_a_hang_a_crash_and_an_error_are_recorded_and_the_rest_go
         tiny("skipped", sabotage.look_up_by_score),
         tiny("passed"),
     ]
-    call = workers.Lane.call
+    call = pool.Worker.call
 
-    def impatient_with_the_hang(lane, function, *args):
+    def impatient_with_the_hang(worker, function, *args):
         if args[:1] == (suite[1].shrunk(),):
-            lane._worker._timeout_s = 1
-        return call(lane, function, *args)
+            worker._timeout_s = 1
+        return call(worker, function, *args)
 
-    monkeypatch.setattr(workers.Lane, "call", impatient_with_the_hang)
+    monkeypatch.setattr(pool.Worker, "call", impatient_with_the_hang)
     monkeypatch.setattr(cases, "CASES", suite)
     status, found, report = check("--interpret", "--jobs", "1")
     assert status == 1 and report.startswith("## splash-tune check: failed")
@@ -81,9 +81,9 @@ def test_a_wrong_kernel_a_hang_a_crash_and_an_error_are_recorded_and_the_rest_go
 class PretendWorker:
     """Stands for a process on a chip, on which every case passes."""
 
-    kind, devices, alive, log = "TPU v5 lite", 4, 0, None
+    kind, devices, alive, log, is_closed = "TPU v5 lite", 4, 0, None, False
 
-    def __init__(self, environment, timeout_s):
+    def __init__(self, environment, timeout_s, is_strict):
         self.sees_one_chip, self.is_alive = "TPU_VISIBLE_CHIPS" in environment, False
 
     def call(self, function, *args):
@@ -108,7 +108,7 @@ class PretendWorker:
 
 @pytest.fixture
 def on_a_tpu(monkeypatch):
-    monkeypatch.setattr(workers, "Worker", PretendWorker)
+    monkeypatch.setattr(pool, "Worker", PretendWorker)
     monkeypatch.setattr(PretendWorker, "log", [])
     monkeypatch.setattr(runners, "has_tpu", lambda: True)
     monkeypatch.setattr(runners, "core_count", lambda: 24)
