@@ -63,8 +63,7 @@ def test_a_wrong_kernel_a_hang_a_crash_and_an_error_are_recorded_and_the_rest_go
     call = pool.Worker.call
 
     def impatient_with_the_hang(worker, function, *args):
-        if args[:1] == (suite[1].shrunk(),):
-            worker._timeout_s = 1
+        worker._timeout_s = 1 if args[:1] == (suite[1].shrunk(),) else 120
         return call(worker, function, *args)
 
     monkeypatch.setattr(pool.Worker, "call", impatient_with_the_hang)
@@ -103,7 +102,7 @@ class PretendWorker:
 
     def close(self):
         PretendWorker.alive -= self.is_alive
-        self.is_alive = False
+        self.is_alive, self.is_closed = False, True
 
 
 @pytest.fixture
