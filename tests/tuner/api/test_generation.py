@@ -8,9 +8,12 @@ import pytest
 import splash_attn
 import tuner
 from splash_attn import dot_product_attention, explain, paged_attention, use_tuned
+from splash_attn.core.backend import Kernel
 from splash_attn.inspect import call, census
 from tuner.programs.builders import AttentionPrograms
 from tuner.run.measure import random_inputs
+from tuner.search.proposals import forecast
+from tuner.search.space import space_of
 from tuner.support.chips import TPUS
 from tuner.workload.recorded import attention_of
 
@@ -71,3 +74,15 @@ def test_a_paged_trial_runs():
     wanted = paged_attention(q, k.pool, v.pool, k.table[:, 0], arguments[3])
     assert sorted(k.table.ravel()) == [0, 1, 2, 3]
     np.testing.assert_allclose(np.float32(out.swapaxes(1, 2)), np.float32(wanted), atol=0.01)
+
+
+@pytest.mark.parametrize("chip", ["h100", "l4"])
+def test_a_card_has_sizes_to_search_and_their_trials_trace(chip, monkeypatch):
+    monkeypatch.setenv("SPLASH_ATTN_CHIP", chip)
+    (found,) = census.find_calls(paged, PAGED[1:], {}, "gpu")
+    programs = AttentionPrograms(attention_of(found.call)[0], chip, forward_only=True)
+    space = space_of(programs.library, Kernel.FORWARD, programs.library.defaults())
+    assert len(space.candidates) > 4 and np.isfinite(forecast(programs, space, np.inf)).all()
+    for kernel in (Kernel.FORWARD, None):
+        function, args, *_ = programs.build(space.configurations[-1], kernel)
+        assert jax.eval_shape(function, *args).shape == (16, 1, 32, 128)
