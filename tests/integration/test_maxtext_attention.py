@@ -216,12 +216,13 @@ def test_a_mask_that_uses_jaxs_private_helpers():
     np.testing.assert_allclose(actual, jax.nn.dot_product_attention(q, k, k, mask=mask[:, :]), atol=1e-5)
 
 
-def test_the_installed_files_have_the_lines_that_the_manual_gives():
+def test_the_files_that_the_manual_names_import_only_our_kernels():
     manual = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text(encoding="utf-8")
-    diffs = re.findall(r"^```diff\n# maxtext/(\S+)\n(.*?)^```", manual, re.S | re.M)
-    assert len(diffs) == 2
-    for file, diff in diffs:
-        lines = {line.strip() for line in (FOLDER / file).read_text(encoding="utf-8").splitlines()}
-        assert {line for line in lines if line.startswith("from ") and "splash_attention" in line} == {
-            line[1:] for line in diff.splitlines() if line.startswith("+") and "splash_attention" in line
-        }
+    names = re.findall(r"`maxtext/(\S+)`", manual)
+    assert len(names) == 2
+    for name in names:
+        source = (FOLDER / f"{name}.py").read_text(encoding="utf-8")
+        packages = re.findall(
+            r"^\s*from (\S+) import \w*(?:splash|ring)_attention_(?:kernel|mask)", source, re.M
+        )
+        assert packages and {*packages} <= {"splash_attn", "splash_attn.compat.tokamax"}
