@@ -29,10 +29,12 @@ def test_same_bits_on_a_gpu(name, implementation, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["window-and-sinks", "functions"])
-def test_same_bits_in_the_interpreted_tpu_kernels(name):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", MODELS)
+def test_same_bits_in_the_interpreted_tpu_kernels(name, dtype):
     heads, dim, options = MODELS[name]
-    assert_same_bits_everywhere(700, heads, dim, options | {"implementation": "tpu", "interpret": True})
+    options = options | {"implementation": "tpu", "interpret": True}
+    assert_same_bits_everywhere(700, heads, dim, options, dtype)
 
 
 def test_same_bits_on_xla():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,7 @@ from splash_attn.backends.tpu.term_operands import Tile
 from splash_attn.backends.tpu.tile_math import (
     Piece,
     PieceShape,
+    adder,
     for_each_piece,
     multiplier,
     parts,
@@ -272,7 +274,7 @@ class _Forward:
             maximum = running.maximum[at] = jnp.maximum(previous, scored.logits.max(0, keepdims=True))
             return scored.logits, maximum, exp(previous - maximum, unit), d_logits
 
-        pacer = _Pacer(unit)
+        pacer = _Pacer(unit, adder(self.settings, self.scoring))
 
         def weigh(piece: Piece, scored: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]) -> None:
             scores, maximum, decay, d_logits = scored
@@ -315,7 +317,7 @@ class _Forward:
         for head in range(self.walk.tiling.heads):
             at = (head, slice(None), queries)
             maximum = rounded_product(self.running.maximum[at], logit_unit(self.scoring), self.settings)
-            total = self.running.total[at].sum(0, keepdims=True)
+            total = adder(self.settings, self.scoring)(self.running.total[at])[None]
             rounding = 0.0 if self.running.rounded_total is None else self.running.rounded_total[at] - total
             if statistics.max_logit is not None:
                 statistics.max_logit[at] = jnp.where(total == 0, -jnp.inf, maximum)
@@ -354,8 +356,8 @@ class _Pacer:
     and spills every result, which costs the forward pass a fifth of its speed.
     """
 
-    def __init__(self, unit: float) -> None:
-        self._unit = unit
+    def __init__(self, unit: float, add_up: Callable[[jax.Array], jax.Array]) -> None:
+        self._unit, self._add_up = unit, add_up
         self._latest: jax.Array | None = None
         self._never: jax.Array | None = None
 
@@ -368,6 +370,6 @@ class _Pacer:
         for keys in parts(len(scores), _PACED_KEYS):
             shift = maximum if self._latest is None else jnp.where(self._never, self._latest, maximum)
             slab = exp(scores[keys.start : keys.stop].reshape(-1, *total.shape) - shift, self._unit)
-            total, self._latest = total + slab.sum(0), slab[-1]
+            total, self._latest = total + self._add_up(slab), slab[-1]
             slabs.append(slab.reshape(len(keys), -1))
         return jnp.concatenate(slabs), total

@@ -9,6 +9,7 @@ where streaming the scores would cost the unit's full width.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -41,6 +42,13 @@ def multiplier(settings: Settings, scoring: Scoring) -> Callable[..., jax.Array]
         return lax.dot_general(left, right, axes, precision, jnp.float32)
 
     return product
+
+
+def adder(settings: Settings, scoring: Scoring) -> Callable[[jax.Array], jax.Array]:
+    """Sums the first axis. Under an interpreter, XLA would choose the order by the other axes' sizes."""
+    if settings.interpret and scoring.is_invariant:
+        return lambda values: functools.reduce(jnp.add, values)
+    return lambda values: values.sum(0)
 
 
 def rounded_product(values: jax.Array, factor: float, settings: Settings) -> jax.Array:

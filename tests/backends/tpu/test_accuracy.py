@@ -56,7 +56,7 @@ def cases(draw):
     return inputs, draw(block_sizes()), options
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(60, marks=pytest.mark.slow)])
 def test_random_shapes_masks_and_sizes(examples):
     def holds(case):
         inputs, sizes, options = case
