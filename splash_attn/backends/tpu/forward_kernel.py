@@ -254,22 +254,21 @@ class _Forward:
         )
         load_moved_values = functools.cache(moved.values)
 
-        def multiplied(piece: Piece, q: Any, load: Any) -> jax.Array:
-            head, queries = piece.head, tile_slice(row, tiling.tile_q, piece.queries)
-            keys = load(tiling.kv_head_of(head), piece.keys)
+        def multiplied(piece: Piece, queries: pl.Slice, q: Any, load: Any) -> jax.Array:
+            keys = load(tiling.kv_head_of(piece.head), piece.keys)
             if sizes.q_layout == QKVLayout.SEQ_MINOR:
-                return product(keys, q[head, :, queries])
-            return product(keys, q[head, queries, :], transpose_right=True)
+                return product(keys, q[piece.head, :, queries])
+            return product(keys, q[piece.head, queries, :], transpose_right=True)
 
         def score(piece: Piece) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+            at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
             products, *d_products = (
-                functools.reduce(jnp.add, [multiplied(piece, *pair) for pair in each])
+                functools.reduce(jnp.add, [multiplied(piece, at[2], *pair) for pair in each])
                 for each in queries_and_keys
             )
             scored, d_logits = scoring.score(piece, products), None
             if running.tangents.total is not None:
                 d_logits = scoring.tangent(piece, scored, next(iter(d_products), None))
-            at = (piece.head, slice(None), tile_slice(row, tiling.tile_q, piece.queries))
             previous = running.maximum[at]
             maximum = running.maximum[at] = jnp.maximum(previous, scored.logits.max(0, keepdims=True))
             return scored.logits, maximum, exp(previous - maximum, unit), d_logits
