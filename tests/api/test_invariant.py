@@ -64,6 +64,7 @@ def test_gradients_are_right():
     )
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="the GPU kernels need JAX 0.11.1")
 def test_every_entry_point_takes_it():
     q, mask = helpers.normal(0, (2, 128, 2, 64), "bfloat16"), splash_attn.CausalMask((128, 128))
     heads_first = [q[0].swapaxes(0, 1)] * 3

@@ -87,6 +87,8 @@ def test_traced_entries_out_of_range_read_only_the_pool():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_xla_copies_no_pool(dtype):
+    if dtype == "bfloat16" and jax.__version_info__ < (0, 11, 1):
+        pytest.skip("on a CPU, this release widens any bfloat16 array that a loop gathers from")
     pool = jax.ShapeDtypeStruct((2**16, 16, 2, 64), dtype)
     arrays = jnp.ones((4, 1, 4, 64), dtype), pool, pool, jnp.zeros((4, 256), int), jnp.zeros(4, int)
     memory = jax.jit(splash_attn.paged_attention).lower(*arrays).compile().memory_analysis()

@@ -42,6 +42,9 @@ def forward_and_tangent(
 def _sweep(inputs: Inputs, tangents: Gradients | None, settings: Settings) -> tuple[Outputs, Any]:
     inputs, tangents = vary_together((inputs, tangents))
     inputs, products = padding.blank_inputs(inputs), Products.of(inputs, settings)
+    if settings.is_training or settings.is_differentiated:
+        # Scores that XLA folded from constants would round otherwise than those that a later sweep computes.
+        inputs = inputs._replace(q=jax.lax.optimization_barrier(inputs.q))
     dtype, (out, total) = inputs.q.dtype, _zero_sums(inputs)
     known_max = _row_max(inputs, products, settings) if settings.is_differentiated else None
 
