@@ -183,5 +183,6 @@ def test_there_is_no_derivative():
     ],
 )
 def test_bad_arguments(changes, message):
+    arguments = MIXED.arguments() | changes
     with pytest.raises((TypeError, ValueError), match=message):
-        jax.eval_shape(lambda: splash_attn.paged_attention(**MIXED.arguments() | changes))
+        jax.eval_shape(lambda: splash_attn.paged_attention(**arguments))
