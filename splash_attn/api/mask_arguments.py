@@ -51,8 +51,7 @@ def pattern_of(
     pattern = _of_mask(mask, Scores(*where[:4]), segments)
     left, right = window_sides(window, where.batch)
     offset = shapes.per_row("query_offset", query_offset, where.batch)
-    for sides in [(left, None), (None, right), (None, 0 if checks.flag("is_causal", is_causal) else None)]:
-        pattern = with_window(pattern, offset, *sides)
+    pattern = with_window(pattern, offset, left, right, is_causal=checks.flag("is_causal", is_causal))
     return pattern if mask_mod is None else with_mask_mod(pattern, mask_mod, where)
 
 
@@ -132,7 +131,13 @@ def window_sides(window: Any, batch: int) -> list[Any]:
     return [left, right]
 
 
-def with_window(pattern: Pattern, offset: Any, left: Any, right: Any) -> Pattern:
+def with_window(pattern: Pattern, offset: Any, left: Any, right: Any, *, is_causal: bool) -> Pattern:
+    for sides in [(left, None), (None, right), (None, 0 if is_causal else None)]:
+        pattern = _with_side(pattern, offset, *sides)
+    return pattern
+
+
+def _with_side(pattern: Pattern, offset: Any, left: Any, right: Any) -> Pattern:
     """For a window with at most one side: as a band if all is known now, and else as intervals."""
     if left is None and right is None:
         return pattern

@@ -160,8 +160,8 @@ def _places(chunks: Chunks, row_lengths: jax.Array, is_causal: bool) -> tuple[ja
 def _band(where: Coordinates, lengths: Lengths, is_causal: bool, left: Any, right: Any) -> Pattern:
     """A row's only query is its last token, so the row's length is all the causal mask that it needs."""
     pattern = Pattern(where.q_len, where.kv_len, lengths=lengths)
-    for sides in [(left, None), (None, right), (None, 0 if is_causal and where.q_len > 1 else None)]:
-        pattern = mask_arguments.with_window(pattern, where.query_offset, *sides)
+    needs_causal = is_causal and where.q_len > 1
+    pattern = mask_arguments.with_window(pattern, where.query_offset, left, right, is_causal=needs_causal)
     if isinstance(left, int):
         later = 0 if is_causal else right if isinstance(right, int) else where.q_len
         pattern = dataclasses.replace(pattern, expected_keys=max(min(left + 1 + later, where.kv_len), 1))

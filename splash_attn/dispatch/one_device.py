@@ -36,8 +36,6 @@ def run_pass(choice: Choice, options: Options, target: Target, operands: Operand
         return _filled(backend.forward(inputs, settings), wanted)
     tangents = tangents._replace(terms=tuple(jax.tree.leaves(tangents.terms)))
     found, moved = backend.forward_and_tangent(inputs, tangents, settings)
-    if inputs.scoring.is_invariant:  # That pass has tiles of its own, which give other bits.
-        found = backend.forward(inputs, settings)
     return _filled(found, wanted), moved
 
 

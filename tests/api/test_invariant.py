@@ -6,6 +6,7 @@ import pytest
 
 import splash_attn
 from splash_attn.compat import tokamax
+from splash_attn.core.options import JOINT_PRIMITIVE
 from tests import helpers
 from tests.api.generation import alibi_by_row, assert_same_bits_everywhere, skips_by_row
 from tests.plain import plain_attention
@@ -53,6 +54,18 @@ def test_rows_that_share_their_keys_keep_their_bits():
     q, k = helpers.normal(0, (3, 5, 2, 32)), helpers.normal(1, (1, 300, 1, 32))
     attend = jax.jit(lambda q: splash_attn.dot_product_attention(q, k, k, invariant=True))
     np.testing.assert_array_equal(attend(q)[1:2], attend(q[1:2]))
+
+
+def test_forward_mode_keeps_the_outputs_bits():
+    q, k, v = (helpers.normal(n, (2, 600, heads, 32)) for n, heads in enumerate((4, 2, 2)))
+
+    def attend(*arrays):
+        return splash_attn.dot_product_attention(*arrays, is_causal=True, invariant=True)
+
+    with_tangent = jax.jit(lambda *x: jax.jvp(attend, x, x))
+    np.testing.assert_array_equal(with_tangent(q, k, v)[0], jax.jit(attend)(q, k, v))
+    # In the kernels, the joint pass has tiles of its own, which give other bits.
+    assert JOINT_PRIMITIVE not in str(jax.make_jaxpr(with_tangent)(q, k, v))
 
 
 def test_gradients_are_right():

@@ -42,8 +42,9 @@ def paged(key: Any, value: Any, key_value_seq_lengths: Any, page_size: int, **ke
         )
         return whole.reshape(-1, page_size, *array.shape[2:])[::-1]
 
-    table = np.arange(len(pages(key)))[::-1].reshape(len(key), -1)
-    cache = pages(key), None if "head_dim_v" in keywords else pages(value), table, key_value_seq_lengths
+    key_pages = pages(key)
+    table = np.arange(len(key_pages))[::-1].reshape(len(key), -1)
+    cache = key_pages, None if "head_dim_v" in keywords else pages(value), table, key_value_seq_lengths
     return splash_attn.paged_attention(keywords.pop("query"), *cache, **keywords)
 
 

@@ -110,15 +110,25 @@ class BackwardPass:
         term_sums = self._term_sums(grid.kernel, tiling)
         statistics = _Statistics(self.outputs.logsumexp, self.outputs.remainder, self.cotangents.logsumexp)
         out = jax.tree.leaves((self.outputs.out, self.outputs.out_remainder))
-        arrays, array_specs = grid.laid_out([*self.inputs[:3], *out, self.cotangents.out], sizes)
+        (q, k, v), (q_spec, k_spec, v_spec) = grid.laid_out(
+            self.inputs.q, self.inputs.k, self.inputs.v, sizes
+        )
+        *out, d_out = (
+            layouts.stored(x, tiling.padded_q_len, sizes.v_layout) for x in (*out, self.cotangents.out)
+        )
         rows = jax.tree.map(lambda x: layouts.stored_statistics(x, tiling.padded_q_len), statistics)
-        row_specs = jax.tree.map(lambda _: grid.statistics(), statistics)
-        operands, specs = (
-            _Operands._make([*each[:3], each[3:-1], each[-1], *rest])
-            for each, *rest in (
-                (arrays, rows, mask.operands, scoring, term_sums.zeros()),
-                (array_specs, row_specs, mask.specs, scoring_specs, term_sums.specs()),
-            )
+        operands = _Operands(q, k, v, out, d_out, rows, mask.operands, scoring, term_sums.zeros())
+        out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
+        specs = _Operands(
+            q_spec,
+            k_spec,
+            v_spec,
+            [out_spec] * len(out),
+            out_spec,
+            jax.tree.map(lambda _: grid.statistics(), statistics),
+            mask.specs,
+            scoring_specs,
+            term_sums.specs(),
         )
 
         def per_query(rows: int, dtype: Any) -> Any:

@@ -143,9 +143,10 @@ def forward(
     keeps_remainder = settings.is_training and inputs.q.dtype == jnp.bfloat16
     shapes = out_shape, out_shape if keeps_remainder else None
     out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
-    (q, *kv), (q_spec, *kv_specs) = grid.laid_out([inputs.q] if cache else inputs[:3], sizes)
+    k, v = (None, None) if cache else (inputs.k, inputs.v)
+    (q, *kv), (q_spec, *kv_specs) = grid.laid_out(inputs.q, k, v, sizes)
     kv, kv_specs = cache.operands(grid) if cache else (kv, kv_specs)
-    moved, moved_specs = grid.laid_out(tangents[:3], sizes)
+    moved, moved_specs = grid.laid_out(tangents.q, tangents.k, tangents.v, sizes)
     operands = _Operands(q, kv, sinks, mask.operands, scoring, moved)
     read = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.k, inputs.v)] if cache else kv
     results = _Results(*shapes, statistics, Cotangents._make([out_shape, per_row]) if any(moving) else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -189,17 +189,17 @@ class Grid:
             lambda step: (step.batch, step.kv_heads, *ordered(step.kv_block, 0, layout)),
         )
 
-    def laid_out(self, arrays: Sequence[Any], sizes: BlockSizes) -> tuple[list[Any], list[Any]]:
-        """q, k, v and then any like the output, as a kernel reads them, and their specs. None stays None."""
-        queries, keys = (self.tiling.padded_q_len, self.queries), (self.tiling.padded_kv_len, self.keys)
-        forms: list[Any] = [(*queries, sizes.q_layout), (*keys, sizes.k_layout), (*keys, sizes.v_layout)]
-        pairs = [
-            (None, None) if x is None else (stored(x, length, layout), spec(x.shape[3], layout))
-            for x, (length, spec, layout) in zip(
-                arrays, forms + [(*queries, sizes.v_layout)] * 3, strict=False
-            )
-        ]
-        return [array for array, _ in pairs], [spec for _, spec in pairs]
+    def laid_out(self, q: Any, k: Any, v: Any, sizes: BlockSizes) -> tuple[list[Any], list[Any]]:
+        """The three as a kernel reads them, and their specs. None stays None."""
+        arrays, specs = [], []
+        for array, length, spec, layout in (
+            (q, self.tiling.padded_q_len, self.queries, sizes.q_layout),
+            (k, self.tiling.padded_kv_len, self.keys, sizes.k_layout),
+            (v, self.tiling.padded_kv_len, self.keys, sizes.v_layout),
+        ):
+            arrays.append(None if array is None else stored(array, length, layout))
+            specs.append(None if array is None else spec(array.shape[3], layout))
+        return arrays, specs
 
     def statistics(self) -> pl.BlockSpec:
         """`[heads, 1, block_q]`: one value for each query, along the lanes."""

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from splash_attn.backends.tile.scoring import kept
 from splash_attn.backends.xla.grid import Grid, Step
 from splash_attn.core.backend import Gradients, Inputs, Settings
 from splash_attn.masks import schedule, tiles
@@ -45,10 +46,8 @@ class Tile(NamedTuple):
 
     def dropped(self, weights: jax.Array) -> jax.Array:
         """With 0 for the pairs that dropout drops. It does not apply the gain."""
-        if (dropout := self.scoring.dropout) is None:
-            return weights
-        seeds = (on_pairs(term.kind, self.read(term), weights.shape[2]) for term in self.scoring.seeds)
-        return jnp.where(dropout.keeps(*seeds), weights, 0)
+        seeds = [on_pairs(term.kind, self.read(term), weights.shape[2]) for term in self.scoring.seeds]
+        return kept(self.scoring.dropout, seeds.__getitem__, weights)
 
 
 def by_query(arrays: Any) -> Any:

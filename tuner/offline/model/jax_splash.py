@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from splash_attn.core.backend import Kernel
 from splash_attn.core.block_sizes import BlockSizes, QKVLayout
-from splash_attn.support.rounding import tile_count
 from tuner.libraries.fields import block, inner_tile
 from tuner.offline.model import peer
 from tuner.offline.model.call import LANES, VREG, Call
@@ -28,8 +27,8 @@ def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     written = {
         Kernel.FORWARD: LANES * call.statistic_bytes * (not call.forward_only),
         Kernel.DQ: call.arrays["q"].nbytes(WIDE),
-        Kernel.FUSED: columns
-        * call.arrays["q"].nbytes(WIDE),  # A block of dq at every step, even a dead one.
+        # A block of dq at every step, even a dead one.
+        Kernel.FUSED: columns * call.arrays["q"].nbytes(WIDE),
     }
     return Work(
         kernel,
@@ -59,9 +58,8 @@ def bytes_moved_around(call: Call, kernel: Kernel, sizes: BlockSizes) -> int:
         return peer.wide_traffic(call, "q") + statistics
     key_blocks = peer.grid(call, kernel, sizes)[1]
     sums_dq = kernel == Kernel.FUSED and key_blocks > 1
-    return peer.bytes_moved_around(call, kernel, sizes) + sums_dq * (key_blocks + 1) * call.arrays[
-        "q"
-    ].nbytes(WIDE)
+    dq_bytes = sums_dq * (key_blocks + 1) * call.arrays["q"].nbytes(WIDE)
+    return peer.bytes_moved_around(call, kernel, sizes) + dq_bytes
 
 
 def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
@@ -70,5 +68,5 @@ def temp_bytes(call: Call, sizes: BlockSizes, forward_only: bool) -> int:
     is_split_batch = call.attention.problem.batch > 1 and not sizes.use_fused_bwd_kernel
     key_blocks = 0
     if sizes.use_fused_bwd_kernel and not forward_only:
-        key_blocks = tile_count(call.attention.pattern.kv_len, block(Kernel.FUSED, sizes)[1])
+        key_blocks = peer.grid(call, Kernel.FUSED, sizes)[1]
     return peer.temp_bytes(call, sizes, forward_only, 1 + (is_7x_copy or is_split_batch), key_blocks)
