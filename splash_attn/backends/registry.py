@@ -16,10 +16,27 @@ from splash_attn.core.target import CHIP_VARIABLE, Target, named_chip
 from splash_attn.pair_functions.program import GeneralProgram
 from splash_attn.support.warn import warn_once
 
-_MASKS = ("band", "fixed", "intervals", "segments", "dense", "lengths", "blocks", "function")
-_SCORING = ("soft_cap", "function", "sinks", "dropout", "scales", "returns_max_logit", "is_invariant")
-_FEATURES = frozenset([*(f"pattern.{x}" for x in _MASKS), *(f"scoring.{x}" for x in _SCORING)])
-"""Spelled out, so that a new field of `Pattern` or `Scoring` reaches no back end until one declares it."""
+_FEATURES = {
+    "pattern.band": "causal masks and windows",
+    "pattern.fixed": "mask objects and NumPy masks",
+    "pattern.intervals": "KeyIntervals and traced windows or offsets",
+    "pattern.segments": "segment_ids and padding masks",
+    "pattern.dense": "mask arrays",
+    "pattern.lengths": "sequence lengths",
+    "pattern.blocks": "BlockMask",
+    "pattern.function": "mask_mod",
+    "scoring.soft_cap": "logits_soft_cap",
+    "scoring.function": "bias, score_mod and a traced scale",
+    "scoring.sinks": "sinks",
+    "scoring.dropout": "dropout",
+    "scoring.scales": "Quantized",
+    "scoring.returns_max_logit": "return_max_logits",
+    "scoring.is_invariant": "invariant=True",
+}
+"""The optional fields of `Pattern` and `Scoring`, each with the arguments that set it, for messages.
+
+They are spelled out so that a new field reaches no back end until one declares it.
+"""
 _EVERY_PASS = frozenset({Pass.FORWARD, Pass.TRAINING_FORWARD, Pass.BACKWARD, Pass.TANGENT})
 
 
@@ -31,11 +48,13 @@ class Entry:
     """As `implementation` gives it."""
     label: str
     """As `explain` shows it."""
+    title: str
+    """As messages name it."""
     package: str
     """In `splash_attn.backends`. It exports the functions of `Backend`, and is imported on first use."""
     chips: tuple[str, ...]
     dtypes: tuple[str, ...]
-    features: frozenset[str] = _FEATURES
+    features: frozenset[str] = frozenset(_FEATURES)
     """As `Inputs.features` names them."""
     passes: frozenset[Pass] = _EVERY_PASS
     key_storages: frozenset[KeyStorage] = frozenset(KeyStorage)
@@ -57,11 +76,6 @@ class Entry:
     """The chips on which it goes before the entries that are listed ahead of it."""
 
     @property
-    def title(self) -> str:
-        """As messages name it."""
-        return f"the {self.label.upper() if self.label in _USUAL_CHIPS else self.label} kernels"
-
-    @property
     def backend(self) -> Any:
         return importlib.import_module(f"splash_attn.backends.{self.package}")
 
@@ -73,7 +87,7 @@ class Entry:
         if any(problem.eight_bits) and not self.reads_eight_bits:
             return "they take no 8-bit inputs"
         if missing := sorted(inputs.features - self.features):
-            return f"they lack {', '.join(missing)}"
+            return f"they lack {', '.join(_FEATURES.get(name, name) for name in missing)}"
         if operands.needed_pass not in self.passes:
             return f"they have no {operands.needed_pass.name.lower()} pass"
         if inputs.key_storage not in self.key_storages:
@@ -93,9 +107,10 @@ class Entry:
 
 _UP_TO_32_BITS = ("bfloat16", "float16", "float32")
 XLA = Entry(
-    "xla",
-    "xla",
-    "xla",
+    name="xla",
+    label="xla",
+    title="the XLA path",
+    package="xla",
     chips=(),
     dtypes=(*_UP_TO_32_BITS, "float64"),
     reads_eight_bits=True,
@@ -106,40 +121,44 @@ XLA = Entry(
 """Serves every chip and platform, after its kernels."""
 KERNELS = (
     Entry(
-        "tpu",
-        "tpu",
-        "tpu",
-        chips.TPU_CHIPS,
-        _UP_TO_32_BITS,
+        name="tpu",
+        label="tpu",
+        title="the TPU kernels",
+        package="tpu",
+        chips=chips.TPU_CHIPS,
+        dtypes=_UP_TO_32_BITS,
         reads_eight_bits=True,
         has_layouts=True,
         # Its grid can be symbolic, but no table of live or stored tiles can.
         takes_symbolic_batch=lambda inputs: not jax.tree.leaves((inputs.pattern, inputs.scoring)),
     ),
     Entry(
-        "hopper",
-        "gpu",
-        "gpu.sm90",
-        ("h100",),
-        _UP_TO_32_BITS,
+        name="hopper",
+        label="gpu",
+        title="the Hopper kernels",
+        package="gpu.sm90",
+        chips=("h100",),
+        dtypes=_UP_TO_32_BITS,
         reads_eight_bits=True,
         fused_backward_repeats=False,
     ),
     Entry(
-        "ampere",
-        "ampere",
-        "gpu.sm80",
-        tuple(chips.GPUS),
-        ("bfloat16", "float16"),
+        name="ampere",
+        label="ampere",
+        title="the Ampere kernels",
+        package="gpu.sm80",
+        chips=tuple(chips.GPUS),
+        dtypes=("bfloat16", "float16"),
         reads_eight_bits=True,
         fused_backward_repeats=False,
     ),
     Entry(
-        "cudnn_only",
-        "cuDNN",
-        "cudnn",
-        tuple(chips.GPUS),
-        ("bfloat16", "float16"),
+        name="cudnn_only",
+        label="cuDNN",
+        title="the cuDNN kernels",
+        package="cudnn",
+        chips=tuple(chips.GPUS),
+        dtypes=("bfloat16", "float16"),
         features=frozenset({"pattern.band", "pattern.lengths", "scoring.sinks"}),
         passes=_EVERY_PASS - {Pass.TANGENT},
         key_storages=frozenset({KeyStorage.DENSE}),
@@ -203,20 +222,28 @@ def choose(options: Options, target: Target, operands: Operands) -> Choice:
             continue
         assert chip is not None
         obstacle = entry.obstacle(operands, chip)
-        if (obstacle := obstacle or (_only_ours_can(options, target) if entry.is_external else None)) is None:
+        if obstacle is None and entry.is_external:
+            obstacle = _only_ours_can(options, target)
+        if obstacle is None:
             return Choice(entry, chip, "; ".join(reasons) or None, assumption)
         reasons.append(f"{entry.title} cannot run this call ({obstacle})")
-    whose = options.implementation if named else platform.upper()
-    reason = "; ".join(reasons) or f"the {whose} kernels cannot run on a {target.device_kind or chip}"
+    kernels = named.title if named else f"the {platform.upper()} kernels"
+    reason = "; ".join(reasons) or f"{kernels} cannot run on the {target.device_kind or chip}"
     if options.implementation is not None and operands.tangents is not None:
         choose(options, target, operands._replace(tangents=None))  # The tangent pass alone may run elsewhere.
     elif options.implementation is not None:
-        raise ValueError(f'implementation="{options.implementation}": {reason}. Pass implementation="xla".')
+        raise ValueError(
+            f'implementation="{options.implementation}": {reason}. Pass implementation=None for the fastest '
+            'back end that can, or implementation="xla".'
+        )
     return _on_xla(target, operands)._replace(fallback_reason=reason)
 
 
 def _only_ours_can(options: Options, target: Target) -> str | None:
-    """What the caller asks of kernels that are not ours. Sizes may stand for repeatable gradients."""
+    """Why another library's kernels cannot honour the caller's options, or None.
+
+    They may not just ignore `block_sizes`, which is one way to ask for gradients that repeat.
+    """
     if options.interpret:
         return "they have no interpreter"
     if options.block_sizes is not None:
@@ -242,7 +269,6 @@ def _chip_of(target: Target, options: Options, named: Entry | None) -> tuple[str
     if chip or target.capability:
         return chip, None
     if kind is None:
-        return usual if platform == "gpu" else chips.nearest_tpu(
-            None
-        ), f"this {platform.upper()} program names no chip"
+        assumed = usual if platform == "gpu" else chips.nearest_tpu(None)
+        return assumed, f"this {platform.upper()} program names no chip"
     return chips.nearest_tpu(kind) if platform == "tpu" else None, f"there are no tuned sizes for a {kind}"

@@ -59,6 +59,7 @@ class Row(Signature):
     tangent_passes: int
     tangent_backend: str | None
     has_higher_terms: bool
+    _takes_block_sizes: bool = dataclasses.field(repr=False, compare=False)
     _tangent_reason: str | None = dataclasses.field(repr=False, compare=False)
     _call: Call = dataclasses.field(repr=False, compare=False)
 
@@ -113,8 +114,8 @@ class Explanation(tuple[Row, ...]):
             live = f"{'<=' if row._call.unknown_arrays else ''}{100 * row.live_share:.3g}%"
             described = row.shapes, str(row.mask), live, row.scoring or "-", row.sharding or "-"
             rows.append((str(number), str(row.count), *described, f"{row.backend} on {row.chip}", row.source))
-            is_cudnn = row.backend == "cuDNN"
-            notes.append(f"{number}  {'cuDNN chooses its own block sizes' if is_cudnn else row.block_sizes}")
+            own_sizes = f"{row.backend} chooses its own block sizes"
+            notes.append(f"{number}  {row.block_sizes if row._takes_block_sizes else own_sizes}")
             if len(row._call.masks) > 1:
                 each = (f"{100 * live:.3g}% live in {weight:.0%}" for live, weight in row._live_shares)
                 notes.append(f"{number}  Its traced mask varies: {' and '.join(each)} of the calls")
@@ -186,6 +187,7 @@ def _row(found: census.Found, target: Target | None) -> Row:
         tangent_passes=found.tangent_passes,
         tangent_backend=tangent and tangent.entry.label,
         has_higher_terms=found.has_higher_terms,
+        _takes_block_sizes=not chosen.entry.is_external,
         _tangent_reason=tangent.fallback_reason if tangent and tangent.entry != chosen.entry else None,
         _call=call,
     )

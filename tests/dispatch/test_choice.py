@@ -114,7 +114,7 @@ def looks_up_the_score(score, batch, head, q, kv):
 @pytest.mark.parametrize(
     ("kind", "how", "cause"),
     [
-        ("Tesla T4", {}, "cannot run on a Tesla T4"),
+        ("Tesla T4", {}, "cannot run on the Tesla T4"),
         ("NVIDIA H100 80GB HBM3", {"score_mod": looks_up_the_score}, "score_mod"),
     ],
 )
@@ -132,8 +132,23 @@ def test_falling_back_warns_once_and_a_named_back_end_refuses(traced, kind, how,
     assert not traced
 
 
+def test_messages_use_the_manuals_names_for_kernels_and_arguments():
+    def reason(chip, dtype=jnp.bfloat16, **how):
+        def attend(x):
+            return splash_attn.dot_product_attention(x, x, x, **how)
+
+        shape = jax.ShapeDtypeStruct((1, 256, 1, 64), dtype)
+        return splash_attn.explain(attend, shape, chip=chip)[0].fallback_reason
+
+    assert reason("h100", score_mod=looks_up_the_score).startswith("the Hopper kernels cannot")
+    assert reason("a100", jnp.float32).startswith("the Ampere kernels cannot")
+    assert "they lack bias, score_mod" in reason("b200", bias=jnp.zeros((256, 256)))
+    with pytest.raises(ValueError, match=r"Hopper kernels cannot run on the a100\. Pass implementation=None"):
+        reason("a100", implementation="hopper")
+
+
 def test_an_early_tpu_takes_the_xla_path(traced):
-    with on_device("TPU v3", "tpu"), pytest.warns(UserWarning, match="cannot run on a TPU v3"):
+    with on_device("TPU v3", "tpu"), pytest.warns(UserWarning, match="cannot run on the TPU v3"):
         jax.make_jaxpr(step())(*ARRAYS)
     assert not traced
 
@@ -141,7 +156,7 @@ def test_an_early_tpu_takes_the_xla_path(traced):
 def test_an_operand_that_the_kernels_do_not_declare_never_reaches_them(traced, monkeypatch):
     entries = [dataclasses.replace(x, features=x.features - {"scoring.soft_cap"}) for x in registry.KERNELS]
     monkeypatch.setattr(registry, "KERNELS", entries)
-    with on_device("TPU v5", "tpu"), pytest.warns(UserWarning, match="lack scoring.soft_cap"):
+    with on_device("TPU v5", "tpu"), pytest.warns(UserWarning, match="lack logits_soft_cap"):
         jax.make_jaxpr(step(logits_soft_cap=3.0))(*ARRAYS)
     assert not traced
 

@@ -12,7 +12,6 @@ from typing import Any
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.chips import platform_of
 from splash_attn.core.options import Operands
-from splash_attn.core.target import Target
 from splash_attn.inspect import call as call_files
 from splash_attn.inspect import census
 from splash_attn.inspect.call import Call
@@ -52,7 +51,7 @@ def tune_program(
         raise TunerError(
             f"tune_program takes no {unknown[0]}; if it is the function's, bind it with functools.partial."
         )
-    platform = None if chip is None else Target.of_chip(chip_name(chip)).platform
+    platform = None if chip is None else platform_of(chip_name(chip))
     found = census.find_calls(function, args, {}, platform)
     return tune_calls([each.call for each in found], chip=chip, **options)
 
@@ -110,7 +109,7 @@ def _why_untunable(call: Call, chip: str) -> str | None:
     if call.implementation not in (None, entry.name, platform_of(chip)):
         return f'it asks for implementation="{call.implementation}"'
     obstacle = entry.obstacle(Operands(call.inputs), chip)
-    return obstacle and f"the {entry.label.upper()} kernels cannot run this call ({obstacle})"
+    return obstacle and f"{entry.title} cannot run this call ({obstacle})"
 
 
 def _task(alike: Sequence[Call], chip: str) -> Task:
