@@ -22,9 +22,9 @@ from splash_attn.core.options import Options
 from splash_attn.masks.mask_mod import with_mask_mod
 from splash_attn.masks.pattern import Lengths, Pattern
 from splash_attn.pair_functions.tracing import Coordinates
+from splash_attn.scoring.scales import times
 from splash_attn.sharding import batch_and_heads
 from splash_attn.support import checks
-from splash_attn.support.dtypes import eight_bit_name, widened
 from splash_attn.support.modes import entry_point
 
 
@@ -121,12 +121,12 @@ def attend_to_pages(
     score_mod: Any = None,
     mask_mod: Any = None,
     head_axis_name: Any = None,
-    value_scale: float = 1.0,
+    value_scale: jax.Array | None = None,
     **scoring_arguments: Any,
 ) -> Outputs:
     """For arguments whose shapes have been checked. A ragged batch's outputs come as one batch row.
 
-    `value_scale` multiplies the values, beside any scale that their pages have.
+    `value_scale`, float32 `[1, 1, 1, 1]`, multiplies 8-bit values beside any scale that their pages have.
     """
     q, q_scale = jax.tree.map(lambda x: shapes.with_axes(x, 4).swapaxes(1, 2), (query.values, query.scale))
     sides = mask_arguments.window_sides(window, k.shape[0])
@@ -153,16 +153,9 @@ def attend_to_pages(
     if mask_mod is not None:
         pattern = with_mask_mod(pattern, mask_mod, where)
     (k, k_scale), (v, v_scale) = map(_without_scale_of_heads, (k, v))
-    if value_scale != 1 and eight_bit_name(v.dtype):
-        v_scale, value_scale = (
-            value_scale * (jnp.ones((1,) * 4, jnp.float32) if v_scale is None else v_scale),
-            1,
-        )
-    scales = scales_of(q_scale, k_scale, v_scale)
+    scales = scales_of(q_scale, k_scale, times(value_scale, v_scale))
     q, scoring = scoring_of(q, k, v, where, scales=scales, score_mod=score_mod, **scoring_arguments)
     outputs = batch_and_heads.attend(Inputs(q, k, v, pattern, scoring), options, None, head_axis_name)
-    if value_scale != 1:  # Only 8-bit values may have a scale in the kernels.
-        outputs = outputs._replace(out=widened(outputs.out) * value_scale)
     return outputs if chunks is None else chunks.joined(outputs)
 
 

@@ -8,6 +8,7 @@ have no effect. Ours add `invariant`, `implementation` and `interpret`, as in
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -20,9 +21,10 @@ from splash_attn.api.paged import attend_to_pages
 from splash_attn.api.quantized import Quantized
 from splash_attn.compat.jax_splash.calls import DEFAULT_MASK_VALUE, check_mask_value
 from splash_attn.core.backend import Paged
+from splash_attn.core.options import Options
 from splash_attn.support import checks
 from splash_attn.support.axes import array_module
-from splash_attn.support.dtypes import output_dtype
+from splash_attn.support.dtypes import eight_bit_name, output_dtype, widened
 from splash_attn.support.modes import entry_point
 
 __all__ = ["paged_attention", "ragged_paged_attention"]
@@ -64,22 +66,12 @@ def paged_attention(
     k, v = (rows.paged(pool, heads_first=True) for pool in (k_pool, v_pool))
     if len(q) != k.shape[0]:
         raise ValueError(f"q has {len(q)} rows, but page_indices has {k.shape[0]}.")
-    query = Quantized(_beside(q[:, None], k, v), None)
-    cache_arguments.check_query("q", query, k, rows)
     soft_cap = arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap)
     options = arguments.options(None, implementation, interpret)
-    outputs = attend_to_pages(
-        query,
-        k,
-        v,
-        rows,
-        options,
-        scale=k_scale,
-        value_scale=v_scale,
-        logits_soft_cap=soft_cap,
-        invariant=invariant,
+    out = _attend(
+        q[:, None], k, v, rows, options, v_scale, scale=k_scale, logits_soft_cap=soft_cap, invariant=invariant
     )
-    return outputs.out.squeeze(2).astype(q.dtype)
+    return out.squeeze(2)
 
 
 @entry_point
@@ -123,34 +115,48 @@ def ragged_paged_attention(
     if pool.shape[2] % 2:
         raise ValueError(f"kv_pages must have keys and values for each head, but its shape is {pool.shape}.")
     k, v = (rows.paged(pool, interleaved=(first, 2)) for first in range(2))
-    query = Quantized(_beside(q, k, v), None)
-    cache_arguments.check_query("q", query, k, rows)
     factors = {"sm_scale": sm_scale, "k_scale": k_scale, "v_scale": v_scale}
     of_scores, of_keys, of_values = (
         1.0 if x is None else checks.finite_number(name, x) for name, x in factors.items()
     )
-    outputs = attend_to_pages(
-        query,
+    left = None if sliding_window is None else checks.integer("sliding_window", sliding_window, 1) - 1
+    out = _attend(
+        q,
         k,
         v,
         rows,
         arguments.options(None, implementation, interpret),
-        window=None
-        if sliding_window is None
-        else (checks.integer("sliding_window", sliding_window, 1) - 1, None),
+        of_values,
+        window=(left, None),
         scale=of_scores * of_keys,
-        value_scale=of_values,
         logits_soft_cap=arguments.soft_cap("soft_cap", soft_cap),
         invariant=invariant,
     )
-    return outputs.out.squeeze(0).swapaxes(0, 1).astype(q.dtype)
+    return out.squeeze(0).swapaxes(0, 1)
+
+
+def _attend(
+    q: jax.Array, k: Paged, v: Paged, rows: Rows, options: Options, value_factor: float, **others: Any
+) -> jax.Array:
+    """The output, heads first and in q's dtype. `value_factor` multiplies the values."""
+    rounded = q.astype(output_dtype(k, v, q) if q.dtype == jnp.float16 else output_dtype(k, v))
+    query = Quantized(rounded, None)
+    cache_arguments.check_query("q", query, k, rows)
+    attend = functools.partial(attend_to_pages, query, k, v, rows, options, **others)
+    if value_factor == 1:
+        out = attend().out
+    elif eight_bit_name(v.dtype):
+        out = attend(value_scale=jnp.full((1, 1, 1, 1), value_factor, jnp.float32)).out
+    else:  # The kernels take a scale only for 8-bit values.
+        out = widened(attend().out) * value_factor
+    return out.astype(q.dtype)
 
 
 def _quantized(pages: Any) -> tuple[Any, float]:
-    """And a factor that is left to apply, so that the scales of a `QuantizedTensor` need no copy."""
-    return (
-        (Quantized(pages.weight, pages.scales), 1 / _MAX_INT8) if hasattr(pages, "scales") else (pages, 1.0)
-    )
+    """The pages, and a factor still to apply. Folding that into their scales would copy those."""
+    if hasattr(pages, "scales"):
+        return Quantized(pages.weight, pages.scales), 1 / _MAX_INT8
+    return pages, 1.0
 
 
 def _operands(q: Any, layout: str, **pages: Any) -> tuple[jax.Array, list[Quantized]]:
@@ -163,10 +169,6 @@ def _operands(q: Any, layout: str, **pages: Any) -> tuple[jax.Array, list[Quanti
     return q.values, pools
 
 
-def _beside(q: jax.Array, k: Paged, v: Paged) -> jax.Array:
-    return q.astype(output_dtype(k, v, q) if q.dtype == jnp.float16 else output_dtype(k, v))
-
-
 def _first_rows(rows: Rows, num_seqs: Any) -> Rows:
     """The others are given no queries and no keys."""
     count = arguments.as_array("num_seqs", num_seqs)
@@ -174,9 +176,7 @@ def _first_rows(rows: Rows, num_seqs: Any) -> Rows:
         raise ValueError(f"num_seqs must be int[1], not {arguments.describe(count)}.")
     if isinstance(count, np.ndarray) and not 0 <= count[0] <= len(rows.lengths):
         raise ValueError(f"num_seqs is {count[0]}, but page_indices has {len(rows.lengths)} rows.")
-    xp, numbers = (
-        array_module(count, rows.lengths, rows.starts),
-        np.arange(len(rows.lengths) + 1, dtype=np.int32),
-    )
+    xp = array_module(count, rows.lengths, rows.starts)
+    numbers = np.arange(len(rows.lengths) + 1, dtype=np.int32)
     starts = xp.asarray(rows.starts)[xp.minimum(numbers, count)]
     return rows._replace(lengths=xp.where(numbers[:-1] < count, rows.lengths, 0), starts=starts)
