@@ -1,9 +1,8 @@
-"""Checks and converts the arguments that the entry points share."""
+"""Checks and converts the arguments that the entry points share, apart from queries, keys and values."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from splash_attn.api import splash_config
-from splash_attn.api.quantized import Quantized, is_quantized
 from splash_attn.backends.registry import IMPLEMENTATIONS
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.options import Options
@@ -19,13 +17,12 @@ from splash_attn.masks.pattern import FARTHEST, SegmentIds
 from splash_attn.masks.segments import as_int32
 from splash_attn.support import checks
 from splash_attn.support.axes import Array, array_module
-from splash_attn.support.dtypes import EIGHT_BITS, eight_bit_name, sum_dtype
+from splash_attn.support.dtypes import sum_dtype
 
 NUMERIC_MASK_ADVICE = (
     "If 1 attends and 0 hides, pass `mask == 1`. "
     "If it is additive, so that 0 attends, pass `mask == 0`, or pass it as `bias`."
 )
-_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -61,91 +58,6 @@ def positions(integers: Array) -> jax.Array:
     limits = np.iinfo(integers.dtype)
     nearer = array_module(integers).clip(integers, max(limits.min, -FARTHEST), min(limits.max, FARTHEST))
     return jnp.asarray(nearer.astype(np.int32))
-
-
-def operands(**named: Any) -> list[Quantized]:
-    """Query, key and value, under their entry point's names.
-
-    A scale comes back as float32 with as many axes as its values. A plain array's is None.
-    """
-    found = {name: _operand(name, value) for name, value in named.items()}
-    wide = {x.dtype for x in found.values() if not eight_bit_name(x.dtype)}
-    dtypes = ", ".join(f"{name} is {x.dtype}" for name, x in found.items())
-    if len(wide) > 1:
-        raise TypeError(f"Cast the inputs to one dtype: {dtypes}.")
-    if any(eight_bit_name(x.dtype) for x in found.values()) and any(dtype.itemsize > 2 for dtype in wide):
-        raise TypeError(f"Beside 8-bit inputs, cast the others to bfloat16 or float16: {dtypes}.")
-    return list(found.values())
-
-
-def promoted(*operands: Any, dtype: Any = None) -> list[Any]:
-    """For the interfaces that cast query, key and value to `dtype`, or else to a common one.
-
-    The 8-bit ones come back as `Quantized`, unless `dtype` asks for more than 16 bits.
-    """
-    found = [
-        _operand(name, x) if is_quantized(x) or eight_bit_name(jnp.result_type(x)) else x
-        for name, x in zip(("query", "key", "value"), operands, strict=True)
-    ]
-    if dtype is not None and jnp.dtype(dtype).itemsize > 2:
-        return [x.astype(dtype) if isinstance(x, Quantized) else jnp.asarray(x, dtype) for x in found]
-    if dtype is None and (wide := [x for x in found if not isinstance(x, Quantized)]):
-        dtype = jnp.result_type(*wide)
-    return [x if isinstance(x, Quantized) else jnp.asarray(x, dtype) for x in found]
-
-
-def _operand(name: str, value: Any) -> Quantized:
-    scale = None
-    if is_quantized(value):
-        if getattr(value, "zero_point", None) is not None:
-            raise ValueError(f"{name} has a zero point. Quantise it symmetrically, with a scale alone.")
-        value, scale = value.values if isinstance(value, Quantized) else value.qvalue, value.scale
-    array = jnp.asarray(as_array(name, value))
-    if not eight_bit_name(array.dtype) and (scale is not None or array.dtype.itemsize == 1):
-        raise TypeError(f"{name} holds {array.dtype}. Cast it to an 8-bit format of {', '.join(EIGHT_BITS)}.")
-    if array.dtype.name not in (*_DTYPES, *EIGHT_BITS):
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, but it is {array.dtype}. Cast it.")
-    if not all(isinstance(size, int) for size in array.shape[-3:]):
-        raise ValueError(
-            f"{name} has shape {array.shape}, but only the batch may be symbolic. Export each length."
-        )
-    return Quantized(array, None if scale is None else _scale(f"{name}.scale", scale, array.shape))
-
-
-def _scale(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
-    scale, fullest = as_array(name, value), (*shape[:-1], 1)
-    if scale.dtype == bool or jnp.iscomplexobj(scale):
-        raise TypeError(f"{name} must hold real numbers, but it is {scale.dtype}.")
-    padded = (1,) * (len(shape) - scale.ndim) + scale.shape
-    if len(padded) > len(shape) or any(n not in (1, whole) for n, whole in zip(padded, fullest, strict=True)):
-        raise ValueError(
-            f"{name} has shape {scale.shape}, but must broadcast to {fullest}: one number for each "
-            "token of each head at most. Reduce with keepdims=True, over the last axis at least."
-        )
-    return jnp.expand_dims(jnp.asarray(scale, jnp.float32), range(len(shape) - scale.ndim))
-
-
-def check_shapes(named: dict[str, Quantized], heads_axis: int | None, layout: str) -> None:
-    """`heads_axis` is None where keys and values have no such axis."""
-    (q_name, q), (k_name, k), (v_name, v) = named.items()
-
-    def refuse(rule: str) -> ValueError:
-        shapes = ", ".join(f"{name} {array.shape}" for name, array in named.items())
-        return ValueError(f"{rule}. The shapes are {shapes}, read as {layout}.")
-
-    if 0 in (k.shape[-1], v.shape[-1], 1 if heads_axis is None else k.shape[heads_axis]):
-        raise refuse(f"{k_name} and {v_name} need at least one head, and a head dim of at least 1")
-    if k.shape[:-1] != v.shape[:-1]:
-        raise refuse(f"{k_name} and {v_name} may differ only in their last axis")
-    if q.shape[-1] != k.shape[-1]:
-        raise refuse(f"{q_name} and {k_name} must have the same head dim")
-    if math.prod(k.shape[:-3]) not in (1, math.prod(q.shape[:-3])):
-        raise refuse(f"{q_name} and {k_name} must have the same batch size, unless {k_name}'s is 1")
-    if heads_axis is not None and q.shape[heads_axis] % k.shape[heads_axis]:
-        counts = (
-            f"{q_name}'s {q.shape[heads_axis]} heads must be a multiple of {k_name}'s {k.shape[heads_axis]}"
-        )
-        raise refuse(counts)
 
 
 def is_segment_ids(value: object) -> bool:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.api import arguments
+from splash_attn.api import arguments, operands
 from splash_attn.api.quantized import Quantized
 from splash_attn.core.storage import Paged
 from splash_attn.support import checks
@@ -88,7 +88,7 @@ def query_and_pages(
     query: Any, key_pages: Any, value_pages: Any, head_dim_v: Any, rows: Rows
 ) -> tuple[Quantized, Paged, Paged]:
     values = {} if value_pages is None else {"value_pages": value_pages}
-    q, *pools = arguments.operands(query=query, key_pages=key_pages, **values)
+    q, *pools = operands.checked(query=query, key_pages=key_pages, **values)
     for name, pool in zip(("key_pages", "value_pages"), pools, strict=False):
         if pool.ndim != 4 or 0 in pool.shape[2:]:
             raise ValueError(f"{name} must be {_LAYOUT}, but its shape is {pool.shape}.")

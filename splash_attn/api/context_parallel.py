@@ -10,17 +10,9 @@ import jax
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments, mask_arguments, shapes
-from splash_attn.api.dot_product import (
-    AnyMask,
-    AxisName,
-    MaskMod,
-    Operand,
-    ScoreMod,
-    Window,
-    results,
-    without_pairs,
-)
+from splash_attn.api.results import results, without_pairs
 from splash_attn.api.scoring_arguments import scoring_of
+from splash_attn.api.types import AnyMask, AxisName, MaskMod, Operand, ScoreMod, Window
 from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.target import mesh_of

@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments, mask_arguments, shapes
-from splash_attn.api.quantized import Quantized
+from splash_attn.api.results import results, without_pairs
 from splash_attn.api.scoring_arguments import scoring_of
-from splash_attn.core.backend import Inputs, Outputs
+from splash_attn.api.types import AnyMask, AxisName, MaskMod, Operand, ScoreMod, Window
+from splash_attn.core.backend import Inputs
 from splash_attn.core.block_sizes import BlockSizes
-from splash_attn.masks.base import Mask
-from splash_attn.masks.block_mask import BlockMask
-from splash_attn.masks.pattern import KeyIntervals, SegmentIds
+from splash_attn.masks.pattern import SegmentIds
 from splash_attn.sharding import batch_and_heads
-from splash_attn.support import checks
-from splash_attn.support.dtypes import output_dtype, sum_dtype
 from splash_attn.support.modes import entry_point
-
-type Operand = ArrayLike | Quantized
-type AnyMask = ArrayLike | Mask | KeyIntervals | BlockMask | SegmentIds
-type Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None]
-type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
-type MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
-type AxisName = str | tuple[str, ...]
 
 
 @entry_point
@@ -159,25 +147,3 @@ def dot_product_attention(
     if score_mod is not None or mask_mod is not None:
         outputs = shapes.nan_where_positions_overflow(outputs, scores, query_offset)
     return results(outputs, added_axes, return_residual)
-
-
-def without_pairs(
-    q: jax.Array, k: Any, v: Any, sinks: Any, q_lengths: Any, return_max_logits: Any
-) -> Outputs:
-    """For an empty batch or sequence. Any query that there is sees no key."""
-    zeros = jnp.zeros_like(q[..., :1], output_dtype(q, k, v))  # Split over the mesh as q is.
-    lowest = zeros[..., 0].astype(sum_dtype(q.dtype)) - jnp.inf
-    logsumexp = lowest
-    if (sinks := arguments.sinks(sinks, q.shape[1], q.dtype)) is not None:
-        is_valid = q_lengths is None or jnp.arange(q.shape[2]) < jnp.asarray(q_lengths)[..., None, None]
-        logsumexp = jnp.where(is_valid, sinks[..., None], lowest)
-    max_logit = lowest if checks.flag("return_max_logits", return_max_logits) else None
-    return Outputs(zeros + jnp.zeros(v.shape[3], zeros.dtype), logsumexp, max_logit=max_logit)
-
-
-def results(outputs: Outputs, added_axes: int, return_residual: Any) -> Any:
-    """Those that were asked for, laid out as the query was."""
-    logsumexp = outputs.logsumexp if checks.flag("return_residual", return_residual) else None
-    wanted = jax.tree.leaves((outputs.out, logsumexp, outputs.max_logit))
-    arrays = tuple(array.swapaxes(1, 2).squeeze(range(added_axes)) for array in wanted)
-    return arrays if len(arrays) > 1 else arrays[0]

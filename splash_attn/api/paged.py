@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 
 from splash_attn.api import arguments, cache_arguments, mask_arguments, shapes
 from splash_attn.api.cache_arguments import RowNames, Rows, as_int32
-from splash_attn.api.dot_product import AxisName, MaskMod, Operand, ScoreMod, Window, results, without_pairs
 from splash_attn.api.quantized import Quantized, scales_of
 from splash_attn.api.ragged import Chunks
+from splash_attn.api.results import results, without_pairs
 from splash_attn.api.scoring_arguments import scoring_of
+from splash_attn.api.types import AxisName, MaskMod, Operand, ScoreMod, Window
 from splash_attn.core.backend import Inputs, Outputs, Paged
 from splash_attn.core.block_sizes import BlockSizes
 from splash_attn.core.options import Options

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.api import arguments
+from splash_attn.api import arguments, operands
 from splash_attn.api.quantized import scales_of
 from splash_attn.masks.pattern import FARTHEST
 from splash_attn.pair_functions.tracing import Coordinates
@@ -31,14 +31,14 @@ class Scores(NamedTuple):
 def heads_first(query: Any, key: Any, value: Any) -> tuple[list[jax.Array], Scales | None, int]:
     """Each as `[batch, heads, seq, dim]`, their scales, and how many leading axes the query lacked."""
     named = dict(
-        zip(("query", "key", "value"), arguments.operands(query=query, key=key, value=value), strict=True)
+        zip(("query", "key", "value"), operands.checked(query=query, key=key, value=value), strict=True)
     )
     for name, array in named.items():
         if array.ndim not in (3, 4):
             raise ValueError(
                 f"{name} must be {_LAYOUT} or [seq, heads, dim], but its shape is {array.shape}."
             )
-    arguments.check_shapes(named, heads_axis=-2, layout=_LAYOUT)
+    operands.check_shapes(named, heads_axis=-2, layout=_LAYOUT)
     moved = jax.tree.map(lambda array: with_axes(array, 4).swapaxes(1, 2), [*named.values()])
     return [x.values for x in moved], scales_of(*(x.scale for x in moved)), 4 - named["query"].ndim
 

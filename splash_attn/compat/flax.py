@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.api import arguments
+from splash_attn.api import arguments, operands
 from splash_attn.api.dot_product import dot_product_attention
 from splash_attn.api.scoring_arguments import BroadcastKey
 from splash_attn.masks.base import is_mask
@@ -70,9 +70,9 @@ def flax_attention_fn(
         broadcast_dropout=broadcast_dropout,
         dropout_rate=dropout_rate,
     )
-    operands = arguments.promoted(query, key, value, dtype=dtype)
-    batch = operands[0].shape[:-3]
-    q, k, v = jax.tree.map(lambda array: _merge_batch(array, batch), operands)
+    qkv = operands.promoted(query, key, value, dtype=dtype)
+    batch = qkv[0].shape[:-3]
+    q, k, v = jax.tree.map(lambda array: _merge_batch(array, batch), qkv)
     bias, mask = _merge_batch(bias, batch), _merged_mask(mask, batch)
     options["query_offset"] = _query_offset(caller, q, k, mask, is_causal, options)
     if not deterministic:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.api import arguments, cache_arguments
+from splash_attn.api import arguments, cache_arguments, operands
 from splash_attn.api.cache_arguments import RowNames, Rows
 from splash_attn.api.paged import attend_to_pages
 from splash_attn.api.quantized import Quantized
@@ -160,7 +160,7 @@ def _quantized(pages: Any) -> tuple[Any, float]:
 
 
 def _operands(q: Any, layout: str, **pages: Any) -> tuple[jax.Array, list[Quantized]]:
-    (q,), pools = arguments.operands(q=q), arguments.operands(**pages)
+    (q,), pools = operands.checked(q=q), operands.checked(**pages)
     if q.ndim != 3 or any(
         pool.ndim != 4 or pool.shape != pools[0].shape or 0 in pool.shape for pool in pools
     ):

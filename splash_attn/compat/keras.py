@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from splash_attn.api import arguments
+from splash_attn.api import operands
 from splash_attn.api.dot_product import dot_product_attention
 from splash_attn.api.quantized import is_quantized
 
@@ -41,7 +41,7 @@ def _attention(
     invariant: bool,
 ) -> jax.Array:
     as_tensor = importlib.import_module("keras").ops.convert_to_tensor
-    q, k, v = arguments.promoted(*(x if is_quantized(x) else as_tensor(x) for x in (query, key, value)))
+    q, k, v = operands.promoted(*(x if is_quantized(x) else as_tensor(x) for x in (query, key, value)))
     return dot_product_attention(
         q,
         k,

@@ -18,7 +18,7 @@ from splash_attn.backends import xla
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Paged, Pass, Problem, Settings
 from splash_attn.core.options import HIGHER_PRIMITIVE, Options, outline
 from splash_attn.core.target import expected_target, mesh_of, needs_splitting
-from splash_attn.dispatch import eight_bits, forward_mode, passes, primitives, residuals
+from splash_attn.dispatch import eight_bits, forward_mode, passes, primitives, residuals, symbolic_zeros
 from splash_attn.support.modes import library_modes
 
 
@@ -55,7 +55,7 @@ class _OneDevice:
 def _pass_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, options: Options, **others: Any
 ) -> Any:
-    operands, tangents = tree.unflatten(primals), forward_mode.without_zeros(tangents)
+    operands, tangents = tree.unflatten(primals), symbolic_zeros.without_zeros(tangents)
     if isinstance(operands.inputs.k, Paged):
         raise NotImplementedError(
             "Attention over a paged cache has no derivative. Train with dot_product_attention, or put "
@@ -64,7 +64,7 @@ def _pass_jvp(
     if operands.kind != Pass.BACKWARD:
         _, inputs = primitives.flatten(operands.inputs)
         outputs, found = forward_mode.jvp(_OneDevice(options), inputs, operands.kind, primals, tangents)
-        return jax.tree.leaves(outputs), forward_mode.with_zeros(outputs, found)
+        return jax.tree.leaves(outputs), symbolic_zeros.with_zeros(outputs, found)
 
     def on_xla(leaves: Sequence[Any]) -> list[jax.Array]:
         inputs, saved, cotangents, *_ = tree.unflatten(leaves)
@@ -72,7 +72,7 @@ def _pass_jvp(
         return jax.tree.leaves(_marked(gradients, inputs))
 
     gradients = passes.backward(operands.inputs, operands.outputs, operands.cotangents, options)
-    return jax.tree.leaves(gradients), forward_mode.higher_terms(on_xla, primals, tangents)
+    return jax.tree.leaves(gradients), symbolic_zeros.higher_terms(on_xla, primals, tangents)
 
 
 def _xla_settings(inputs: Inputs) -> Settings:

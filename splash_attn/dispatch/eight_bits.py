@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from splash_attn.backends import padding
 from splash_attn.core.backend import Inputs, Outputs, Paged, Pass
-from splash_attn.dispatch import forward_mode, primitives
+from splash_attn.dispatch import forward_mode, primitives, symbolic_zeros
 from splash_attn.scoring.scales import Scales, Unrounded
 from splash_attn.scoring.score_mod import with_factors
 from splash_attn.scoring.scoring import Scoring
@@ -53,13 +53,13 @@ _attend = jax.custom_jvp(_forward, nondiff_argnums=(0, 1))
 @library_modes()
 def _attend_jvp(passes: forward_mode.Passes, kind: Pass, primals: Any, tangents: Any) -> Any:
     leaves, tree = jax.tree.flatten(*primals)
-    moved = forward_mode.without_zeros(jax.tree.leaves(tangents))
+    moved = symbolic_zeros.without_zeros(jax.tree.leaves(tangents))
     # Without the barrier, XLA may widen what q, k and v were before they were rounded to 8 bits.
     leaves[:3] = jax.lax.optimization_barrier(leaves[:3])
     inputs = jax.tree.unflatten(tree, leaves)
     outputs = _attend(passes, Pass.TRAINING_FORWARD, inputs)
 
-    (q, k, v), d_operands = forward_mode.jvp_where_moving(
+    (q, k, v), d_operands = symbolic_zeros.jvp_where_moving(
         lambda leaves: _widened(jax.tree.unflatten(tree, leaves)), leaves, moved
     )
     wide = Inputs(q, k, v, inputs.pattern, _without_scales(passes, inputs))
@@ -71,7 +71,7 @@ def _attend_jvp(passes: forward_mode.Passes, kind: Pass, primals: Any, tangents:
     if lacks_remainder:
         outputs = outputs._replace(remainder=jnp.zeros_like(outputs.logsumexp))
     outputs, found = forward_mode.jvp(passes, wide_tree, kind, wide_leaves, d_leaves, outputs)
-    return forward_mode.for_custom_jvp(
+    return symbolic_zeros.for_custom_jvp(
         outputs._replace(remainder=None) if lacks_remainder else outputs, found
     )
 

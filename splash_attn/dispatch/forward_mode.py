@@ -17,7 +17,6 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -26,12 +25,10 @@ from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.core.options import JOINT_PRIMITIVE, LINEAR_PRIMITIVE, Options
 from splash_attn.dispatch import residuals
+from splash_attn.dispatch.symbolic_zeros import Leaves, higher_terms, with_zeros, without_zeros, zeros_for
 from splash_attn.support import jax_internals
 from splash_attn.support.modes import library_modes
 from splash_attn.support.varying import vary_together
-
-type Leaves = Sequence[Any]
-"""One for each array of `Inputs`. Among tangents, None is a symbolic zero."""
 
 
 class Passes(Protocol):
@@ -64,45 +61,6 @@ def jvp(
     if outputs is not None or inputs.scoring.is_invariant or not any(call.in_kernels(tangents)):
         return _split(call, primals, tangents, outputs)
     return _joint(call, primals, tangents)
-
-
-def jvp_where_moving(function: Callable[[Leaves], Any], primals: Leaves, tangents: Leaves) -> Any:
-    """`jax.jvp`, for tangents of which some are None."""
-    moving = [position for position, tangent in enumerate(tangents) if tangent is not None]
-
-    def of_moving(*values: jax.Array) -> Any:
-        return function([*(dict(enumerate(primals)) | dict(zip(moving, values, strict=True))).values()])
-
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
-def higher_terms(function: Callable[[Leaves], Any], primals: Leaves, tangents: Leaves) -> Any:
-    """The tangent alone. Reverse mode computes none of it ahead, so it is free if its gradient is stopped."""
-
-    def tangent(primals: Leaves, tangents: Leaves) -> Any:
-        return jvp_where_moving(function, primals, tangents)[1]
-
-    return jax.checkpoint(tangent, prevent_cse=False)(primals, tangents)
-
-
-def without_zeros(tangents: Sequence[Any]) -> Leaves:
-    """`ad.Zero` is itself a pytree in some releases, so None stands for it."""
-    return [None if isinstance(x, ad.Zero | SymbolicZero) else x for x in tangents]
-
-
-def with_zeros(outputs: Outputs, tangents: Sequence[Any]) -> list[Any]:
-    """One for each array of `outputs`. Only the first two have a derivative."""
-    return [*tangents, *_zeros(outputs[2:])]
-
-
-def for_custom_jvp(outputs: Outputs, tangents: Cotangents) -> tuple[Outputs, Outputs]:
-    """As a rule with `symbolic_zeros` returns them."""
-    zeros = jax.tree.map(lambda array: SymbolicZero(jax.typeof(array).to_tangent_aval()), outputs[2:])
-    return outputs, Outputs._make((*tangents, *zeros))
-
-
-def _zeros(arrays: Any) -> list[Any]:
-    return [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in jax.tree.leaves(arrays)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -295,7 +253,7 @@ def _joint_jvp(leaves: Leaves, moving: Leaves, *, call: _Call, tree: Any, **_: A
     (primals, tangents), moved = tree.unflatten(leaves), tree.unflatten(without_zeros(moving))
     outputs, found = _joint(dataclasses.replace(call, kind=Pass.TRAINING_FORWARD), primals, tangents)
     saved, outputs = _saved(call, outputs)
-    zeros = _zeros(found)
+    zeros = zeros_for(found)
     first = _linear(call, primals, saved, moved[0]) or zeros
     second = _tangents_tangent(call, primals, saved, tangents, moved) or zeros
     return jax.tree.leaves((outputs, found)), [*with_zeros(outputs, first), *second]
@@ -308,7 +266,7 @@ def _linear_jvp(leaves: Leaves, moving: Leaves, **params: Any) -> Any:
     results = _linear_p.bind(*leaves, **params)
     primals, saved, tangents = tree.unflatten(leaves)
     found = _tangents_tangent(call, primals, saved, tangents, tree.unflatten(without_zeros(moving)))
-    return results, [*(found or _zeros(results))]
+    return results, [*(found or zeros_for(results))]
 
 
 @library_modes()

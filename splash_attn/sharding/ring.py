@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.core.options import Options
-from splash_attn.dispatch import eight_bits, forward_mode, primitives, residuals
+from splash_attn.dispatch import eight_bits, forward_mode, primitives, residuals, symbolic_zeros
 from splash_attn.masks.pattern import SegmentIds
 from splash_attn.sharding.blocks import Block, shard_blocks
 from splash_attn.sharding.placement import switch_on
@@ -48,8 +48,8 @@ def _attend(plan: Plan, kind: Pass, local: Inputs) -> Outputs:
 @functools.partial(_attend.defjvp, symbolic_zeros=True)
 def _attend_jvp(plan: Plan, kind: Pass, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
     leaves, tree = primitives.flatten(*primals)
-    moved = forward_mode.without_zeros(jax.tree.leaves(tangents))
-    return forward_mode.for_custom_jvp(*forward_mode.jvp(_Ring(plan), tree, kind, leaves, moved))
+    moved = symbolic_zeros.without_zeros(jax.tree.leaves(tangents))
+    return symbolic_zeros.for_custom_jvp(*forward_mode.jvp(_Ring(plan), tree, kind, leaves, moved))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Ring:
             return _forward_laps(self.plan, local.marked(()), kind)
 
         primals = jax.tree.leaves(inputs.differentiated)
-        outputs, found = forward_mode.jvp_where_moving(laps, primals, [*tangents[:3], *tangents.terms])
+        outputs, found = symbolic_zeros.jvp_where_moving(laps, primals, [*tangents[:3], *tangents.terms])
         return outputs, Cotangents(found.out, found.logsumexp)
 
     def backward(self, inputs: Inputs, saved: Outputs, cotangents: Cotangents) -> Gradients:

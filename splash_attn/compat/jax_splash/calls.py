@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from splash_attn.api import arguments, shapes
+from splash_attn.api import arguments, operands, shapes
 from splash_attn.api.quantized import scales_of
 from splash_attn.core.backend import Inputs, Outputs
 from splash_attn.core.options import Options
@@ -39,7 +39,7 @@ def splash_inputs(
     split_over: Any = (),
 ) -> Inputs:
     """A batch of one, masked by the segment ids alone. A ring's are `split_over` its mesh axes."""
-    q, k, v = arguments.operands(q=q, k=k, v=v)
+    q, k, v = operands.checked(q=q, k=k, v=v)
     kv_rank, kv_layout = (2, "[seq, dim]") if is_mqa else (3, "[heads, seq, dim]")
     if (q.ndim, k.ndim, v.ndim) != (3, kv_rank, kv_rank):
         raise ValueError(
@@ -47,7 +47,7 @@ def splash_inputs(
             f"and {v.shape}. Use jax.vmap for a batch."
         )
     layout = "[heads, seq, dim] and [seq, dim]" if is_mqa else kv_layout
-    arguments.check_shapes({"q": q, "k": k, "v": v}, heads_axis=None if is_mqa else 0, layout=layout)
+    operands.check_shapes({"q": q, "k": k, "v": v}, heads_axis=None if is_mqa else 0, layout=layout)
     if not q.shape[0]:
         raise ValueError(f"q must have at least one head, but its shape is {q.shape}.")
     q, k, v = jax.tree.map(lambda array: shapes.with_axes(array, 4), (q, k, v))

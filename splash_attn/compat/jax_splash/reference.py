@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from splash_attn.api import arguments
+from splash_attn.api import arguments, operands
 from splash_attn.backends import reference
 from splash_attn.compat.jax_splash.calls import (
     DEFAULT_MASK_VALUE,
@@ -53,7 +53,7 @@ def attention_reference(
     attn_logits_soft_cap: float | None = None,
 ) -> SplashCustomReturnType:
     """One head: `mask` is `[q_len, kv_len]`, q, k and v are `[seq, dim]`, and `sinks` is one number."""
-    q, k, v = arguments.promoted(q, k, v, dtype=jnp.float32)
+    q, k, v = operands.promoted(q, k, v, dtype=jnp.float32)
     attend = make_masked_mqa_reference(
         mask[None],
         mask_value=mask_value,
@@ -81,7 +81,7 @@ def _attend(
     attn_logits_soft_cap: float | None = None,
 ) -> SplashCustomReturnType:
     check_mask_value(mask_value)
-    q, k, v = arguments.promoted(q, k, v, dtype=jnp.float32)
+    q, k, v = operands.promoted(q, k, v, dtype=jnp.float32)
     scoring = Scoring(soft_cap=arguments.soft_cap("attn_logits_soft_cap", attn_logits_soft_cap))
     inputs = splash_inputs(q, k, v, segment_ids, sinks, scoring, is_mqa=is_mqa)
     needed = (*q.shape[:2], k.shape[-2])

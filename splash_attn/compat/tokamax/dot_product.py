@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from splash_attn.api import arguments, dot_product, shapes
-from splash_attn.api.dot_product import Operand
+from splash_attn.api import arguments, dot_product, operands, shapes
 from splash_attn.api.quantized import Quantized, is_quantized
+from splash_attn.api.types import Operand
 from splash_attn.support.modes import entry_point
 
 _IMPLEMENTATIONS: dict[str | None, str | None] = {
@@ -51,7 +51,7 @@ def dot_product_attention(
     others = {"bias": bias, "mask": mask} | lengths
     given = {"query": query, "key": key, "value": value}
     given = {name: x if is_quantized(x) else arguments.as_array(name, x) for name, x in given.items()}
-    arrays: dict[str, Any] = dict(zip(given, arguments.promoted(*given.values()), strict=True))
+    arrays: dict[str, Any] = dict(zip(given, operands.promoted(*given.values()), strict=True))
     arrays |= {name: arguments.as_array(name, x) for name, x in others.items() if x is not None}
     batch, is_eight_bit = arrays["query"].shape[:-3], isinstance(arrays["query"], Quantized)
     if q_sharding is not None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splash_attn.api import arguments
+from splash_attn.api import arguments, operands
 from splash_attn.api.splash_config import SplashConfig
 from splash_attn.compat.jax_splash.calls import DEFAULT_MASK_VALUE, check_divides
 from splash_attn.compat.tokamax.calls import KernelSettings, SplashCustomReturnType, lower_mask
@@ -66,7 +66,7 @@ class RingSplashAttentionKernel:
             )
         if rate := settings.config.dropout_rate:
             raise ValueError(f"dropout_rate={rate}: this ring takes no key. Use context_parallel_attention.")
-        mesh = mesh_of(arguments.operands(q=q, k=k, v=v))
+        mesh = mesh_of(operands.checked(q=q, k=k, v=v))
         axes = mesh_axes("ring_axis", self.ring_axis, mesh)
         if not set(axes) <= set(mesh.manual_axes):
             raise ValueError(f"Call a ring kernel inside a shard_map over its ring_axis={self.ring_axis!r}.")
