@@ -60,6 +60,14 @@ def positions(integers: Array) -> jax.Array:
     return jnp.asarray(nearer.astype(np.int32))
 
 
+def counts(integers: Array) -> jax.Array:
+    """As `positions`, for lengths and page numbers.
+
+    int32 is left as it is, since clipping it would cost a decoding step a launch of its own.
+    """
+    return jnp.asarray(integers) if integers.dtype == np.int32 else positions(integers)
+
+
 def is_segment_ids(value: object) -> bool:
     """True for our `SegmentIds`, and for JAX's and tokamax's classes of that name."""
     return type(value).__name__ == "SegmentIds"

@@ -44,7 +44,7 @@ class Rows(NamedTuple):
         return cls(table, lengths, starts, names)
 
     def paged(self, pool: Quantized, **layout: Any) -> Paged:
-        found = Paged(pool.values, as_int32(self.table)[:, None], scale=pool.scale, **layout)
+        found = Paged(pool.values, arguments.counts(self.table)[:, None], scale=pool.scale, **layout)
         if found.page_size < _SMALLEST_PAGE or found.page_size.bit_count() != 1:
             raise ValueError(
                 f"The page size must be a power of two from {_SMALLEST_PAGE}, but pages of shape "
@@ -120,11 +120,6 @@ def check_query(name: str, q: Quantized, keys: Paged, rows: Rows) -> None:
             f"{name} has {q.shape[-2]} heads of {q.shape[-1]}, but the pages need a multiple of {kv_heads} "
             f"heads of {dim}."
         )
-
-
-def as_int32(integers: Array) -> jax.Array:
-    """Clipping int32 would cost a decoding step a launch of its own."""
-    return jnp.asarray(integers) if integers.dtype == np.int32 else arguments.positions(integers)
 
 
 def _integers(name: str, value: Any, described: str, shape: tuple[Any, ...]) -> Array:

@@ -18,7 +18,7 @@ from splash_attn.masks.base import is_mask
 from splash_attn.masks.block_mask import BlockMask
 from splash_attn.masks.computable import window_band
 from splash_attn.masks.mask_mod import with_mask_mod
-from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Lengths, Pattern, SegmentIds
+from splash_attn.masks.pattern import Blocks, KeyIntervals, Lengths, Pattern, SegmentIds, saturated
 from splash_attn.pair_functions.tracing import Coordinates
 from splash_attn.support import checks
 from splash_attn.support.rounding import tile_count
@@ -144,9 +144,7 @@ def _with_side(pattern: Pattern, offset: Any, left: Any, right: Any) -> Pattern:
     side, move = (right, operator.add) if left is None else (left, operator.sub)
     if isinstance(offset, int) and isinstance(side, int):
         return lowering.with_band(pattern, window_band((left, right), offset))
-    # The sum may wrap in int32, and its terms may be wider. Floats tell when it is past every key anyway.
-    rough, exact = map(move, _as_float_and_int32(offset), _as_float_and_int32(side))
-    first = jnp.where(abs(rough) < FARTHEST, exact, jnp.sign(rough).astype(jnp.int32) * FARTHEST)
+    first = saturated(*map(move, _as_float_and_int32(offset), _as_float_and_int32(side)))
     edge = first + jnp.arange(pattern.q_len, dtype=jnp.int32)
     bounds: Any = (0, edge + 1) if left is None else (edge, pattern.kv_len)
     return lowering.with_intervals(pattern, KeyIntervals(*bounds))
@@ -162,11 +160,9 @@ def _lengths(name: str, value: Any, batch: int) -> jax.Array | None:
     if value is None:
         return None
     lengths = arguments.as_array(name, value)
-    if lengths.shape not in ((batch,), (1,) if batch != 1 else ()) or not jnp.issubdtype(
-        lengths.dtype, jnp.integer
-    ):
+    fits = lengths.shape in ((batch,), (1,) if batch != 1 else ())
+    if not fits or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(
             f"{name} must be int[{batch}], one for each batch row, not {arguments.describe(lengths)}."
         )
-    # Clipping int32 would cost a decode step a launch of its own.
-    return jnp.reshape(lengths if lengths.dtype == np.int32 else arguments.positions(lengths), (-1, 1))
+    return arguments.counts(lengths).reshape(-1, 1)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from splash_attn.api import arguments, cache_arguments, mask_arguments, shapes
-from splash_attn.api.cache_arguments import RowNames, Rows, as_int32
+from splash_attn.api.cache_arguments import RowNames, Rows
 from splash_attn.api.quantized import Quantized, scales_of
 from splash_attn.api.ragged import Chunks
 from splash_attn.api.results import results, without_pairs
@@ -135,10 +135,10 @@ def attend_to_pages(
     if 0 in (*q.shape, *k.shape, k.page_count):
         return without_pairs(q, k, v, scoring_arguments.get("sinks"), None, False)
 
-    ends, chunks = as_int32(rows.lengths), None
+    ends, chunks = arguments.counts(rows.lengths), None
     offsets, lengths = ends - q.shape[2], Lengths(kv=ends[:, None])
     if rows.starts is not None:
-        chunks = Chunks.of(as_int32(rows.starts), q.shape[2], q.shape[1] // k.shape[1])
+        chunks = Chunks.of(arguments.counts(rows.starts), q.shape[2], q.shape[1] // k.shape[1])
         q, (offsets, lengths) = chunks.cut(query.values), _places(chunks, ends, is_causal)
         if q_scale is not None and q_scale.shape[2] > 1:
             q_scale = chunks.cut(query.scale)

@@ -5,7 +5,6 @@ A weight of 0 does not cancel a NaN, so these copy each operand with zeros in it
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -20,12 +19,11 @@ def blank_inputs(inputs: Inputs) -> Inputs:
     """Pages are left for the back end to blank as it reads them."""
     q_lengths, kv_lengths = inputs.pattern.lengths or Lengths()
     k, v = (x if isinstance(x, Paged) else _fill_past(x, kv_lengths, 0) for x in (inputs.k, inputs.v))
-    scoring = inputs.scoring
-    if scoring.scales is not None:
-        by_operand = zip(scoring.scales, (q_lengths, kv_lengths, kv_lengths), strict=True)
+    if inputs.scoring.scales is not None:
+        by_operand = zip(inputs.scoring.scales, (q_lengths, kv_lengths, kv_lengths), strict=True)
         scales = (None if scale is None else _fill_past(scale, lengths, 0) for scale, lengths in by_operand)
-        scoring = dataclasses.replace(scoring, scales=Scales(*scales))
-    return inputs._replace(q=_fill_past(inputs.q, q_lengths, 0), k=k, v=v, scoring=scoring)
+        inputs = inputs.with_scoring(scales=Scales(*scales))
+    return inputs._replace(q=_fill_past(inputs.q, q_lengths, 0), k=k, v=v)
 
 
 def blank_tangents(inputs: Inputs, tangents: Gradients) -> Gradients:

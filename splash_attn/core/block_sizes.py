@@ -17,6 +17,9 @@ from splash_attn.support import json_files
 FORMAT_VERSION = 1
 """Of the tuner's result files and the default tables."""
 
+RESULT_REMEDY = "give a file from `splash-tune --out`"
+"""What an error advises when a file is no tuning result."""
+
 _TILE_MULTIPLE = 16
 """The finest tile of keys in any forward kernel. The other sizes may be anything, as in JAX's splash."""
 
@@ -135,13 +138,12 @@ class BlockSizes:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> BlockSizes:
         """Reads a result file of `splash-tune`."""
-        remedy = "give a file from `splash-tune --out`"
-        result = json_files.read(path, FORMAT_VERSION, remedy)
+        result = json_files.read(path, FORMAT_VERSION, RESULT_REMEDY)
         if "calls" in result and "block_sizes" not in result:
             raise ValueError(f"{path} has sizes for several calls; use it with splash_attn.use_tuned.")
         if not isinstance(result.get("block_sizes"), dict):
-            raise ValueError(f'{path} has no "block_sizes" object; {remedy}.')
-        with json_files.naming_damage(path, remedy):
+            raise ValueError(f'{path} has no "block_sizes" object; {RESULT_REMEDY}.')
+        with json_files.naming_damage(path, RESULT_REMEDY):
             return cls.from_dict(result["block_sizes"])
 
     @classmethod

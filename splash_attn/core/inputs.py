@@ -78,6 +78,12 @@ class Inputs(NamedTuple):
         """Rounding the logsumexp matters where a bias can make it huge, or where the inputs are as exact."""
         return self.scoring.function is not None or self.dtype.itemsize > 2
 
+    def with_pattern(self, **changes: Any) -> Inputs:
+        return self._replace(pattern=dataclasses.replace(self.pattern, **changes))
+
+    def with_scoring(self, **changes: Any) -> Inputs:
+        return self._replace(scoring=dataclasses.replace(self.scoring, **changes))
+
     def with_keys(self, function: Callable[[jax.Array], jax.Array]) -> Inputs:
         """With `function` applied to dense k and v, and to what goes with them, such as their scales."""
         return map_with_axes(lambda x, axes: function(x) if Axis.KV_HEAD in axes.names else x, self)

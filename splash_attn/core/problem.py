@@ -94,6 +94,12 @@ class Problem(CallShape):
         """The query heads that share each kv head, as in grouped-query attention (GQA)."""
         return self.q_heads // self.kv_heads
 
+    @property
+    def masks_beyond_band(self) -> int:
+        """How many further tests a partial tile makes, one for each form of mask that the call has."""
+        forms = (self.has_segments, self.has_intervals, self.has_stored_tiles)
+        return sum(map(bool, (*forms, self.mask_block_shape, self.mask_function)))
+
     @classmethod
     def of(cls, inputs: Inputs) -> Problem:
         """Reads only shapes, so the arrays may be `jax.ShapeDtypeStruct`s."""

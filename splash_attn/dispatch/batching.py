@@ -12,7 +12,7 @@ from jax.interpreters import batching
 
 from splash_attn.core.options import Options
 from splash_attn.core.storage import Paged
-from splash_attn.dispatch import shared_keys
+from splash_attn.dispatch import primitives, shared_keys
 from splash_attn.support.axes import Axis, axes_of
 from splash_attn.support.modes import library_modes
 
@@ -27,8 +27,7 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
         if all(dim is None for dim in dims):
             results = primitive.bind(*leaves, tree=tree, options=options, **params)
             return results, [None] * len(results)
-        mapped, dim = next((leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
-        size, mesh_axis = axis.size, jax.typeof(mapped).sharding.spec[dim]
+        size, mesh_axis = axis.size, primitives.vmapped_mesh_axis(leaves, dims)
         types: list[Any] = [
             core.mapped_aval(size, dim, jax.typeof(leaf)) for leaf, dim in zip(leaves, dims, strict=True)
         ]

@@ -39,11 +39,11 @@ def with_wide_gradients(inputs: Inputs) -> Inputs:
     )
     if inputs.scoring.rounded_from or (k is None and v is None):
         return inputs
-    return inputs._replace(scoring=dataclasses.replace(inputs.scoring, unrounded=Unrounded(k=k, v=v)))
+    return inputs.with_scoring(unrounded=Unrounded(k=k, v=v))
 
 
 def _forward(passes: forward_mode.Passes, kind: Pass, inputs: Inputs) -> Outputs:
-    return passes.forward(inputs._replace(scoring=dataclasses.replace(inputs.scoring, unrounded=None)), kind)
+    return passes.forward(inputs.with_scoring(unrounded=None), kind)
 
 
 _attend = jax.custom_jvp(_forward, nondiff_argnums=(0, 1))

@@ -24,7 +24,7 @@ from jax.interpreters import partial_eval as pe
 from splash_attn.backends.tile import softmax
 from splash_attn.core.backend import Cotangents, Gradients, Inputs, Outputs, Pass
 from splash_attn.core.options import JOINT_PRIMITIVE, LINEAR_PRIMITIVE, Options
-from splash_attn.dispatch import residuals
+from splash_attn.dispatch import primitives, residuals
 from splash_attn.dispatch.symbolic_zeros import Leaves, higher_terms, with_zeros, without_zeros, zeros_for
 from splash_attn.support import jax_internals
 from splash_attn.support.modes import library_modes
@@ -290,8 +290,7 @@ def _batched(primitive: core.Primitive, axis: Any, leaves: Leaves, dims: Leaves,
     if all(dim is None for dim in dims):
         results = primitive.bind(*leaves, **params)
         return results, [None] * len(results)
-    mapped, dim = next((leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
-    mesh_axis = jax.typeof(mapped).sharding.spec[dim]
+    mesh_axis = primitives.vmapped_mesh_axis(leaves, dims)
     operands, axes = tree.unflatten(leaves), tree.unflatten(dims)
     if primitive is _joint_p and not jax.tree.leaves(axes[0]):  # `jacfwd` needs the outputs unmapped.
         split = functools.partial(_split, call, operands[0])

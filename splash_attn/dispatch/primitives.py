@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +38,12 @@ def flatten(operands: Any) -> tuple[list[Any], Any]:
     """A primitive's arguments, and its `tree` parameter, which holds the fixed masks."""
     leaves, treedef = jax.tree.flatten(operands)
     return leaves, _structure(treedef)
+
+
+def vmapped_mesh_axis(leaves: Sequence[Any], dims: Sequence[int | None]) -> Any:
+    """For a batching rule: the explicit mesh axis that splits `vmap`'s own axis, or None."""
+    leaf, dim = next((leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
+    return jax.typeof(leaf).sharding.spec[dim]
 
 
 def plain_type(aval: Any) -> Any:

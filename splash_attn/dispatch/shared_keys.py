@@ -91,7 +91,7 @@ def as_one_group(bind: Callable[[Operands], Any], mapped: Operands, dims: Dims, 
         fixed = tuple(
             mask for first in range(0, q_heads, group) for mask in fixed[first : first + group] * size
         )
-        inputs = inputs._replace(pattern=dataclasses.replace(inputs.pattern, fixed=fixed))
+        inputs = inputs.with_pattern(fixed=fixed)
     structure = jax.tree.structure(jax.tree.map(jax.typeof, mapped._replace(inputs=inputs)).results_like())
     outputs = _with_lengths_by_head(
         lambda own: jax.tree.unflatten(structure, bind(mapped._replace(inputs=own))), inputs

@@ -112,7 +112,7 @@ class Call:
             return self.types
         missing: Any = None
         function = dataclasses.replace(scoring.function, program=GeneralProgram(missing, program.obstacle))
-        return self.types._replace(scoring=dataclasses.replace(scoring, function=function))
+        return self.types.with_scoring(function=function)
 
 
 def _check_parts(types: Inputs, masks: Iterable[MaskSample]) -> None:

@@ -27,8 +27,9 @@ _CLASSES: dict[str, Any] = {
     for name, cls in inspect.getmembers(module, inspect.isclass)
     if cls.__module__ == module.__name__
 } | {"Precision": jax.lax.Precision}
-_LATER_FIELDS = {"Scoring": ("is_invariant", "scales", "rounded_from", "unrounded"), "Paged": ("scale",)}
-"""Left out unless they are set, since a recorded call's encoding names its stored studies."""
+_LATER_FIELDS = {"Scoring": ("is_invariant", "scales", "rounded_from", "unrounded")}
+"""Fields added since version 0.2, which are left out unless they are set. A recorded call's encoding is part
+of its stored studies' names, so writing them would lose those studies."""
 
 
 def encode(value: Any) -> Any:

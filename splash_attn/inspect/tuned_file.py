@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from splash_attn.core import chips
-from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.core.block_sizes import FORMAT_VERSION, RESULT_REMEDY, BlockSizes
 from splash_attn.inspect.signature import Signature, mask_form
 from splash_attn.masks.pattern import Band, Pattern
 from splash_attn.support import json_files
 from splash_attn.support.warn import warn_once
 
-_REMEDY = "give a file from `splash-tune --out`"
 _PEERS = {"jax": "JAX", "tokamax": "tokamax"}
 _PADDING = {"lengths", "segments", "intervals", "array", "by head"}
 """The parts of a mask's form that padding adds, in one or another of the ways to write it."""
@@ -70,8 +69,8 @@ def best_entry(entries: Iterable[Entry], call: Signature, chip: str) -> Entry | 
 
 
 def parse(content: bytes, path: str) -> tuple[Entry, ...]:
-    document = json_files.parse(content, path, FORMAT_VERSION, _REMEDY)
-    with json_files.naming_damage(path, _REMEDY):
+    document = json_files.parse(content, path, FORMAT_VERSION, RESULT_REMEDY)
+    with json_files.naming_damage(path, RESULT_REMEDY):
         if peer := _PEERS.get(str(document.get("kernel"))):
             warn_once(f"{path} was tuned for {peer}'s kernels, not these. Tune again without --kernel.")
         results = [document, *(x for x in document.get("earlier", []) if str(x.get("kernel")) not in _PEERS)]

@@ -18,7 +18,7 @@ import numpy as np
 
 from splash_attn.masks import lowering
 from splash_attn.masks.computable import window_band
-from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Pattern, SegmentIds
+from splash_attn.masks.pattern import FARTHEST, Blocks, KeyIntervals, Pattern, SegmentIds, saturated
 from splash_attn.pair_functions import graph, narrowing, tracing
 from splash_attn.pair_functions.graph import PAIR, Growth, Node, Source
 from splash_attn.pair_functions.program import ON_HOST, Program
@@ -27,12 +27,7 @@ from splash_attn.pair_functions.tracing import Coordinates, Tracing
 from splash_attn.pair_functions.translation import NotElementwise, Translator, is_held
 from splash_attn.support.rounding import tile_count
 
-_NEGATED = {
-    "lt": "ge",
-    "le": "gt",
-    "gt": "le",
-    "ge": "lt",
-}
+_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _FEWEST_BLOCK_KEYS = 8
 """With fewer, the bits that tell a tile's blocks apart cost a kernel more than a stored tile does."""
 _SAMPLE = (8, 256, 128)
@@ -142,10 +137,10 @@ def _linear_edges(traced: Tracing, sign: int, small: Node, large: Node, gap: int
         return [_Edge(is_start, excess if is_start else 1 - excess)]
 
     def bound(small: jax.Array, large: jax.Array) -> jax.Array:
-        # An open side is often written as the largest integer, so the difference may wrap. Floats tell when.
+        # An open side is often written as the largest integer, so the difference may wrap.
         rough = sign * small.astype(float) - large.astype(float)
         exact = sign * small.astype(jnp.int32) + gap - large.astype(jnp.int32)
-        excess = jnp.where(abs(rough) < FARTHEST, exact, jnp.sign(rough).astype(jnp.int32) * FARTHEST)
+        excess = saturated(rough, exact)
         return excess if is_start else 1 - excess
 
     if not by_key.may_wrap:

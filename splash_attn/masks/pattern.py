@@ -20,6 +20,14 @@ FARTHEST = 2**30
 """A bound on positions that is far past any length, and to which one can still be added in int32."""
 
 
+def saturated(rough: Any, exact: Any) -> jax.Array:
+    """A position that stops at `FARTHEST` either side of 0, from one sum worked out twice.
+
+    `exact` is in int32, and may have wrapped. `rough` is in floats, and tells whether it is that far out.
+    """
+    return jnp.where(abs(rough) < FARTHEST, exact, jnp.sign(rough).astype(jnp.int32) * FARTHEST)
+
+
 class TileKind(enum.IntEnum):
     """Ordered so that `minimum` intersects two masks and `maximum` unites them."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -25,8 +24,7 @@ def all_gather_attention(plan: Plan, local: Inputs, segments: SegmentIds | None)
     local, own_keys = eight_bits.with_wide_gradients(local), local.k.shape[2]
     local = local.with_keys(lambda array: _gather_keys(plan, array) if array.shape[2] == own_keys else array)
     if segments is not None:
-        whole_ids = segments._replace(kv=_gather(plan, segments.kv))
-        local = local._replace(pattern=dataclasses.replace(local.pattern, segments=whole_ids))
+        local = local.with_pattern(segments=segments._replace(kv=_gather(plan, segments.kv)))
     count = plan.split.chunks.shape[1]
     step = 1 if cutting.needs_consecutive_tokens(local) else count
     parts = [_attend(plan, local, slice(first, first + step)) for first in range(0, count, step)]

@@ -35,8 +35,7 @@ class _Lap(NamedTuple):
 
 def ring_attention(plan: Plan, local: Inputs, segments: SegmentIds | None) -> Outputs:
     if segments is not None:
-        whole_ids = segments._replace(kv=_for_all_keys(plan, segments.kv))
-        local = local._replace(pattern=dataclasses.replace(local.pattern, segments=whole_ids))
+        local = local.with_pattern(segments=segments._replace(kv=_for_all_keys(plan, segments.kv)))
     return eight_bits.attend(_Ring(plan), local)
 
 

@@ -89,9 +89,7 @@ class _EntrySearch(Search):
         for study in self.studies.values():
             best = min(study.trials(), key=lambda trial: trial.outcome.ms, default=None)
             if best and model.is_surely_faster(best.outcome, model.outcome(sizes, study.space.kernel)):
-                sizes = study.space.sizes(
-                    {x: getattr(best.sizes, x) for x in study.space.candidates[0]}, sizes
-                )
+                sizes = study.space.merged(best.sizes, sizes)
         return sizes, model.outcome(sizes).kernel_ms
 
     def trials_made(self) -> int:

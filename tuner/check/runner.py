@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import itertools
 import sys
 import time
@@ -215,8 +214,7 @@ def _open(pool: Pool) -> tuple[str, int]:
 
 
 def _versions() -> dict[str, str]:
-    found = runners.versions() | {"splash-attn": splash_attn.__version__}
-    for name in ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12", "tokamax"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
+    found = runners.versions("nvidia-cudnn-cu13", "nvidia-cudnn-cu12") | {
+        "splash-attn": splash_attn.__version__
+    }
     return {name: version for name, version in found.items() if name != "optuna"}

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from splash_attn.core.backend import TPU_CHIPS
-from splash_attn.core.block_sizes import FORMAT_VERSION, BlockSizes
+from splash_attn.core.block_sizes import FORMAT_VERSION, RESULT_REMEDY, BlockSizes
 from splash_attn.support import json_files
 from tuner.api import layouts, program, result_file, tables, tasks, tuning
 from tuner.api.result import ProgramResult
@@ -91,11 +91,11 @@ def defaults(options: argparse.Namespace) -> None:
 
 def _sizes_in(path: str, kernel: str | None) -> BlockSizes:
     """A result for tokamax holds more fields than `BlockSizes.load` reads."""
-    sizes, remedy = BlockSizes.load(path), "give a file from `splash-tune --out`"
-    config = json_files.read(path, FORMAT_VERSION, remedy).get("splash_config")
+    sizes = BlockSizes.load(path)
+    config = json_files.read(path, FORMAT_VERSION, RESULT_REMEDY).get("splash_config")
     if not config or choice("kernel", kernel or LIBRARIES[0], LIBRARIES) != "tokamax":
         return sizes
-    with json_files.naming_damage(path, remedy):
+    with json_files.naming_damage(path, RESULT_REMEDY):
         return TokamaxSizes.from_dict(config)
 
 

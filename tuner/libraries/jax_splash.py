@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from splash_attn.core.backend import Kernel
-from splash_attn.core.block_sizes import KERNEL_FIELDS, LAYOUT_FIELDS, BlockSizes
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes
 from splash_attn.support.rounding import round_up
 from tuner.libraries.fields import block
-from tuner.libraries.peer import LANES, LARGEST_BLOCK, PeerKernels
+from tuner.libraries.peer import LANES, LARGEST_BLOCK, PeerKernels, size_fields
 
 _SIZES = (128, 256, 512, 1024, 2048, 4096)
 _SMEM_TABLE_ENTRIES = 300_000
@@ -39,7 +39,7 @@ class Kernels(PeerKernels):
 
     def search_space(self, kernel: Kernel, start: BlockSizes) -> Mapping[str, Sequence[Any]]:
         q, kv = ([size for size in _SIZES if length % size == 0] for length in self._lengths)
-        return dict(zip(_fields(kernel), (q, kv, [size for size in kv if size <= 2048]), strict=False))
+        return dict(zip(size_fields(kernel), (q, kv, [size for size in kv if size <= 2048]), strict=False))
 
     def why_invalid(self, kernel: Kernel, sizes: BlockSizes) -> str | None:
         block_q, block_kv = block(kernel, sizes)
@@ -71,14 +71,8 @@ class Kernels(PeerKernels):
 
     def _vmem_range(self, kernel: Kernel, sizes: BlockSizes) -> tuple[int, int]:
         """The blocks and a float32 tile, or six such tiles."""
-        block_q, block_kv, *inner = (getattr(sizes, name) for name in _fields(kernel))
+        block_q, block_kv, *inner = (getattr(sizes, name) for name in size_fields(kernel))
         width = sum(round_up(dim, LANES) for dim in (self._problem.head_dim, self._problem.head_dim_v))
         blocks = 2 * (block_q + block_kv) * width * jnp.dtype(self._problem.dtype).itemsize
         tile = 4 * block_q * min([block_kv, *inner])
         return blocks + tile, 5 * blocks + 6 * 4 * block_q * block_kv
-
-
-def _fields(kernel: Kernel) -> tuple[str, ...]:
-    """The query block, the key block and, but for the dq kernel, the inner key tile."""
-    fields = KERNEL_FIELDS[kernel]
-    return (fields.block_q, fields.block_kv, fields.tile_kv)[: 2 if kernel == Kernel.DQ else 3]

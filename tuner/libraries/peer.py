@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu.splash_attention import Mask
 
 from splash_attn.core.backend import Gradients, Inputs, Kernel, Outputs
-from splash_attn.core.block_sizes import BlockSizes
+from splash_attn.core.block_sizes import KERNEL_FIELDS, BlockSizes
 from splash_attn.core.chips import tpu_info
 from splash_attn.masks.computable import ChunkedCausalMask
 from splash_attn.masks.lowering import to_pattern
@@ -23,6 +23,12 @@ VMEM_OPTION = "xla_tpu_scoped_vmem_limit_kib"
 LANES = 128
 LARGEST_BLOCK = 2048 * 2048
 """In pairs. The compiler unrolls a block, so a larger one takes minutes to compile."""
+
+
+def size_fields(kernel: Kernel) -> tuple[str, ...]:
+    """The query block, the key block and, but for the dq kernel, the inner key tile."""
+    fields = KERNEL_FIELDS[kernel]
+    return (fields.block_q, fields.block_kv, fields.tile_kv)[: 2 if kernel == Kernel.DQ else 3]
 
 
 class PeerKernels:

@@ -10,11 +10,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from splash_attn.core.backend import Kernel
-from splash_attn.core.block_sizes import KERNEL_FIELDS, LAYOUT_FIELDS, BlockSizes, QKVLayout
+from splash_attn.core.block_sizes import LAYOUT_FIELDS, BlockSizes, QKVLayout
 from splash_attn.masks.pattern import Band
 from splash_attn.support.rounding import round_up
 from tuner.libraries.fields import block, inner_tile
-from tuner.libraries.peer import LANES, LARGEST_BLOCK, PeerKernels
+from tuner.libraries.peer import LANES, LARGEST_BLOCK, PeerKernels, size_fields
 from tuner.libraries.tokamax_sizes import TokamaxSizes
 from tuner.support.chips import MIB
 from tuner.support.errors import TunerError
@@ -50,7 +50,7 @@ class Kernels(PeerKernels):
     def completed(self, sizes: BlockSizes) -> TokamaxSizes:
         if isinstance(sizes, TokamaxSizes):
             return sizes
-        names = (*_fields(Kernel.FORWARD), *_fields(Kernel.FUSED), *LAYOUT_FIELDS)
+        names = (*size_fields(Kernel.FORWARD), *size_fields(Kernel.FUSED), *LAYOUT_FIELDS)
         return TokamaxSizes(**{name: getattr(sizes, name) for name in names})
 
     def starts(self) -> list[BlockSizes]:
@@ -68,7 +68,7 @@ class Kernels(PeerKernels):
     def search_space(self, kernel: Kernel, start: BlockSizes) -> Mapping[str, Sequence[Any]]:
         start, group = self.completed(start), self._problem.group
         q, kv = map(_sides, self._lengths)
-        space: dict[str, Sequence[Any]] = dict(zip(_fields(kernel), (q, kv, kv), strict=True))
+        space: dict[str, Sequence[Any]] = dict(zip(size_fields(kernel), (q, kv, kv), strict=True))
         if kernel != Kernel.FORWARD:
             grids = {"qk_diag_grid_dkv": (2, 4, 8)} if start.diag_band_skip else {}
             return {**space, **grids, "dq_reduction_steps": (None, 1, 3)}
@@ -165,8 +165,3 @@ class Kernels(PeerKernels):
 
 def _sides(length: int) -> list[int]:
     return [side for side in range(LANES, _LONGEST_SIDE + 1, LANES) if length % side == 0]
-
-
-def _fields(kernel: Kernel) -> tuple[str, ...]:
-    fields = KERNEL_FIELDS[kernel]
-    return fields.block_q, fields.block_kv, fields.tile_kv

@@ -199,9 +199,10 @@ def _attached(chip: str | None, jobs: int, timeout_s: float) -> Runner:
     return runner
 
 
-def versions() -> dict[str, str]:
+def versions(*further: str) -> dict[str, str]:
+    """Of Python, and of the packages that are installed among the usual ones and the `further`."""
     found = {"python": platform.python_version()}
-    for name in ("splash-attn", "jax", "jaxlib", "libtpu", "tokamax", "optuna"):
+    for name in ("splash-attn", "jax", "jaxlib", "libtpu", "tokamax", "optuna", *further):
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:

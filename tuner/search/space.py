@@ -43,6 +43,10 @@ class Space:
         }
         return dataclasses.replace(base or self.base, **followers | values)
 
+    def merged(self, found: BlockSizes, base: BlockSizes) -> BlockSizes:
+        """`base`, with this kernel's own fields from `found`."""
+        return self.sizes({name: getattr(found, name) for name in self.candidates[0]}, base)
+
 
 def space_of(library: Library, kernel: Kernel, base: BlockSizes) -> Space:
     """Leaves out tiles that would take long to compile, unless `base` is as large."""

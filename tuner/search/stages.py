@@ -240,9 +240,7 @@ class Search:
             kernel, space = part[0], self.studies[part].space
             options = []
             for trial in self.studies[part].trials():
-                merged = space.sizes(
-                    {name: getattr(trial.sizes, name) for name in space.candidates[0]}, sizes
-                )
+                merged = space.merged(trial.sizes, sizes)
                 is_valid = self._library.why_invalid(kernel, merged) is None and self._is_safe(kernel, merged)
                 if trial.outcome.failure is None and is_valid:
                     options.append((trial.outcome, merged))

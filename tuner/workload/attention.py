@@ -86,9 +86,7 @@ class Attention:
     @functools.cached_property
     def mask_parts(self) -> int:
         """The tests that a partial tile makes: the band's, and one for each other form of mask."""
-        problem = self.problem
-        forms = (problem.has_segments, problem.has_intervals, problem.has_stored_tiles)
-        return 1 + sum(map(bool, (*forms, problem.mask_block_shape, problem.mask_function)))
+        return 1 + self.problem.masks_beyond_band
 
     @property
     def is_unmasked(self) -> bool:

@@ -3,8 +3,6 @@ each pass are blanked."""
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
@@ -43,7 +41,7 @@ def _without_empty_rows(inputs: Inputs) -> Inputs:
     )
     queries = jnp.where(keys > 0, queries if band.low is None else jnp.minimum(queries, keys - band.low), 0)
     keys = jnp.where(queries > 0, keys if band.high is None else jnp.minimum(keys, queries), 0)
-    return inputs._replace(pattern=dataclasses.replace(pattern, lengths=Lengths(queries, keys)))
+    return inputs.with_pattern(lengths=Lengths(queries, keys))
 
 
 def _run(inputs: Inputs, *for_backward: jax.Array) -> list[jax.Array]:

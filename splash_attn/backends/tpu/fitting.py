@@ -17,9 +17,7 @@ MOST_SCORES = 1 << 21
 
 
 def is_unmasked(problem: Problem) -> bool:
-    masked = problem.has_segments or problem.has_intervals or problem.has_stored_tiles
-    programmed = problem.mask_function or problem.mask_block_shape
-    return problem.keys_per_query == problem.kv_len and not masked and not programmed
+    return problem.keys_per_query == problem.kv_len and not problem.masks_beyond_band
 
 
 def head_counts(problem: Problem, most: int) -> list[int]:

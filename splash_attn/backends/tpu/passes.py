@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -105,9 +104,7 @@ def _kernel_numerics() -> Any:
 
 def _widened_inputs(inputs: Inputs) -> Inputs:
     if inputs.dtype != jnp.float32:  # `precision` is for the user's float32, and not for widened float16.
-        inputs = inputs._replace(
-            scoring=dataclasses.replace(inputs.scoring, precision=jax.lax.Precision.HIGHEST)
-        )
+        inputs = inputs.with_scoring(precision=jax.lax.Precision.HIGHEST)
     return inputs._replace(q=_widened(inputs.q), k=_widened(inputs.k), v=_widened(inputs.v))
 
 

@@ -65,7 +65,7 @@ def tile_sizes(problem: Problem, platform: str, *, takes_every_head: bool = Fals
         tile_kv = _even_part(problem.kv_len, widest)
     else:
         block_q, tile_kv = _even_part(problem.q_len, side), _even_part(problem.kv_len, side)
-        if not _is_traced(problem):
+        if not problem.masks_beyond_band:
             met = tile_count(2 * problem.keys_per_query + block_q, tile_kv)
             run = min(limits.longest_run, met, tile_count(problem.kv_len, tile_kv), longest**2 // side**2)
     pairs = min(block_q, problem.q_len) * min(run * tile_kv, problem.kv_len)
@@ -95,18 +95,14 @@ def _skipping_side(problem: Problem, limits: _Limits, heads: int) -> int | None:
 
     None if cutting the mask would skip too little.
     """
-    if problem.keys_per_query > 0.75 * problem.kv_len and not _is_traced(problem):
+    # Such masks may leave tiles empty that `keys_per_query` does not tell of.
+    may_hide_more = problem.masks_beyond_band > 0
+    if problem.keys_per_query > 0.75 * problem.kv_len and not may_hide_more:
         return None
     sums = (problem.head_dim + problem.head_dim_v) * (1 + 2 / problem.group)
     balanced = math.sqrt(max(sums * problem.keys_per_query, limits.fewest_pairs / heads))
-    side = max(_power_of_two(balanced), limits.traced_side if _is_traced(problem) else _SHORTEST_SIDE)
+    side = max(_power_of_two(balanced), limits.traced_side if may_hide_more else _SHORTEST_SIDE)
     return side if max(problem.q_len, problem.kv_len) >= 2 * side else None
-
-
-def _is_traced(problem: Problem) -> bool:
-    """Whether the mask may leave tiles empty that `keys_per_query` does not tell of."""
-    parts = (problem.has_segments, problem.has_intervals, problem.has_stored_tiles)
-    return any((*parts, problem.mask_function, problem.mask_block_shape))
 
 
 def _power_of_two(near: float) -> int:

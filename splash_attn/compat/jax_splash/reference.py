@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -87,5 +86,5 @@ def _attend(
     needed = (*q.shape[:2], k.shape[-2])
     if mask.shape not in (needed, (1, *needed[1:])):
         raise ValueError(f"mask has shape {mask.shape}, but q and k need [heads, q_len, kv_len] = {needed}.")
-    inputs = inputs._replace(pattern=dataclasses.replace(inputs.pattern, dense=jnp.asarray(mask, bool)[None]))
+    inputs = inputs.with_pattern(dense=jnp.asarray(mask, bool)[None])
     return splash_result(reference.attention(inputs), save_residuals)

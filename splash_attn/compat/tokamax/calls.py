@@ -107,7 +107,7 @@ def _with_bfloat16_gradients(inputs: Inputs) -> Inputs:
     q, k, v = (
         x if own is None else jax.lax.stop_gradient(x) for x, own in zip(inputs[:3], wide, strict=True)
     )
-    return Inputs(q, k, v, inputs.pattern, dataclasses.replace(inputs.scoring, unrounded=wide))
+    return inputs._replace(q=q, k=k, v=v).with_scoring(unrounded=wide)
 
 
 @jax.custom_vjp

@@ -117,8 +117,7 @@ class SplashAttentionKernel:
         scores = shapes.Scores(1, inputs.q.shape[1], inputs.pattern.q_len, inputs.pattern.kv_len)
         # A shard's queries draw as they would in the whole sequence.
         where = shapes.coordinates(scores, query_offset=self._rows[0])
-        dropout = scoring_arguments.dropout(rate, prng_key, where)
-        return inputs._replace(scoring=dataclasses.replace(inputs.scoring, dropout=dropout))
+        return inputs.with_scoring(dropout=scoring_arguments.dropout(rate, prng_key, where))
 
 
 def _make_splash_attention(
