@@ -68,7 +68,8 @@ class Rows(NamedTuple):
                 f"{self.names.lengths} holds {outside[0]}, but a row has room for 0 to {capacity} keys: the "
                 f"{capacity // size} columns of {self.names.table}, in pages of {size}."
             )
-        # An entry that no query reads may be anything, so all that decides which those are must be known.
+        # An entry that no query reads may be anything. So the table can be checked only if everything that
+        # decides which entries are read is known here.
         if table is None or (starts is None) != (self.starts is None) or (reach is None) != (left is None):
             return
         counts = queries if starts is None else np.diff(starts)

@@ -22,7 +22,7 @@ _LONG_CHUNKS = (128, 512)
 
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """The count is fixed by the shapes, and leaves room for any `starts`. Unused chunks hold no query."""
+    """How many there are depends only on the shapes, and is enough for any `starts`. The rest stay empty."""
 
     starts: jax.Array
     """int32 `[batch + 1]`."""
@@ -79,9 +79,8 @@ class Chunks:
 
         def by_token(array: jax.Array, padding: float) -> jax.Array:
             found = _rows_at(array.swapaxes(1, 2), chunks, within)
-            return jnp.where(jnp.expand_dims(is_used, range(1, found.ndim)), found, padding).swapaxes(0, 1)[
-                None
-            ]
+            found = jnp.where(jnp.expand_dims(is_used, range(1, found.ndim)), found, padding)
+            return found.swapaxes(0, 1)[None]
 
         return Outputs(by_token(outputs.out, 0), by_token(outputs.logsumexp, -jnp.inf))
 
@@ -90,14 +89,18 @@ class Chunks:
 
         def call(*arguments: Any) -> Any:
             *score, chunk, head, q, kv = arguments
-            return function(*score, jnp.clip(rows[chunk], 0, last_row), head, q, kv)  # Tells its range.
+            # The clip changes nothing, but tells the function's tracer the range of the batch index.
+            return function(*score, jnp.clip(rows[chunk], 0, last_row), head, q, kv)
 
         rows, last_row = self.rows, len(self.starts) - 2
         return functools.wraps(function, updated=())(call) if callable(function) else function
 
 
 def _stretch_of(starts: jax.Array, count: int) -> jax.Array:
-    """For each number below `count`. Comparing every pair takes a GPU one launch, and a search many."""
+    """For each number `n` below `count`, the `i` for which `starts[i] <= n < starts[i + 1]`, or the nearest.
+
+    Comparing every pair takes a GPU one launch, where a binary search would take many.
+    """
     return (starts[1:-1] <= jnp.arange(count, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
 
 

@@ -93,8 +93,11 @@ def dropout(rate: Any, rng: Any, where: Coordinates) -> Dropout | None:
 
 
 def _with_scale(q: jax.Array, scoring: Scoring, scale: Any) -> tuple[jax.Array, Scoring]:
-    """Kernels compile a number in. An array multiplies wide queries, or the scale of 8-bit ones. It would
-    round 16-bit ones, whose scores it multiplies instead, unless they are on their way to fp8."""
+    """A number is compiled into the kernels. Where an array goes depends on the queries' width.
+
+    It multiplies the scale of 8-bit queries, and float32 queries themselves. 16-bit queries would be rounded
+    again, so it multiplies their scores instead, unless they are about to be rounded to fp8 anyway.
+    """
     if scale is None:
         scale = q.shape[-1] ** -0.5
     if not isinstance(scale, jax.core.Tracer):

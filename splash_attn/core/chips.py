@@ -68,7 +68,9 @@ def gpu_of(capability: str) -> str | None:
         return None
     major, minor = map(int, capability.split("."))
     older = [name for name, gpu in GPUS.items() if (major, 0) <= gpu.capability <= (major, minor)]
-    return older[-1] if older else None if major < 8 else "rtx5090"
+    if older:
+        return older[-1]
+    return None if major < 8 else "rtx5090"
 
 
 def nearest_tpu(device_kind: str | None) -> str | None:

@@ -100,6 +100,7 @@ class Inputs(NamedTuple):
         return Gradients(self.q, self.k, self.v, terms)
 
     def with_differentiated(self, leaves: Gradients) -> Inputs:
+        """The inverse of `differentiated`."""
         values = iter(leaves.terms)
         terms = (
             dataclasses.replace(t, values=next(values)) if t.needs_gradient else t for t in self.scoring.terms

@@ -41,10 +41,12 @@ def fold_vmap_into_batch(primitive: core.Primitive, bind: Bind) -> None:
         declared = axes_of(operands)
         batch = types[0].shape[0]
         leaves, dims = _with_one_pool(tree, leaves, dims, size, mesh_axis)
+        # A pool of pages needs no folding, and nor does an unmapped array that every batch row shares.
         stays = [
             Axis.PAGE in axes.names or (dim is None and axes.broadcasts and kind.shape[0] == 1)
             for dim, axes, kind in zip(dims, declared, types, strict=True)
         ]
+        # Folding would repeat a bias that only one of the two axes shares. A loop takes less memory.
         copies_a_bias = batch != 1 and any(
             axes.holds_pairs and kind.dtype != bool and not kept and (dim is None or kind.shape[0] == 1)
             for kind, axes, kept, dim in zip(types, declared, stays, dims, strict=True)

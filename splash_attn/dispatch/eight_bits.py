@@ -104,8 +104,11 @@ def _without_scales(passes: forward_mode.Passes, inputs: Inputs) -> Scoring:
 
 
 def _mantissas(inputs: Inputs) -> Scales:
-    """A scale's power of two multiplies q or k exactly. The rest would round them, so it multiplies the
-    scores instead. The scales of `precision="fp8"` have no such rest."""
+    """What is left of q's and k's scales once their powers of two are taken out.
+
+    A power of two multiplies q or k exactly. The mantissa would round them, so it multiplies the scores
+    instead. The scales of `precision="fp8"` are powers of two, and so give None.
+    """
 
     def of(scale: jax.Array | None, unrounded: jax.Array | None) -> jax.Array | None:
         if scale is None or (inputs.scoring.rounded_from and unrounded is not None):

@@ -32,7 +32,7 @@ from splash_attn.support.varying import vary_together
 
 
 class Passes(Protocol):
-    """As a back end's. They must hold no arrays of their own."""
+    """The passes of one device or of a ring, as `Backend` has them. It must hold no arrays of its own."""
 
     @property
     def options(self) -> Options: ...
@@ -45,7 +45,7 @@ class Passes(Protocol):
     ) -> tuple[Outputs, Cotangents]: ...
 
     def backward(self, inputs: Inputs, saved: Outputs, cotangents: Cotangents) -> Gradients:
-        """And this one. `saved` is as `residuals.save` left it."""
+        """JAX can differentiate this one too. `saved` is as `residuals.save` left it."""
 
     def for_all_keys(self, own: jax.Array) -> jax.Array:
         """`[batch, heads, keys]` as a scoring's arrays hold it, from the part that goes with `inputs.k`."""
@@ -55,7 +55,10 @@ class Passes(Protocol):
 def jvp(
     passes: Passes, tree: Any, kind: Pass, primals: Leaves, tangents: Leaves, outputs: Outputs | None = None
 ) -> tuple[Outputs, Cotangents]:
-    """That of `passes.forward(tree.unflatten(primals), kind)`. Any `outputs` replace its training pass."""
+    """The JVP of `passes.forward(tree.unflatten(primals), kind)`.
+
+    A caller that has run the training pass already, as on 8-bit operands, gives its `outputs`.
+    """
     call, inputs = _Call(passes, tree, kind, jax_internals.checks_vma()), tree.unflatten(primals)
     # An invariant call's output must have the forward pass's bits.
     if outputs is not None or inputs.scoring.is_invariant or not any(call.in_kernels(tangents)):
@@ -72,13 +75,14 @@ class _Call:
     kind: Pass
     checks_vma: bool
     vmaps: tuple[tuple[bool, ...], ...] = ()
-    """From the innermost, whether each leaf and its tangent lead with that axis. All other arrays do."""
+    """One entry for each `vmap`, the innermost first: whether each leaf, with its tangent, has that mapped
+    axis in front. The outputs and their cotangents always do."""
 
     def __repr__(self) -> str:
         return self.kind.name
 
     def in_kernels(self, tangents: Leaves) -> list[bool]:
-        """Which of them a pass takes. The sinks' needs no kernel."""
+        """Which of the tangents a pass takes. That of the sinks needs no kernel."""
         numbers = self.tree.unflatten(range(len(tangents)))
         taken = jax.tree.leaves((numbers[:3], numbers.scoring.terms))
         return [number in taken and tangent is not None for number, tangent in enumerate(tangents)]
@@ -102,16 +106,15 @@ class _Call:
         return self._mapped(run, primals, tangents, saved)
 
     def backward(self, primals: Leaves, saved: Outputs, given: Cotangents, moving: Sequence[bool]) -> Leaves:
+        """A gradient for each leaf that is `moving`, summed over the `vmap`s that share that leaf."""
         numbers = self.tree.unflatten(number if x else None for number, x in enumerate(moving))
         terms = _moving_terms(numbers)
 
         def run(inputs: Inputs, _: Any, *rows: Any) -> Gradients:
             return self.passes.backward(inputs.marked(terms), *rows)
 
-        found, (q, k, v, others) = (
-            self._mapped(run, primals, None, saved, given),
-            numbers.marked(terms).differentiated,
-        )
+        found = self._mapped(run, primals, None, saved, given)
+        q, k, v, others = numbers.marked(terms).differentiated
         gradients: list[Any] = [None] * len(primals)
         for number, gradient in zip((q, k, v, *others), jax.tree.leaves(found), strict=True):
             if number is not None:
@@ -186,11 +189,13 @@ def _split(
 
 
 def _needs_split(tree: Any, unknown: Sequence[bool]) -> bool:
+    """Whether the primals are known and some tangent is not, as when JAX linearises."""
     primals, tangents = tree.unflatten(unknown)
     return any(tangents) and not any(primals)
 
 
 def _joint_in_part(trace: Any, *tracers: Any, **params: Any) -> Any:
+    """The rule for partial evaluation."""
     if not _needs_split(params["tree"], [not tracer.is_known() for tracer in tracers]):
         return trace.default_process_primitive(_joint_p, tracers, params)
     with core.set_current_trace(trace):
@@ -198,7 +203,11 @@ def _joint_in_part(trace: Any, *tracers: Any, **params: Any) -> Any:
 
 
 def _joint_in_checkpoint(policy: Any, unknown: Sequence[bool], ready: Sequence[bool], eqn: Any) -> Any:
-    """The policy must see the passes and the names that it splits into, so this borrows `jit`'s rule."""
+    """The rule for partial evaluation under `jax.checkpoint`.
+
+    The policy must see the passes that the primitive splits into, and their residuals' names. So the split is
+    traced as a `jit`, whose own rule does the rest.
+    """
     call, tree = eqn.params["call"], eqn.params["tree"]
     if _needs_split(tree, unknown):
         own = _as_jit(lambda *leaves: _split(call, *tree.unflatten(leaves)), eqn, eqn.invars, eqn.outvars)
@@ -210,7 +219,7 @@ def _joint_in_checkpoint(policy: Any, unknown: Sequence[bool], ready: Sequence[b
 
 
 def _joint_where_used(used: Sequence[bool], *others: Any) -> tuple[list[bool], Any]:
-    """With its tangents unused, as when `jax.checkpoint` repeats it, it is a forward pass."""
+    """The rule for dead code. With its tangents unused, as in a `jax.checkpoint`, it is a forward pass."""
     eqn = others[-1]
     call, (primals, _) = eqn.params["call"], eqn.params["tree"].unflatten(eqn.invars)
     outputs, tangents = eqn.params["results"].unflatten(used)
@@ -232,20 +241,20 @@ def _as_jit(function: Callable[..., Any], eqn: Any, invars: Sequence[Any], outva
 
 
 def _tangents_tangent(call: _Call, primals: Leaves, saved: Outputs, tangents: Leaves, moved: Any) -> Any:
-    """`moved` leads with the primals' tangents and ends with the tangents' own."""
+    """A second derivative: how the outputs' tangents move. None stands for zero.
+
+    `moved` starts with how the primals move, and ends with how the `tangents` do. The result is linear in the
+    tangents, so their share is one more tangent pass. The primals' share is no pass, and takes the XLA path.
+    """
     found = _linear(call, primals, saved, moved[-1])
     if not jax.tree.leaves(moved[0]):
         return found
-    at = functools.partial(
-        dataclasses.replace(call, kind=Pass.FORWARD).forward_and_tangent, is_differentiated=True
-    )
-    count = len(primals)
-    return _added(
-        found,
-        higher_terms(
-            lambda x: at(x[:count], x[count:])[1], [*primals, *tangents], [*moved[0], *[None] * count]
-        ),
-    )
+    plain, count = dataclasses.replace(call, kind=Pass.FORWARD), len(primals)
+
+    def output_tangents(both: Leaves) -> Cotangents:
+        return plain.forward_and_tangent(both[:count], both[count:], is_differentiated=True)[1]
+
+    return _added(found, higher_terms(output_tangents, [*primals, *tangents], [*moved[0], *[None] * count]))
 
 
 @library_modes()
@@ -286,6 +295,7 @@ def _linear_transpose(cotangents: Sequence[Any], *leaves: Any, call: _Call, tree
 
 @library_modes()
 def _batched(primitive: core.Primitive, axis: Any, leaves: Leaves, dims: Leaves, **params: Any) -> Any:
+    """The rule for `vmap`: moves the mapped axes to the front, and binds again with them in `_Call.vmaps`."""
     call, tree = params["call"], params["tree"]
     if all(dim is None for dim in dims):
         results = primitive.bind(*leaves, **params)

@@ -79,9 +79,8 @@ def _bind(operands: Operands, options: Options) -> Sequence[jax.Array]:
 def _flat_pass(tree: Any, chosen: Choice, options: Options, target: Target) -> Any:
     def run_pass(*leaves: jax.Array) -> Results:
         operands = tree.unflatten(leaves)
-        if (
-            operands.outputs is not None
-        ):  # Here, `debug_infs` cannot see it, even where JAX runs step by step.
+        if operands.outputs is not None:
+            # The -inf comes back only here, where `debug_infs` cannot see it even if JAX runs step by step.
             operands = operands._replace(outputs=residuals.restore(operands.outputs, options))
         run = functools.partial(one_device.run_pass, chosen, options, target)
         return row_by_row(run, operands) if needs_known_batch(chosen.entry, operands) else run(operands)

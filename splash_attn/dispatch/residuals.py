@@ -13,8 +13,11 @@ RESIDUAL_CHECKPOINT_NAME = "splash_attn_residuals"
 
 
 def save(outputs: Outputs, options: Options) -> Outputs:
-    """To hide an empty row's -inf, this and `restore` use no infinite constant either: JAX would lift that
-    out of a `scan`, to where `debug_infs` sees it."""
+    """Names the residuals. Under `debug_infs`, it also stores an empty row's -inf as the largest float.
+
+    This and `restore` use no infinite constant, since JAX would lift that out of a `scan`, to where
+    `debug_infs` sees it.
+    """
     if options.hides_infinities:
         rows, limits = outputs.logsumexp, jnp.finfo(outputs.logsumexp.dtype)
         outputs = outputs._replace(logsumexp=jnp.where(rows < limits.min, limits.max, rows))

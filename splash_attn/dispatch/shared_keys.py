@@ -42,7 +42,8 @@ def over_rows(attend: Callable[..., Outputs], inputs: Inputs, *others: Any) -> O
 def saves_memory(types: Operands, dims: Dims, size: Any) -> bool:
     """Whether `as_one_group` applies, and repeats fewer bytes of masks and biases than it spares of keys.
 
-    Under a derivative, each mapped row may have its own dk and dv. On a mesh, the rows are soon dealt out.
+    It does not apply to a backward or tangent pass, where each mapped row may have its own dk and dv. Nor
+    does it on a mesh that has yet to split the rows between its devices.
     """
     if types.needed_pass in (Pass.BACKWARD, Pass.TANGENT):
         return False

@@ -85,10 +85,8 @@ def find_calls(
             call = Call.of_pass(own, options, site.types.kind, masks.runs(site))
             mask_mod = own.pattern.function and own.pattern.function.program
             how = call.block_sizes, call.implementation, options.tuned, bool(options.interpret)
-            key, uses = (
-                (call.signature, call.signature.is_packed, mask_mod, how),
-                0 if site.is_repeat else call.forward_passes,
-            )
+            key = call.signature, call.signature.is_packed, mask_mod, how
+            uses = 0 if site.is_repeat else call.forward_passes
             if call.unknown_arrays and (uses or key not in found):
                 mask_sites.setdefault(key, []).append((site, call.types.pattern))
             tangent_passes = 0 if site.types.tangents is None else call.forward_passes

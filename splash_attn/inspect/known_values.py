@@ -135,11 +135,8 @@ class _Loop:
         pairs = zip(reversed(eqn.invars), reversed(body.invars), strict=False)
         end = len(eqn.invars) - sum(a.aval.shape != b.aval.shape for a, b in pairs)
         start = end - self.carries
-        self._constants, self._first, self._stacks = (
-            eqn.invars[:start],
-            eqn.invars[start:end],
-            eqn.invars[end:],
-        )
+        self._constants, self._first = eqn.invars[:start], eqn.invars[start:end]
+        self._stacks = eqn.invars[end:]
         self._recurrence = functools.cache(self._compile)
 
     @functools.cached_property

@@ -31,19 +31,23 @@ class Entry(NamedTuple):
     """Whether it was tuned with fewer queries than keys, which stood at the end of the keys."""
 
     def misfit(self, call: Signature) -> tuple[int, int] | None:
-        """The less, the closer. None if the entry does not serve the call.
+        """The kind of match, from 0 for the closest, and a tie-break. None if it does not serve the call.
 
         One that was made from a recorded call serves only that. One that was made from flags or a model's
-        config has no `scoring`, and serves the calls that fit that description.
+        config has no `scoring`, and serves the calls that fit that description. The kinds are:
+
+        0. Every field that the entry has agrees.
+        1. The call's mask only adds padding.
+        2. The entry is for decoding, and the call's queries see about as many keys, or fewer.
+        3. The call's whole mask is traced.
         """
         own = self.signature
         if own.is_paged != call.is_paged:
             return None
         if own.covers(call):
             return 0, [*vars(own).values()].count(None)
-        if own.scoring is not None or not dataclasses.replace(own, mask=None, keys_per_query=None).covers(
-            call
-        ):
+        with_any_mask = dataclasses.replace(own, mask=None, keys_per_query=None)
+        if own.scoring is not None or not with_any_mask.covers(call):
             return None
         tuned, met = ({*str(each.mask).split(", ")} - {"full"} for each in (own, call))
         if call.is_packed and "segments" not in tuned and not self.queries_are_last:

@@ -120,7 +120,7 @@ def _edges(traced: Tracing, condition: _Condition) -> list[_Edge] | None:
 
 
 def _linear_edges(traced: Tracing, sign: int, small: Node, large: Node, gap: int) -> list[_Edge] | None:
-    """For `sign * small + gap <= large`."""
+    """The keys for which `sign * small + gap <= large`. None unless that moves by 1 from key to key."""
     sides, where = (small, large), traced.where
 
     def net_growth(along: Source) -> Growth | None:

@@ -167,9 +167,8 @@ def _from_list(
 
 def _count_by_group(flags: Array, groups: np.ndarray, count: int) -> Array:
     if isinstance(flags, np.ndarray):
-        return np.apply_along_axis(lambda x: np.bincount(groups[x], minlength=count), -1, flags).astype(
-            np.int32
-        )
+        counts = np.apply_along_axis(lambda x: np.bincount(groups[x], minlength=count), -1, flags)
+        return counts.astype(np.int32)
     return jnp.zeros((*flags.shape[:2], count), np.int32).at[..., groups].add(flags.astype(np.int32))
 
 

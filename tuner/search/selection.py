@@ -25,23 +25,26 @@ _NOISE = 1.015
 def winner(
     search: Search, given: BlockSizes | None = None, full_cache: AttentionPrograms | None = None
 ) -> Trial:
-    """The model's must beat the defaults, and the sizes that the program was `given`, by more than its error.
-    On a device, the finalists are timed again in turn, and the winner must match the reference."""
-    ranked, holders = _ranked(search), (search.defaults, given)
-    holder = next((trial for trial in ranked if trial.sizes in holders), None)
-    if holder and full_cache:
-        ranked = _no_slower(search, ranked, holder, full_cache)
-    if search.model and holder and not search.model.is_surely_faster(ranked[0].outcome, holder.outcome):
-        return holder
+    """The fastest step that fits, if it surely beats the incumbents: the defaults and any `given` sizes.
+
+    A modelled winner must beat them by more than the model's error. On a device, the finalists are timed
+    again in turn, and the winner must match the reference.
+    """
+    ranked, incumbents = _ranked(search), (search.defaults, given)
+    incumbent = next((trial for trial in ranked if trial.sizes in incumbents), None)
+    if incumbent and full_cache:
+        ranked = _no_slower(search, ranked, incumbent, full_cache)
+    if search.model and incumbent and not search.model.is_surely_faster(ranked[0].outcome, incumbent.outcome):
+        return incumbent
     if not isinstance(search.runner, DeviceRunner):
         return ranked[0]
     close = [
         trial for trial in ranked[:_FINALISTS] if trial.outcome.ms <= _CONTENDS_WITHIN * ranked[0].outcome.ms
     ]
-    finalists = [trial for trial in ranked if trial in close or trial.sizes in holders]
+    finalists = [trial for trial in ranked if trial in close or trial.sizes in incumbents]
     if len(finalists) > 1:
         finalists = _timed_in_turn(search, finalists)
-    for trial in sorted(finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes in holders else 1)):
+    for trial in sorted(finalists, key=lambda x: x.outcome.ms / (_NOISE if x.sizes in incumbents else 1)):
         bare = dataclasses.replace(search.programs, producer="none")
         if (wrong := search.runner.check(Job(bare, trial.sizes))) is None:
             return trial
@@ -50,18 +53,18 @@ def winner(
 
 
 def _no_slower(
-    search: Search, ranked: list[Trial], holder: Trial, programs: AttentionPrograms
+    search: Search, ranked: list[Trial], incumbent: Trial, programs: AttentionPrograms
 ) -> list[Trial]:
-    """Without those that beat the holder, but lose to it on `programs`."""
+    """Without those that beat the incumbent, but lose to it on `programs`."""
 
     def ms(trial: Trial) -> float:
         outcome = search.runner.run(dataclasses.replace(search.job(trial.sizes), programs=programs))
         return math.inf if outcome.failure else outcome.ms
 
-    place = ranked.index(holder)
-    limit = ms(holder) if place else 0
+    place = ranked.index(incumbent)
+    limit = ms(incumbent) if place else 0
     rest = [trial for trial in ranked[place + 1 :] if trial.sizes == search.defaults]
-    return [*(trial for trial in ranked[:place] if ms(trial) <= limit), holder, *rest]
+    return [*(trial for trial in ranked[:place] if ms(trial) <= limit), incumbent, *rest]
 
 
 def _timed_in_turn(search: Search, finalists: list[Trial]) -> list[Trial]:

@@ -104,11 +104,8 @@ class Pool:
         """
         if self.order == Order.SEQ_MINOR:
             return jnp.concatenate([ref[head] for ref in pieces], axis=1)
-        head, heads, dtype = (
-            self.interleaved[0] + head * self.interleaved[1],
-            self.size("h"),
-            self.array.dtype,
-        )
+        head = self.interleaved[0] + head * self.interleaved[1]
+        heads, dtype = self.size("h"), self.array.dtype
         if self.order != Order.SLOT_MAJOR:
             is_aligned = pieces[0].shape[1] % (4 * SUBLANES) == 0
             rows = jnp.concatenate([ref[head] if is_aligned else unpacked(ref[head]) for ref in pieces])
@@ -158,17 +155,19 @@ class Cache:
         return [[pool.array] * len(own) for pool, own in zip(self.pools, specs, strict=True)], specs
 
     def table(self, tiling: Tiling) -> jax.Array:
-        """int32 `[batch, words]`. Pallas does not copy a block again for the next step, so a piece that is
-        not needed names the one that its buffer holds already, or will hold next."""
+        """int32 `[batch, words]`: each row's `ROW_HEADER`, and then the numbers of its pieces in the pool.
+
+        Pallas skips a copy when a buffer's next block is the one that it holds. So a piece past the row's end
+        repeats the entry of the step before, and one ahead of the window repeats that of the step after.
+        """
         stored, (batch, _, kv_len, _), piece = self.inputs.k, self.inputs.k.shape, self.piece(tiling)
         is_paged, lengths = isinstance(stored, Paged), self.inputs.pattern.lengths
         start = stored.start if is_paged and stored.start is not None else 0
         stop = kv_len if lengths is None or lengths.kv is None else jnp.minimum(lengths.kv, kv_len)
         pages = stored.table[:, 0] if is_paged else jnp.arange(batch, dtype=jnp.int32)[:, None]
         parts, per_step = tile_count(self.keys.size("s"), piece), tiling.block_kv // piece
-        pieces = jnp.clip(pages, 0, self.keys.size("p") - 1)[..., None] * parts + np.arange(
-            parts, dtype=np.int32
-        )
+        pages_in_pool = jnp.clip(pages, 0, self.keys.size("p") - 1)
+        pieces = pages_in_pool[..., None] * parts + np.arange(parts, dtype=np.int32)
         pieces = jnp.pad(pieces.reshape(batch, -1), [(0, 0), (0, -pages.shape[1] * parts % per_step)])
         firsts = np.arange(pieces.shape[1], dtype=np.int32) * piece
         is_early, is_late = firsts + piece <= start, firsts >= stop
@@ -214,11 +213,8 @@ class CachedTile:
         return jnp.where((key >= start) & (key < stop), values.astype(jnp.float32), 0).astype(values.dtype)
 
     def _load(self, pool: Pool, refs: Sequence[Any], head: int, part: range) -> jax.Array:
-        piece, held, kv_heads = (
-            self.cache.piece(self.tiling),
-            self.tiling.kv_heads,
-            self.tiling.problem.kv_heads,
-        )
+        piece = self.cache.piece(self.tiling)
+        held, kv_heads = self.tiling.kv_heads, self.tiling.problem.kv_heads
         load = functools.partial(pool.load, refs[part.start // piece : part.stop // piece])
         if pool.order != Order.SLOT_MAJOR or held == kv_heads:
             return load(head)

@@ -111,7 +111,10 @@ def forward(
     *,
     with_remainder: bool,
 ) -> tuple[Outputs, Any]:
-    """The outputs, and their tangents or None. A `cache` is read in place of the keys and values."""
+    """The outputs, and their tangents or None. A `cache` is read in place of the keys and values.
+
+    `with_remainder` asks for the logsumexp's remainder. The output's is kept whenever bfloat16 is trained.
+    """
     problem, sizes, moving = tiling.problem, settings.block_sizes, Moving.of(tangents)
     grid = Grid.build(Kernel.FORWARD, tiling, inputs.pattern, settings.chip)
     grid = dataclasses.replace(grid, row_words=cache.table(tiling) if cache else None)
@@ -138,30 +141,34 @@ def forward(
     def per_query(rows: int) -> Any:
         return pltpu.VMEM((tiling.heads, rows, tiling.block_q), jnp.float32)
 
+    keeps_remainder = settings.is_training and inputs.dtype == jnp.bfloat16
+
+    def wanted_results(like_out: Any, per_row: Any) -> _Results:
+        """The results' shapes or their specs, from those of the output and of one value for each query."""
+        wanted = (not with_remainder, with_remainder, with_remainder, problem.returns_max_logit)
+        statistics = _Statistics(*(per_row if is_wanted else None for is_wanted in wanted))
+        of_tangents = Cotangents(like_out, per_row) if any(moving) else None
+        return _Results(like_out, like_out if keeps_remainder else None, statistics, of_tangents)
+
     leading = (problem.batch, problem.q_heads)
     out_axes = layouts.ordered(tiling.padded_q_len, problem.head_dim_v, sizes.v_layout)
-    wanted = (not with_remainder, with_remainder, with_remainder, problem.returns_max_logit)
-    per_row = jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32)
-    statistics = _Statistics(*(per_row if is_wanted else None for is_wanted in wanted))
-    out_shape = jax.ShapeDtypeStruct((*leading, *out_axes), inputs.dtype)
-    keeps_remainder = settings.is_training and inputs.dtype == jnp.bfloat16
-    shapes = out_shape, out_shape if keeps_remainder else None
-    out_spec = grid.queries(problem.head_dim_v, sizes.v_layout)
     k, v = (None, None) if cache else (inputs.k, inputs.v)
     (q, *kv), (q_spec, *kv_specs) = grid.laid_out(inputs.q, k, v, sizes)
     kv, kv_specs = cache.operands(grid) if cache else (kv, kv_specs)
     moved, moved_specs = grid.laid_out(tangents.q, tangents.k, tangents.v, sizes)
     operands = _Operands(q, kv, sinks, mask.operands, scoring, moved, scales)
     read = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.k, inputs.v)] if cache else kv
-    results = _Results(*shapes, statistics, Cotangents._make([out_shape, per_row]) if any(moving) else None)
     *stored, statistics, moved = grid.call(
         body,
         operands,
         settings,
         counted=operands._replace(kv=read),
         in_specs=_Operands(q_spec, kv_specs, sinks_spec, mask.specs, scoring_specs, moved_specs, scale_specs),
-        out_shape=results,
-        out_specs=jax.tree.map(lambda x: grid.statistics() if x is per_row else out_spec, results),
+        out_shape=wanted_results(
+            jax.ShapeDtypeStruct((*leading, *out_axes), inputs.dtype),
+            jax.ShapeDtypeStruct((*leading, 1, tiling.padded_q_len), jnp.float32),
+        ),
+        out_specs=wanted_results(grid.queries(problem.head_dim_v, sizes.v_layout), grid.statistics()),
         scratch=_Running(
             per_query(1),
             per_query(SUBLANES),
@@ -371,6 +378,7 @@ class _Pacer:
     def weights(self, scores: jax.Array, maximum: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`exp(scores - maximum)`, and `total` plus its sum over keys."""
         maximum = jnp.broadcast_to(maximum, total.shape)
+        # `_never` is false, but the compiler cannot tell. Selecting by it makes a slab depend on the last.
         if self._never is None or self._never.shape != total.shape:
             self._latest, self._never = None, total < 0
         slabs = []

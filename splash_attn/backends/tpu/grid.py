@@ -206,10 +206,8 @@ class Grid:
         return self.queries(1, QKVLayout.SEQ_MINOR)
 
     def _locate(self, *indices_and_tables: Any) -> Step:
-        indices, (table, *row_words) = (
-            indices_and_tables[: len(GridAxis)],
-            indices_and_tables[len(GridAxis) :],
-        )
+        indices = indices_and_tables[: len(GridAxis)]
+        table, *row_words = indices_and_tables[len(GridAxis) :]
         batch, heads, number, offset = (indices[self._axes.index(axis)] for axis in GridAxis)
         entry = self.table.read(table, batch, number, offset)
         batch = entry.batch if self.table.lists_batch or self.table.is_halved else batch

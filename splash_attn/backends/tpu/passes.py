@@ -109,7 +109,11 @@ def _widened_inputs(inputs: Inputs) -> Inputs:
 
 
 def _widened(array: jax.Array) -> jax.Array:
-    """A TPU has no float16 arithmetic, and bfloat16 would lose three of its bits. Pages need neither."""
+    """float16 becomes float32, and the head dim is padded to whole sublanes.
+
+    A TPU has no float16 arithmetic, and bfloat16 would lose three of its bits. `unsupported` has refused any
+    pages that would need either change.
+    """
     array = array.astype(jnp.float32) if array.dtype == jnp.float16 else array
     return pad_to(array, round_up(array.shape[-1], _DIM_MULTIPLE), axis=-1)
 

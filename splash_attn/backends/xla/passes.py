@@ -125,12 +125,9 @@ def backward(inputs: Inputs, outputs: Outputs, cotangents: Cotangents, settings:
     if whole_rows.suit(inputs, settings):
         return whole_rows.backward(inputs, cotangents, settings)
     inputs, outputs, cotangents = vary_together((inputs, outputs, cotangents))
-    products, gain, primals = (
-        Products.of(inputs, settings),
-        dropout_gain(inputs.scoring),
-        inputs.differentiated,
-    )
-    # Or XLA would notice that the forward pass made the same scores, and keep them in between.
+    products, gain = Products.of(inputs, settings), dropout_gain(inputs.scoring)
+    primals = inputs.differentiated
+    # Without a barrier, XLA would see that the forward pass made the same scores, and keep them in between.
     q, k, cotangents = jax.lax.optimization_barrier((inputs.q, inputs.k, cotangents))
     inputs = inputs._replace(q=q, k=k)
     d_out, d_logsumexp = padding.blank_rows(inputs, cotangents)

@@ -35,10 +35,13 @@ Both passes write the same operations for them, which XLA then runs once. It can
 
 
 def suit(inputs: Inputs, settings: Settings) -> bool:
+    """Whether this file's passes serve the call, in place of the online softmax."""
     if settings.is_partial or settings.is_differentiated or inputs.scoring.sinks is not None:
         return False  # These need the logsumexp.
-    if inputs.scoring.is_invariant or any(Problem.of(inputs).eight_bits):
-        return False  # Bits must not depend on the row's length, and scales go to unrounded weights.
+    if inputs.scoring.is_invariant:
+        return False  # The order of its sums must not depend on the row's length.
+    if any(Problem.of(inputs).eight_bits):
+        return False  # The values' scales must multiply the weights before those are rounded.
     return Grid.of(inputs, settings.block_sizes).has_whole_rows()
 
 
@@ -128,5 +131,5 @@ def _softmax(products: Products, logits: jax.Array) -> tuple[jax.Array, jax.Arra
 
 
 def _over(rows: jax.Array, total: jax.Array) -> jax.Array:
-    """A total is 0, or else about 1 or more."""
+    """Divides each row by its total, which is 0 for a row with no key, and otherwise about 1 or more."""
     return rows / jnp.maximum(total, 0.5)[..., None]

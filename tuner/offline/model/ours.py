@@ -24,10 +24,8 @@ _SLACK_SHARE = 0.004
 def work(call: Call, kernel: Kernel, sizes: BlockSizes) -> Work:
     attention, width = call.attention, call.tpu.matrix_width
     tiling = _tiling(call, kernel, sizes)
-    tile_q = tiling.tile_q
-    tile_kv = tiling.tile_kv
-    dim = attention.problem.head_dim
-    dim_v = attention.problem.head_dim_v
+    tile_q, tile_kv = tiling.tile_q, tiling.tile_kv
+    dim, dim_v = attention.problem.head_dim, attention.problem.head_dim_v
     tiles = attention.tile_counts(tile_q, tile_kv)
     # A packed GQA group is one head with more queries.
     heads = tiling.problem.batch * tiling.problem.q_heads

@@ -23,9 +23,8 @@ def grid(call: Call, kernel: Kernel, sizes: BlockSizes) -> tuple[int, int]:
 
 def dims(call: Call) -> tuple[int, int]:
     """Of q and of v, in whole vectors."""
-    return round_up(call.attention.problem.head_dim, LANES), round_up(
-        call.attention.problem.head_dim_v, LANES
-    )
+    problem = call.attention.problem
+    return round_up(problem.head_dim, LANES), round_up(problem.head_dim_v, LANES)
 
 
 def macs_per_score(call: Call, kernel: Kernel, keys: int) -> float:
