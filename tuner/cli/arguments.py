@@ -109,7 +109,7 @@ def _add_defaults(parser: argparse.ArgumentParser) -> None:
     add(
         "--chip",
         nargs="+",
-        help="default: every TPU. h100 must be attached, and its table overrides its rule",
+        help="default: every TPU. A GPU must be attached, and its table overrides its rule",
     )
     add("--workloads", nargs="+", metavar="NAME", help="default: the whole benchmark suite")
     add("--method", metavar="HOW", help="modelled changes an entry only for a gain above the model's error")
