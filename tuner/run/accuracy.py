@@ -19,16 +19,12 @@ from tuner.programs.builders import AttentionPrograms
 _ROWS = 64
 _TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "HIGHEST": 5e-5, "HIGH": 2e-4, "DEFAULT": 1.5e-2}
 """Of the root mean square, by dtype or, for float32, by precision: a few times what rounding gives."""
-_WEIGHTS_IN_FP8 = 6e-2
-"""A kernel may round the weights to 8 bits too, if q, k and v all are. That errs by 2.7% in each result."""
 _LONG_ROW = 8192
 """Past this many keys, it grows with them: float32 sums get longer, and float16 weights underflow."""
 
 
 def tolerance(programs: AttentionPrograms) -> float:
     inputs = programs.attention.inputs
-    if all(programs.attention.problem.eight_bits):
-        return _WEIGHTS_IN_FP8
     precision = "DEFAULT" if programs.is_peer else inputs.scoring.precision.name
     usual = _TOLERANCES[precision if inputs.dtype == jnp.float32 else inputs.dtype.name]
     return min(usual * max(1, programs.attention.problem.keys_per_query / _LONG_ROW), 0.02)
@@ -41,10 +37,7 @@ def mismatch(programs: AttentionPrograms, step: Callable[..., Any], args: Sequen
     """
     attention, (constants, arrays, *cotangent) = programs.attention, args
     rows = np.unique(np.linspace(0, attention.pattern.q_len - 1, _ROWS).astype(np.int32))
-    heads = range(
-        attention.problem.q_heads - attention.problem.q_heads // attention.problem.kv_heads,
-        attention.problem.q_heads,
-    )
+    heads = range(attention.problem.q_heads - attention.problem.group, attention.problem.q_heads)
     allowed = np.stack([attention.mask_rows(head, rows) for head in heads])[None]
     is_peer = programs.is_peer
     scoring = attention.inputs.scoring

@@ -19,11 +19,11 @@ TOO_WRONG = {
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 
 
-def compiled(dtype, precision, chip="v5e", interpret=True, **shape):
+def compiled(dtype, precision, chip="v5e", interpret=True, forward_only=False, **shape):
     call = Workload(**{"seq": 128, "q_heads": 1, "head_dim": 128} | shape, dtype=dtype).per_chip()
     scoring = dataclasses.replace(call.inputs.scoring, precision=jax.lax.Precision(precision))
     call = dataclasses.replace(call, inputs=call.inputs._replace(scoring=scoring))
-    programs = AttentionPrograms(call, chip, interpret=interpret)
+    programs = AttentionPrograms(call, chip, forward_only=forward_only, interpret=interpret)
     program = programs.build(programs.library.defaults())
     return programs, jax.jit(program.function), measure.random_inputs(program.args)
 
@@ -40,6 +40,17 @@ def test_the_tolerance_follows_the_dtype_and_the_precision(dtype, precision):
     assert accuracy.mismatch(programs, step, args) is None
     assert accuracy.mismatch(programs, spoiled, args).startswith("dv differs")
     assert accuracy.disagreement(spoiled, step, args, accuracy.tolerance(programs))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
+@pytest.mark.parametrize("chip", ["v5e", pytest.param("h100", marks=gpu)])
+def test_eight_bits_are_held_to_the_tolerance_of_bfloat16(dtype, chip):
+    def spoiled(*args):
+        return step(*args).astype("float32") * (1 + TOO_WRONG["bfloat16", "highest"])
+
+    programs, step, args = compiled(dtype, "highest", chip, interpret=chip == "v5e", forward_only=True)
+    assert accuracy.mismatch(programs, step, args) is None
+    assert accuracy.mismatch(programs, spoiled, args).startswith("the output differs")
 
 
 @slow
