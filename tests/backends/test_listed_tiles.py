@@ -15,6 +15,7 @@ from splash_attn.masks.pattern import Band
 from splash_attn.pair_functions.tracing import Coordinates
 from tests import helpers
 from tests.backends.gpu.cases import Case, Form
+from tests.backends.gpu.mods.calls import Call, alibi
 from tests.backends.tpu.cases import random_pattern, run
 from tests.masks.listing import list_every_mask
 
@@ -65,6 +66,14 @@ def test_xla():
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_hopper_on_a_gpu(is_traced, fused):
     Case(lambda: windows(is_traced)).check(Form("h100", fused))
+
+
+@pytest.mark.gpu
+def test_hopper_with_a_function_in_a_fixed_order_on_a_gpu(monkeypatch):
+    """The forward kernel then reads the list backwards, and the backward one reads its turns from it."""
+    jax.devices()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops")
+    Call(lambda: windows(False), score_mod=alibi, learned=False).check(Form("h100", True))
 
 
 @SLOW

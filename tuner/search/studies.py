@@ -34,6 +34,7 @@ RETIMINGS: dict[str, set[Any]] = {
     "the output's remainder": {"splash_attn"},
     "each chip's own rates": {(chip, "estimated") for chip in ("v4", "v5e", "v5p", "7x")},
     "dq in turns": {("h100", "measured")},
+    "folded statistics": {("h100", "measured")},
 }
 """Each change to a kernel or the replay that outdates stored times, oldest first, and whose they are: those
 of a chip and a method, or all of a library's."""

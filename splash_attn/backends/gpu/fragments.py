@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 ROWS = 64
+WARP_ROWS = 16
 STRIP = 8
 """The columns in which each thread has one pair of values a row."""
 DEPTH = 16

@@ -44,6 +44,9 @@ def for_each_step[C](tables: Tables, item: Item, visit: Callable[[Steps, jax.Arr
     Causal rows differ in where they start, but not in where they end. So from the last tile back, with the
     heads innermost, neighbouring items keep their distance. Each then finds its tiles in L2, and its turn to
     add to dq, where it has to wait for one. A row's splits take its steps in rotation, for the same reason.
+
+    With `pairs_rows`, the short rows go forwards. Each begins as the long row that it follows ends, so they
+    too reach every tile together.
     """
     plan = tables.plan
 
@@ -54,6 +57,8 @@ def for_each_step[C](tables: Tables, item: Item, visit: Callable[[Steps, jax.Arr
         def visit_one(number: jax.Array, carry: C) -> C:
             done, head = divide(number if plan.splits == 1 else number * plan.splits + item.split, count)
             step = steps.stop - 1 - done if count > 1 or plan.adds_in_turn else steps.start + done
+            if plan.pairs_rows:
+                step = lax.select(item.row < tables.bounds.shape[2] // 2, step, steps.start + done)
             return visit(steps._replace(head=first + head), step, carry)
 
         if plan.splits > 1:

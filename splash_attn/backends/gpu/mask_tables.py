@@ -38,6 +38,11 @@ class Steps(NamedTuple):
     lengths: Lengths
     """This batch row's, as scalars."""
 
+    def negated(self) -> Steps:
+        """The same tiles, numbered so that counting up visits them from last to first."""
+        stop, full_stop, full_start, start = (1 - bound for bound in self[3:7])
+        return self._replace(start=start, full_start=full_start, full_stop=full_stop, stop=stop)
+
     def share(self, split: jax.Array, splits: int) -> Steps:
         if splits == 1:
             return self
@@ -115,7 +120,14 @@ class Tables:
         lengths = self.lengths_of(batch, head)
         start, full_start, full_stop, stop = (bounds[row, field] for field in range(4))
         steps = Steps(batch, head, row, start, full_start, full_stop, stop, lengths)
-        return steps if self.columns is not None else self._within_lengths(steps)
+        return self._directed(steps if self.columns is not None else self._within_lengths(steps))
+
+    def _directed(self, steps: Steps) -> Steps:
+        """From the schedule's numbers to the kernel's, or back."""
+        return steps.negated() if self.plan.descends else steps
+
+    def _entry(self, step: jax.Array) -> jax.Array:
+        return 0 - step if self.plan.descends else step  # A warp's scalars have no unary minus.
 
     def _within_lengths(self, steps: Steps) -> Steps:
         axes = zip(steps.lengths, map(np.int32, (self.plan.block_q, self.plan.block_kv)), strict=True)
@@ -135,6 +147,7 @@ class Tables:
         """Leaves out end steps in which the 64 queries from `first` on see no key, but keeps one."""
         if self.plan.block_q == ROWS:
             return steps
+        steps = self._directed(steps)
         start, stop, width = steps.start, steps.stop, np.int32(self.plan.block_kv)
         if self.band.low is not None and self.columns is None:
             start = jnp.clip(lax.div(first + self.band.low, width), start, stop - 1)
@@ -143,7 +156,7 @@ class Tables:
         has_idle_rows = -self.q_len % self.plan.block_q >= ROWS
         if (q_len := _shorter(steps.lengths.q, self.q_len if has_idle_rows else None)) is not None:
             stop = jnp.where(first < q_len, stop, start + 1)
-        return steps._replace(start=start, stop=stop)
+        return self._directed(steps._replace(start=start, stop=stop))
 
     def meets_band(self, steps: Steps, step: jax.Array, first: jax.Array) -> jax.Array:
         """Whether the band lets any query of a step see any of the 64 keys from `first` on."""
@@ -172,8 +185,9 @@ class Tables:
 
     def column(self, steps: Steps, step: jax.Array) -> jax.Array:
         if self.columns is None:
-            return step
-        return _for_head(self.columns, steps.batch, steps.head)[0 if self._is_one_list else steps.row, step]
+            return self._entry(step)
+        row = 0 if self._is_one_list else steps.row
+        return _for_head(self.columns, steps.batch, steps.head)[row, self._entry(step)]
 
     def turn(self, steps: Steps, step: jax.Array) -> jax.Array:
         """How many earlier rows visit this step's column, with `Plan.adds_in_turn`."""
@@ -246,11 +260,12 @@ class Tables:
         if self.segments is not None:
             allowed.append(queries.values(of_head(self.segments.q)) == keys.values(of_head(self.segments.kv)))
         if self.stored is not None:
-            number = of_head(self.stored.index)[(0, step) if self._is_one_list else (steps.row, column)]
-            allowed.append(mask_bits.allowed(self.stored.tiles.at[number], offset, plan))
+            entry = (0, self._entry(step)) if self._is_one_list else (steps.row, column)
+            tile = self.stored.tiles.at[of_head(self.stored.index)[entry]]
+            allowed.append(mask_bits.allowed(tile, 0 if plan.holds_keys else offset, offset, plan))
         if self.words is not None:
-            tile = of_head(self.words).at[(column, steps.row) if plan.holds_keys else (steps.row, column)]
-            allowed.append(mask_bits.allowed(tile, offset, plan))
+            words = of_head(self.words).at[steps.row if plan.holds_keys else column]
+            allowed.append(mask_bits.allowed(words, queries.first, offset, plan))
         place = Place(steps.batch, steps.head, rows.first)
         return allowed + [part.allowed(place, columns.first) for part in (self.blocks, self.function) if part]
 

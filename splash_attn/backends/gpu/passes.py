@@ -39,7 +39,7 @@ class Passes[P: Plan]:
             outputs = split_kv.attend_on_every_sm(
                 self.attend, inputs, plan, settings.block_sizes.pipeline_stages
             )
-        return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs)
+        return _without_padding(inputs, outputs)
 
     def forward_and_tangent(
         self, inputs: Inputs, tangents: Gradients, settings: Settings
@@ -52,7 +52,7 @@ class Passes[P: Plan]:
                 Kernel.FORWARD, inputs, dataclasses.replace(settings, block_sizes=sizes), moving
             )
             outputs, moved = attend(self.attend, inputs, plan, tangents)
-        return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs), moved
+        return _without_padding(inputs, outputs), moved
 
     def unsupported_tangent(self, problem: Problem, chip: str) -> str | None:
         if tangent_sizes(self.plan, problem, chip, Moving(True, True, True, True)):
@@ -96,6 +96,11 @@ class Passes[P: Plan]:
         return dataclasses.replace(
             plan, cost_estimate=cost.estimate(kernel, problem, settings, pairs, arrays)
         )
+
+
+def _without_padding(inputs: Inputs, outputs: Outputs) -> Outputs:
+    """A padded query sees no key, but a kernel still counts its sink."""
+    return outputs if inputs.scoring.sinks is None else padding.blank_outputs(inputs, outputs)
 
 
 def _like(gradient: jax.Array, primal: jax.Array) -> jax.Array:

@@ -67,6 +67,10 @@ class Plan(abc.ABC):
     """Whether the fused kernel sums in a fixed order: dq from the first tile of keys to the last."""
     lanes: float = 1
     """With `adds_in_turn`, about how many sets of heads should run side by side, so that few items wait."""
+    pairs_rows: bool = False
+    """Whether a block follows a long causal row of keys with a short one, in step with the other blocks."""
+    passes_weights: bool = False
+    """Where one warpgroup sums dv and another dk, whether it passes on its weights, to spare a product."""
     stages: int = 1
     sums_delta: bool = False
     """Whether the kernel also reads the output, to spare the pass that would find `delta`."""
@@ -179,6 +183,12 @@ class Plan(abc.ABC):
     def has_remainder(self) -> bool:
         """Whether the logsumexp comes with what rounding it lost."""
         return self.is_exact or self.features.program is not None
+
+    @property
+    def descends(self) -> bool:
+        """Whether a row visits its keys from last to first. Functions such as ALiBi favour the nearest, so
+        that finds the row max at once, where the other way would raise it at every tile."""
+        return False
 
     @property
     def tracks_rounding(self) -> bool:

@@ -31,6 +31,8 @@ type Ref = Any
 PANEL_BYTES = 128
 PANEL = PANEL_BYTES // 2
 """Its columns, in 16 bits."""
+CHUNK_BYTES = 16
+"""What the swizzle moves as one."""
 SWIZZLE_ROWS = 8
 """The swizzle's pattern repeats after this many."""
 _SWIZZLED = (plgpu.SwizzleTransform(PANEL_BYTES),)  # type: ignore[abstract]

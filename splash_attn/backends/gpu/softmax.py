@@ -171,8 +171,11 @@ class LogitSoftmax(ExactSoftmax):
     def update(self, scores: jax.Array, scoring: Scoring) -> tuple[RunningSoftmax, jax.Array, jax.Array]:
         top = fold(lax.max, scores).max(axis=1)
         row_max = jnp.where(top > self.row_max + _HEADROOM / LOG2_E, top, self.row_max)
-        weights = exp(scores - across_columns(row_max, scores.shape[1]))
+        weights = self._replace(row_max=row_max)._weights(scores, scoring)
         return self._with(top, row_max, weights, exp(self.row_max - row_max))
+
+    def _weights(self, scores: jax.Array, scoring: Scoring) -> jax.Array:
+        return exp(scores - across_columns(self.row_max, scores.shape[1]))
 
 
 def empty_softmax(plan: Plan, usual: type[RunningSoftmax] = RunningSoftmax) -> RunningSoftmax:

@@ -15,7 +15,7 @@ from jax import lax
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.support.axes import Array, array_module
 
-_MARGIN = 1.1  # On an item's count of steps, for its time.
+_MARGIN = 1.25  # On an item's count of steps, for its time.
 _MOVABLE = 4096
 """Of traced items, only this many of the last are moved. An earlier one has some 30 waves to finish in."""
 
@@ -57,6 +57,8 @@ class Order:
         if plan.adds_in_turn:  # A row may wait for any split of an earlier one, so they share a section.
             sizes = [size for size in sizes if size % splits == 0]
             section = min(sizes, key=lambda size: abs(math.log(size / splits / plan.lanes)))
+        elif plan.pairs_rows:  # Two waves make a section.
+            section = max(size for size in sizes if size <= max(2 * plan.multiprocessors // rows, 1))
         else:
             section = max(
                 size for size in sizes if size <= max(plan.cached_bytes * splits // streamed_bytes, 1)

@@ -212,6 +212,16 @@ LARGE_CASES = {
     "many-wide-intervals": Case(lambda: intervals(700, 2100), {"batch": 2, "q_heads": 20, "head_dim": 128}),
     "many-wide-items": Case(band(1100, band=Band(-500, 0)), {"q_heads": 16, "head_dim": 256}, soft_cap=50.0),
     "many-latent-items": Case(band(1100, band=CAUSAL), {"q_heads": 20, "head_dim": 192, "head_dim_v": 128}),
+    "many-padded-latent-items": Case(
+        padded(band(700), q=[700, 0, 65, 333, 700], kv=[129, 700, 0, 640, 700]),
+        {"batch": 5, "q_heads": 8, "kv_heads": 4, "head_dim": 160, "head_dim_v": 128, "dtype": jnp.float16},
+    ),
+    "many-wide-keys": Case(band(900, band=Band(-300, 0)), {"q_heads": 20, "head_dim": 256, "head_dim_v": 64}),
+    "many-wide-masked": Case(
+        lambda: Pattern(700, 900, dense=jnp.asarray(scattered(1, 700, 900))[None]),
+        {"q_heads": 20, "head_dim": 128},
+        scale=1.0,
+    ),
     "many-padded": Case(
         padded(band(600), q=list(range(20, 600, 50)), kv=list(range(599, 0, -50))),
         {"batch": 12, "q_heads": 8},

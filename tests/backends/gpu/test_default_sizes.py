@@ -45,6 +45,14 @@ def test_few_tiles_of_keys_still_give_every_sm_work(shape, multiprocessors):
     assert order_of(plan, (batch, q_len, q_heads), kv_len).count > 0.9 * multiprocessors
 
 
+def test_long_causal_groups_stay_whole_where_their_rows_pair_up():
+    def heads(batch, length):
+        return fused_plan(*call(batch, length, length, 32, 8, 128, causal=True)).heads
+
+    assert [heads(2, 8192), heads(2, 4090), heads(1, 16384), heads(1, 32768)] == [4] * 4
+    assert [heads(2, 9000), heads(1, 4096), heads(1, 65536)] == [2] * 3
+
+
 def test_a_mask_array_gets_the_backward_form_of_a_causal_mask():
     def fuses(length, **mask):
         problem = Problem(16, length, length, 16, 16, 128, 128, "bfloat16", length, **mask)
@@ -71,6 +79,15 @@ def test_turns_are_taken_where_they_must_be_or_are_faster():
     )
 
 
+def test_latent_heads_are_fused_over_long_rows_with_a_plain_mask():
+    def fuses(keys, head_dim_v=128, **options):
+        problem = Problem(2, 2 * keys, 2 * keys, 16, 16, 192, head_dim_v, "bfloat16", keys, **options)
+        return sm90.resolve_block_sizes(None, None, problem, "h100").use_fused_bwd_kernel
+
+    assert fuses(4096) and not fuses(1024) and not fuses(4096, head_dim_v=192)
+    assert not any(fuses(4096, **{name: True}) for name in ("has_segments", "has_dropout", "is_invariant"))
+
+
 def test_documents_fill_an_item_with_heads_and_not_with_rows():
     def shape(kv_heads):
         problem = Problem(8, 4096, 4096, 12, kv_heads, 64, 64, "bfloat16", 2048, has_segments=True)
@@ -81,5 +98,5 @@ def test_documents_fill_an_item_with_heads_and_not_with_rows():
 
 
 def test_only_long_causal_rows_split_a_group_to_stay_in_l2():
-    assert fused_plan(*call(8, 8192, 8192, 32, 8, 128, causal=True)).heads == 2
-    assert not fused_plan(*call(8, 8192, 8192, 32, 8, 128)).partial_results
+    assert fused_plan(*call(8, 9000, 9000, 32, 8, 128, causal=True)).heads == 2
+    assert not fused_plan(*call(8, 9000, 9000, 32, 8, 128)).partial_results

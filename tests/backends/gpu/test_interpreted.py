@@ -23,6 +23,8 @@ def test_an_older_jax_is_told_to_upgrade():
     [
         ("causal-ragged", SPLIT),
         ("padded-documents", FUSED),
+        pytest.param("latent", FUSED, marks=pytest.mark.slow),
+        pytest.param("traced-mask", FUSED, marks=pytest.mark.slow),
         ("padded-documents", AMPERE_SPLIT),
         ("causal-ragged", AMPERE_FUSED),
     ],

@@ -113,10 +113,10 @@ def test_full_tiles_run_no_mask_code(fused):
         return equation.primitive.name == "select_n" and equation.outvars[0].aval.shape == (64, 128)
 
     def is_choice_of_mask(equation):
-        if equation.primitive.name != "cond":
+        if equation.primitive.name != "cond" or len(equation.outvars) != 1:
             return False
         skipped, taken = equation.params["branches"]
-        return not skipped.eqns and any(map(is_mask, equations(taken))) and len(equation.outvars) == 1
+        return not skipped.eqns and any(map(is_mask, equations(taken)))
 
     def is_kernel(equation):
         return equation.primitive.name == "mpmd_map"

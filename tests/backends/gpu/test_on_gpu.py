@@ -13,6 +13,7 @@ from tests.backends.gpu.cases import (
     AMPERE,
     CASES,
     CAUSAL,
+    FUSED,
     HOPPER,
     LARGE_CASES,
     SPLIT,
@@ -29,6 +30,37 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES | LARGE_CASES)
 def test_accuracy(name, form):
     (CASES | LARGE_CASES)[name].check(form)
+
+
+def test_paired_rows_give_the_gradients_of_the_split_backward():
+    """It takes more heads than plain attention has room for."""
+    keys = jax.random.split(jax.random.key(0), 4)
+    arrays = [
+        jax.random.normal(key, (2, 4090, n, 128), "bfloat16")
+        for key, n in zip(keys, (32, 32, 8, 8), strict=True)
+    ]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradients(sizes, d_out, *qkv):
+        attention = functools.partial(splash_attn.dot_product_attention, is_causal=True, block_sizes=sizes)
+        return jax.vjp(attention, *qkv)[1](d_out)
+
+    paired, split = (gradients(sizes, *arrays) for sizes in (None, splash_attn.BlockSizes(128, 128)))
+    for x, y in zip(*jax.tree.map(np.float32, (paired, split)), strict=True):
+        assert (np.linalg.norm(x - y, axis=-1) <= 0.02 * np.linalg.norm(y, axis=-1) + 1e-3).all()
+
+
+@pytest.mark.parametrize("form", HOPPER, ids=str)
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_value_that_is_not_finite_spoils_dq_and_dk_but_not_dv(value, form):
+    case = CASES["full"]
+    inputs = case.inputs()
+    run = jax.jit(functools.partial(both_passes, settings=case.settings(inputs, form)))
+    spoiled = inputs._replace(v=inputs.v.at[:, :, 7, 3].set(value))
+    (_, clean), (_, found) = (run(x, helpers.random_cotangents(inputs)) for x in (inputs, spoiled))
+    assert not any(np.isfinite(np.float32(x)).any() for x in (found.q, found.k))
+    # The fused kernel adds dv's parts in any order, which can move a rounding by one place.
+    np.testing.assert_allclose(np.float32(found.v), np.float32(clean.v), 2**-7, 1e-6, equal_nan=False)
 
 
 @every_form
@@ -96,7 +128,9 @@ def test_lower_precisions_of_float32(precision, most_error, form):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "form"), [("bfloat16", SPLIT), ("float32", SPLIT), ("bfloat16", AMPERE[1])], ids=str
+    ("dtype", "form"),
+    [("bfloat16", SPLIT), ("bfloat16", FUSED), ("float32", SPLIT), ("bfloat16", AMPERE[1])],
+    ids=str,
 )
 @pytest.mark.parametrize("factor", [1e4, 1e7, 1e9, 1e30])
 def test_huge_logits_pick_the_right_values_and_give_finite_gradients(dtype, form, factor):

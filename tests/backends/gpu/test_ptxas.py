@@ -128,6 +128,14 @@ def test_the_ampere_kernels_compile_for_each_card(chip, names, capfd):
     assert max(size for _, size in ptxas.spilled_bytes(report)) <= AMPERE_SPILLS[chip]
 
 
+def test_both_passes_share_one_reading_of_a_mask_array(monkeypatch, capfd):
+    call = Call((2, 1024, 2, 64), 2, {"mask": jax.ShapeDtypeStruct((2, 1, 1024, 1024), bool)})
+    compiled, _ = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
+    _, entry = compiled.as_text().split("ENTRY")
+    (mask,) = re.findall(r"(%\S+) = pred\[2,1,1024,1024\]\S* parameter", entry)
+    assert len(re.findall(re.escape(mask) + r"[,)]", entry)) == 1
+
+
 def test_a_small_decode_step_takes_two_launches(monkeypatch, capfd):
     call = Call((2, 1, 32, 128), 8, {"key_value_seq_lengths": ints(2)}, kv_len=8192, backward=False)
     compiled, _ = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
@@ -149,3 +157,12 @@ def test_wide_results_fit_the_registers_of_many_warpgroups(rows, head_dim, head_
     call = Call((1, 512, 2, head_dim), 2, {"block_sizes": sizes}, head_dim_v=head_dim_v)
     _, report = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
     assert len(ptxas.spilled_bytes(report)) == 3
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "head_dim_v"), [(16, 208), pytest.param(208, 16, marks=pytest.mark.slow)]
+)
+def test_wide_results_fit_the_registers_of_the_fused_backward(head_dim, head_dim_v, monkeypatch, capfd):
+    call = Call((1, 1024, 2, head_dim), 2, {}, head_dim_v=head_dim_v)
+    _, report = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
+    assert [kernel for kernel, _ in ptxas.spilled_bytes(report)] == ["splash_forward", "splash_fused"]

@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from splash_attn.backends.gpu.fragments import ROWS, STRIP
+from splash_attn.backends.gpu.fragments import ROWS, STRIP, WARP_ROWS
 from splash_attn.backends.gpu.mods import exact_sums, pair_tiles
 from splash_attn.backends.gpu.mods.features import Form
 from splash_attn.backends.gpu.mods.runs import Run
 from splash_attn.backends.gpu.mods.terms import Grid, Place, index_of
-from splash_attn.backends.gpu.mods.threads import WARP_ROWS, Offset, Seat, Threads
+from splash_attn.backends.gpu.mods.threads import Offset, Seat, Threads
 from splash_attn.backends.gpu.smem import Ref
 from splash_attn.core.backend import Kernel
 from splash_attn.core.chips import GPUS

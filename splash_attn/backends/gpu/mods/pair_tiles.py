@@ -26,6 +26,7 @@ from splash_attn.backends.gpu.mods.threads import (
 )
 from splash_attn.backends.gpu.ptx import inline_asm, scalars
 from splash_attn.backends.gpu.smem import (
+    CHUNK_BYTES,
     PANEL_BYTES,
     PANELS,
     SWIZZLE_ROWS,
@@ -34,8 +35,6 @@ from splash_attn.backends.gpu.smem import (
     address,
     byte_strides,
 )
-
-_CHUNK_BYTES = 16  # What the swizzle moves as one.
 
 
 def read(matrix: Matrix, seat: Seat) -> jax.Array:
@@ -80,7 +79,7 @@ def add(ref: Ref, tile: jax.Array, seat: Seat, row_length: int, in_pairs: bool) 
 
 def _swizzled(row: Any, byte: Any) -> tuple[Any, Any]:
     """The panel that holds this byte of a row, and its place in that panel's row."""
-    return byte >> 7, (byte & (PANEL_BYTES - 1)) ^ ((row & (SWIZZLE_ROWS - 1)) * _CHUNK_BYTES)
+    return byte >> 7, (byte & (PANEL_BYTES - 1)) ^ ((row & (SWIZZLE_ROWS - 1)) * CHUNK_BYTES)
 
 
 def _read(dtype: Any, width: int, transposed: bool, _: Any, ref: ir.Value, first: Any) -> Any:

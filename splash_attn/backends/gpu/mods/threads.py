@@ -19,13 +19,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from splash_attn.backends.gpu.fragments import ROWS, STRIP
+from splash_attn.backends.gpu.fragments import ROWS, STRIP, WARP_ROWS
 from splash_attn.backends.gpu.ptx import READ_ONLY, inline_asm, scalars
 from splash_attn.backends.gpu.smem import Ref
 
 THREADS = 128
 WARP = 32
-WARP_ROWS = 16
 PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 _BY_REGISTER = (3, 1, 5, 0, 2, 4)
 """A tile's axes are the warp, half, row, strip, pair and column. This puts a register's three first."""
@@ -114,9 +113,11 @@ class Threads:
         return shuffle(value, lane)
 
     def gather(self, ref: Ref, index: jax.Array, steps: Sequence[int]) -> dict[int, jax.Array]:
-        """`ref[index + step]` for each step, from shared or global memory."""
+        """`ref.ravel()[index + step]` for each step, from shared or global memory."""
         if self.interpret:
-            return dict(zip(steps, ref[...][jnp.stack([index + step for step in steps])], strict=True))
+            return dict(
+                zip(steps, ref[...].ravel()[jnp.stack([index + step for step in steps])], strict=True)
+            )
         signed, types = _signedness(ref.dtype), [_register_type(ref.dtype)] * len(steps)
 
         @plgpu.inline_mgpu(arg_types=(READ_ONLY, PER_THREAD), return_type=types)

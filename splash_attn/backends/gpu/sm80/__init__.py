@@ -7,9 +7,14 @@ from splash_attn.backends.gpu.sm80.bwd import dkv, dq
 from splash_attn.backends.gpu.sm80.config import default_sizes
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 
-_PASSES = Passes(AmperePlan, fwd.forward, dq.dq, dkv.gradients, dkv.fused)
+_PASSES = Passes(AmperePlan, fwd.forward, dq.dq, dkv.dkv, dkv.fused)
 _SIZES = Sizes(
-    "the ampere kernels", AmperePlan, 256, (1, 2, 3), default_sizes.candidates, default_sizes.fuses
+    "the Ampere kernels",
+    AmperePlan,
+    max_head_dim=256,
+    stages=(1, 2, 3),
+    candidates=default_sizes.candidates,
+    fuses=default_sizes.fuses,
 )
 
 forward, backward = _PASSES.forward, _PASSES.backward

@@ -7,15 +7,15 @@ from splash_attn.backends.gpu.sm90.config import cost, default_sizes
 from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
 from splash_attn.backends.gpu.sm90.fwd import kernel
 
-_PASSES = Passes(HopperPlan, kernel.forward, dq.dq, dkv.dkv, fused.gradients)
+_PASSES = Passes(HopperPlan, kernel.forward, dq.dq, dkv.dkv, fused.fused)
 _SIZES = Sizes(
     "the Hopper kernels",
     HopperPlan,
-    512,
-    (2, 3, 4),
-    default_sizes.candidates,
-    default_sizes.fuses,
-    default_sizes.fused_repeats,
+    max_head_dim=512,
+    stages=(2, 3, 4),
+    candidates=default_sizes.candidates,
+    fuses=default_sizes.fuses,
+    fused_repeats=default_sizes.fused_repeats,
 )
 
 forward, backward = _PASSES.forward, _PASSES.backward

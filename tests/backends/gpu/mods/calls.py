@@ -90,6 +90,11 @@ def alibi(where):
     return lambda score, b, h, q, kv: score - slopes[b, h] * abs(kv - q)
 
 
+def far_keys_first(where):
+    """Steep enough to raise the row max at every tile, whichever way a kernel goes through the keys."""
+    return lambda score, b, h, q, kv: score + 0.5 * abs(kv - q)
+
+
 def buckets(where):
     table = helpers.normal(8, (where.heads, 40))
 
@@ -208,6 +213,14 @@ CALLS = {
     ),
     "decode-alibi": Call(band(2, 1500), DECODE, score_mod=alibi, mask_mod=dilated, learned=False),
     "few-gates": Call(band(2100, 400), {"q_heads": 2, "kv_heads": 1}, score_mod=decay),
+    "far-keys-first": Call(padded(500, 600), {"batch": 2}, score_mod=far_keys_first, learned=False),
+    "windowed-alibi": Call(
+        band(900, band=Band(-500, 70)),
+        {"head_dim": 128},
+        sizes((192, 80), (64, 128), (128, 64)),
+        score_mod=alibi,
+        learned=False,
+    ),
 }
 LARGE_CALLS = {
     "many-shared-biases": Call(

@@ -18,8 +18,9 @@ from tests.backends.gpu.cases import (
     SPLIT,
     band,
     both_passes,
+    sizes,
 )
-from tests.backends.gpu.mods.calls import CALLS, Call, bias, buckets, random_call
+from tests.backends.gpu.mods.calls import CALLS, Call, bias, buckets, far_keys_first, random_call
 from tests.backends.gpu.test_interpreted import needs_interpreter
 
 
@@ -44,7 +45,9 @@ def test_lowers(name, form):
 
 MOST_SPILLED = {
     "everything": 68,
-    "whole-bias": 76,
+    "whole-bias": 80,
+    "buckets": 12,
+    "windowed-alibi": 12,
     "alibi": 28,
     "soft-cap": 88,
     "undefined-when-masked": 28,
@@ -72,6 +75,20 @@ def test_no_feature_serialises_the_products_or_gains_spills(name, form, monkeypa
 def test_accuracy():
     call = Call(band(40, 60), {"q_heads": 1}, bias=bias("qk"), dropout_rate=0.2, max_logits=True)
     call.check(SPLIT, interpret=True)
+
+
+@needs_interpreter
+def test_a_function_that_raises_the_row_max_as_the_keys_descend():
+    call = Call(
+        band(70, 330),
+        {"q_heads": 1},
+        sizes((128, 64), (64, 128), (128, 64)),
+        score_mod=far_keys_first,
+        learned=False,
+    )
+    inputs = call.inputs()
+    forward = jax.jit(sm90.forward, static_argnums=1)
+    helpers.assert_passes_accurate(inputs, forward(inputs, call.settings(inputs, SPLIT, interpret=True)))
 
 
 @needs_interpreter

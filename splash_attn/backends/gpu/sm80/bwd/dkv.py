@@ -42,13 +42,11 @@ def fused(
     statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
     sums = dq_accumulator.zeros(plan, *operands.q.shape[:3]), *operands.scorer.zeros()
-    dk, dv, dq, *terms = gradients(operands, plan, sums)
+    dk, dv, dq, *terms = dkv(operands, plan, sums)
     return dq_accumulator.as_rows(dq) * inputs.scoring.scale, dk, dv, *operands.scorer.finish(terms)
 
 
-def gradients(
-    operands: BackwardOperands, plan: AmperePlan, sums: Sequence[jax.Array] = ()
-) -> list[jax.Array]:
+def dkv(operands: BackwardOperands, plan: AmperePlan, sums: Sequence[jax.Array] = ()) -> list[jax.Array]:
     """dk and dv, and then `sums` with the fused kernel's additions."""
     order, types = order_of(plan, operands.q.shape[:3], operands.k.shape[1]), result_types(operands, plan)
     numbers = order.longest_first(operands.tables.step_counts, plan.multiprocessors * plan.blocks_per_sm)

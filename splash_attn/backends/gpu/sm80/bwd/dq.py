@@ -7,10 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from splash_attn.backends.gpu.fragments import PER_ROW, ROWS, across_columns, zeros
+from splash_attn.backends.gpu.fragments import load_across, zeros
 from splash_attn.backends.gpu.mods.runs import in_runs
 from splash_attn.backends.gpu.mods.scorer import dropped
 from splash_attn.backends.gpu.operands import Operand
@@ -43,8 +41,7 @@ def _kernel(
     queries = [Queries.of(plan, item, block) for block in blocks]
 
     def statistic(own: Queries, which: int) -> jax.Array:
-        rows = operands.statistics.at[own.batch, own.head, which, pl.ds(own.first, ROWS)]
-        return across_columns(plgpu.load(rows, layout=PER_ROW, optimized=False), plan.block_kv)
+        return load_across(operands.statistics.at[own.batch, own.head, which], own.first, 0, plan.block_kv)
 
     terms = [scorer.rows(each.place) for each in queries]
     shift = [shifts(plan, functools.partial(statistic, each)) for each in queries]

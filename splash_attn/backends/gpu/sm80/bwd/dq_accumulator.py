@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from splash_attn.backends.gpu.fragments import ROWS, STRIP
+from splash_attn.backends.gpu.fragments import ROWS, STRIP, WARP_ROWS
 from splash_attn.backends.gpu.mods.terms import Place
-from splash_attn.backends.gpu.mods.threads import WARP, WARP_ROWS, Threads
+from splash_attn.backends.gpu.mods.threads import WARP, Threads
 from splash_attn.backends.gpu.sm80.config.plan import AmperePlan
 from splash_attn.backends.gpu.sm80.isa import mma
 from splash_attn.backends.gpu.smem import PANEL, Matrix, Ref

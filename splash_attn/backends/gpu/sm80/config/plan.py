@@ -25,9 +25,6 @@ _FEWEST_STEPS = 4  # In a split of the dkv kernel.
 class AmperePlan(Plan):
     """Every warp both copies and computes, and a block takes one work item."""
 
-    passes_weights: bool = False
-    """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
-
     @classmethod
     def default_heads(cls, kernel: Kernel, block_q: int, problem: Problem) -> int:
         """Two heads fill a warpgroup as two blocks of queries do, and waste less at a band's edges."""

@@ -15,15 +15,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from splash_attn.backends.gpu import ptx
-from splash_attn.backends.gpu.fragments import STRIP
-from splash_attn.backends.gpu.mods.threads import THREADS, WARP_ROWS
+from splash_attn.backends.gpu.fragments import STRIP, WARP_ROWS
+from splash_attn.backends.gpu.mods.threads import THREADS
 from splash_attn.backends.gpu.operands import Corner
 from splash_attn.backends.gpu.plan import Plan
 from splash_attn.backends.gpu.ptx import scalars
-from splash_attn.backends.gpu.smem import PANEL_BYTES, PANELS, Matrix, Ref, address, byte_strides
+from splash_attn.backends.gpu.smem import CHUNK_BYTES, PANEL_BYTES, PANELS, Matrix, Ref, address, byte_strides
 
-_CHUNK_BYTES = 16
-_CHUNKS = PANEL_BYTES // _CHUNK_BYTES
+_CHUNKS = PANEL_BYTES // CHUNK_BYTES
 
 
 def load(plan: Plan, tile: Matrix, corner: Corner, length: Any = None, start: Any = None) -> None:
@@ -47,19 +46,19 @@ def load(plan: Plan, tile: Matrix, corner: Corner, length: Any = None, start: An
         lines = [
             f""".reg .pred wide, live, own; .reg .b32 thread, row, chunk, to, bytes, rows, columns, skip;
             .reg .b64 from; mov.u32 thread, %tid.x; shr.u32 row, thread, 3; and.b32 chunk, thread, 7;
-            mad.wide.u32 from, row, {row_bytes}, $1; mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from;
+            mad.wide.u32 from, row, {row_bytes}, $1; mad.wide.u32 from, chunk, {CHUNK_BYTES}, from;
             sub.s32 rows, $2, row; sub.s32 skip, $4, row; mad.lo.s32 columns, chunk, {-per_chunk}, $3;
-            and.b32 to, row, 7; xor.b32 to, to, chunk; mad.lo.u32 to, to, {_CHUNK_BYTES}, $0;
+            and.b32 to, row, 7; xor.b32 to, to, chunk; mad.lo.u32 to, to, {CHUNK_BYTES}, $0;
             mad.lo.u32 to, row, {PANEL_BYTES}, to;"""
         ]
         for panel, top in itertools.product(range(panels), range(0, height, rows_a_pass)):
             lines.append(
                 f"""setp.gt.s32 wide, columns, {panel * panel_width}; setp.gt.and.s32 live, rows, {top}, wide;
                 {f"setp.le.and.s32 live, skip, {top}, live;" * (start is not None)}
-                selp.u32 bytes, {_CHUNK_BYTES}, 0, live; setp.lt.u32 own, row, {height - top};
+                selp.u32 bytes, {CHUNK_BYTES}, 0, live; setp.lt.u32 own, row, {height - top};
                 {"@own" * (top + rows_a_pass > height)} cp.async.cg.shared.global.L2::128B
                     [to + {panel * panel_bytes + top * PANEL_BYTES}],
-                    [from + {panel * PANEL_BYTES + top * row_bytes}], {_CHUNK_BYTES}, bytes;"""
+                    [from + {panel * PANEL_BYTES + top * row_bytes}], {CHUNK_BYTES}, bytes;"""
             )
         operands = [address(tile), mgpu.utils.memref_ptr(source), *(x.registers.item() for x in bounds)]
         ptx.inline_asm("{\n" + "\n".join(lines) + "\n}", "r,l,r,r,r", operands)
@@ -72,7 +71,7 @@ def load_vectors(plan: Plan, vectors: Ref, source: Ref) -> None:
     if plan.interpret:
         vectors[...] = source[...]
         return
-    count, chunks = vectors.shape[0], vectors.shape[1] * 4 // _CHUNK_BYTES
+    count, chunks = vectors.shape[0], vectors.shape[1] * 4 // CHUNK_BYTES
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ptx.READ_ONLY))
     def copy(_: Any, vectors: ir.Value, source: ir.Value) -> None:
@@ -80,8 +79,8 @@ def load_vectors(plan: Plan, vectors: Ref, source: Ref) -> None:
             mov.u32 thread, %tid.x; setp.lt.u32 own, thread, {count * chunks};
             div.u32 row, thread, {chunks}; rem.u32 chunk, thread, {chunks};
             mad.wide.u32 from, row, {byte_strides(source)[0]}, $1;
-            mad.wide.u32 from, chunk, {_CHUNK_BYTES}, from; mad.lo.u32 to, thread, {_CHUNK_BYTES}, $0;
-            @own cp.async.cg.shared.global [to], [from], {_CHUNK_BYTES}; }}"""
+            mad.wide.u32 from, chunk, {CHUNK_BYTES}, from; mad.lo.u32 to, thread, {CHUNK_BYTES}, $0;
+            @own cp.async.cg.shared.global [to], [from], {CHUNK_BYTES}; }}"""
         ptx.inline_asm(text, "r,l", [address(vectors), mgpu.utils.memref_ptr(source)])
 
     copy(vectors, source)

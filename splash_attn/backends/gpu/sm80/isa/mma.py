@@ -17,8 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from splash_attn.backends.gpu import ptx
-from splash_attn.backends.gpu.fragments import DEPTH, STRIP
-from splash_attn.backends.gpu.mods.threads import WARP_ROWS, tile_of, tile_type
+from splash_attn.backends.gpu.fragments import DEPTH, STRIP, WARP_ROWS
+from splash_attn.backends.gpu.mods.threads import tile_of, tile_type
 from splash_attn.backends.gpu.ptx import scalars
 from splash_attn.backends.gpu.smem import (
     PANEL,

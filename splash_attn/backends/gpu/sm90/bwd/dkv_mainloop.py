@@ -23,15 +23,17 @@ from splash_attn.backends.gpu.mask_tables import Steps
 from splash_attn.backends.gpu.mods.scorer import Tile, dropped
 from splash_attn.backends.gpu.mods.terms import Place
 from splash_attn.backends.gpu.operands import Corner, Operand
-from splash_attn.backends.gpu.row_statistics import MINUS_DELTA, BackwardOperands, shifts
+from splash_attn.backends.gpu.row_statistics import MINUS_DELTA, SHIFT, BackwardOperands, shifts
 from splash_attn.backends.gpu.sm90 import streamed_terms
+from splash_attn.backends.gpu.sm90.bwd import folded_statistics
+from splash_attn.backends.gpu.sm90.bwd.dq_any_order import Adder
 from splash_attn.backends.gpu.sm90.bwd.streamed_queries import Scratch
 from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
 from splash_attn.backends.gpu.sm90.isa import pipeline, wgmma
 from splash_attn.backends.gpu.sm90.isa.pipeline import FIRST_SLOT, PingPong, Pipeline
 from splash_attn.backends.gpu.sm90.persistent import Launch
 from splash_attn.backends.gpu.smem import PANEL, Matrix, Ref
-from splash_attn.backends.gpu.softmax import times_slope, weights_of
+from splash_attn.backends.gpu.softmax import exponent_factor, times_slope, weights_of
 from splash_attn.backends.gpu.tile_scheduler import Item, divide
 
 _MASK_REGISTERS = 48  # What a mask that is read from memory takes, with the scalars.
@@ -46,15 +48,25 @@ def sum_over_queries(
     results: Sequence[Ref],
     scratch: Scratch,
     assist: pipeline.Assistants = pipeline.Assistants(),  # noqa: B008
+    adder: Adder | None = None,
 ) -> None:
-    """Writes dk and dv to `results`, which are of `key_rows.result_types`, or adds to them."""
+    """Writes dk and dv to `results`, which are of `key_rows.result_types`, or adds to them.
+
+    With an `adder`, the consumers also make dq.
+    """
     plan = launch.plan
+    kind = _PairedWorker if plan.passes_weights else _FoldedWorker if plan.folds_statistics else _Worker
 
     def load_step(steps: Steps, step: jax.Array, slot: jax.Array) -> jax.Array:
         column = operands.tables.column(steps, step)
         first = column * plan.block_q
         corners = (operand.at(steps.batch, steps.head, first) for operand in (operands.q, operands.d_out))
-        statistics = operands.statistics.at[steps.batch, steps.head, :, pl.ds(first, plan.block_q)]
+        statistics = operands.statistics.at[steps.batch, steps.head]
+        if plan.folds_statistics:
+            factor = exponent_factor(operands.scorer.scoring)
+            statistics = folded_statistics.fetch(statistics, first, plan.block_q, factor)
+        else:
+            statistics = statistics.at[:, pl.ds(first, plan.block_q)]
         following = scratch.queries.load(slot, *corners, statistics)
         if scratch.terms is not None:
             places = [_place(plan, steps, offset) for offset in range(0, plan.block_kv, ROWS)]
@@ -66,15 +78,14 @@ def sum_over_queries(
         return for_each_step(operands.tables, item, load_step, slot)
 
     def compute(warpgroup: jax.Array) -> None:
-        for pipe in filter(None, (scratch.queries, scratch.terms)):
+        for pipe in filter(None, (scratch.queries, scratch.terms, scratch.ds if adder else None)):
             pipe.open()
         ping_pong = PingPong.start(plan, warpgroup)
 
         def work(offset: Any, **wanted: Ref) -> None:
             if scratch.weights is not None and "dk" in wanted:
                 scratch.weights.open()
-            kind = _PairedWorker if plan.passes_weights else _Worker
-            worker = kind(plan, operands, scratch, ping_pong, offset, wanted)
+            worker = kind(plan, operands, scratch, ping_pong, offset, wanted, adder)
             scratch.queue.consume(launch.order, worker.run, _Slots(FIRST_SLOT, FIRST_SLOT))
 
         dk, dv = results
@@ -82,6 +93,8 @@ def sum_over_queries(
             lax.cond(warpgroup == 0, lambda: work(0, dk=dk), lambda: work(0, dv=dv))
         else:
             work(warpgroup * ROWS, dk=dk, dv=dv)
+        if adder and adder.processing:
+            adder.processing.help_cast()
 
     pipeline.specialise(plan, lambda: scratch.queue.produce(launch, load, FIRST_SLOT), compute, assist)
 
@@ -123,6 +136,7 @@ class _Worker:
     offset: Any
     """Of this warpgroup's keys in the tile."""
     results: dict[str, Ref]
+    adder: Adder | None
 
     def run(self, item: Item, resident: jax.Array, slots: _Slots) -> _Slots:
         plan, tables, pipe = self.plan, self.operands.tables, self.scratch.queue.pipe
@@ -136,7 +150,12 @@ class _Worker:
         visit: Any = functools.partial(self._step, k, v, group)
         if plan.drifts and not tables.band.is_open:
             visit = functools.partial(self._if_seen, visit, first)
-        totals, slots = for_each_step(tables, item, visit, (totals, slots))
+        if self.adder is None:
+            totals, slots = for_each_step(tables, item, visit, (totals, slots))
+        else:
+            totals, slots = self.adder.for_each_step(
+                item, resident, self.ping_pong.warpgroup, slots.passed, visit, (totals, slots)
+            )
         self.ping_pong.give()
         pipe.release(resident)
         factors = {"dk": self.operands.scorer.scoring.scale / plan.weight_gain, "dv": 1 / plan.weight_gain}
@@ -174,7 +193,7 @@ class _Worker:
         self.ping_pong.give()
         copied = streamed_terms.wait(self.scratch.terms, plan, slots.queries, self.offset >> 6)
         tile = terms.tile(copied, lambda: tables.column(steps, step))
-        if pipe is not None and "dk" in totals:
+        if pipe is not None and "dk" in totals and self.adder is None:
             # Early, since ptxas moves nothing across a wait, and has much to overlap after this one.
             pipe.reserve(slots.passed)
         shift = shifts(plan, tiles.statistic)
@@ -262,10 +281,44 @@ class _Worker:
         return fragments.in_parts(value, self.plan.dtype, self.plan.parts)
 
     def _share(self, pipe: Pipeline, ds: Parts, slot: jax.Array) -> jax.Array:
+        if self.adder is not None:  # Late, since the other consumer frees the slot at the end of its step.
+            pipe.reserve(slot)
         pipe.buffers[0][slot].rows(self.offset, ROWS).write(*ds)
         ptx.fence_smem(self.plan.interpret)
         pipe.publish(slot)
         return pipe.after(slot)
+
+
+class _FoldedWorker(_Worker):
+    """For `folds_statistics`. The products come with the shift and `delta` already subtracted."""
+
+    def _step(
+        self, k: Matrix, v: Matrix, group: Any, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]
+    ) -> tuple[Totals, _Slots]:
+        (totals, slots), queries, pipe = state, self.scratch.queries, self.scratch.ds
+        assert pipe is not None
+        tables, factor = self.operands.tables, exponent_factor(self.operands.scorer.scoring)
+        q, d_out, statistics = queries.wait(slots.queries)
+        tables.blank_streamed(steps, step, q, d_out)
+        products = wgmma.multiply(k, q.T, wgmma.ColumnOffsets(statistics, SHIFT), mirrored=True)
+        self.ping_pong.give()
+        pipe.reserve(slots.passed)
+        scores = tables.apply(products.wait(), steps, step, self.offset)
+        # The next product starts as soon as enough of the weights are narrowed to leave it registers.
+        middle = self.plan.block_q * 3 // 4
+        first = self._narrowed(jnp.exp2(scores[:, :middle] * factor))
+        ptx.hold_back(step)
+        centred = wgmma.multiply(v, d_out.T, wgmma.ColumnOffsets(statistics, MINUS_DELTA))
+        rest = self._narrowed(jnp.exp2(lax.optimization_barrier(scores[:, middle:]) * factor))
+        weights = lax.concatenate([first, rest], 1).astype(jnp.float32)
+        ds, rounded = self._split(centred.wait() * weights), self._split(weights)
+        self.ping_pong.take()
+        dv = wgmma.multiply(rounded, d_out, totals["dv"], widest=self.plan.widest_product)
+        dk = wgmma.multiply(ds, q, totals["dk"], widest=self.plan.widest_product)
+        passed = self._share(pipe, ds, slots.passed)
+        totals = {"dv": dv.wait(), "dk": dk.wait()}
+        queries.release(slots.queries)
+        return totals, _Slots(queries.after(slots.queries), passed)
 
 
 class _PairedWorker(_Worker):

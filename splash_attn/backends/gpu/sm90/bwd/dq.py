@@ -10,10 +10,9 @@ from typing import Any
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.gpu import fragments, ptx
-from splash_attn.backends.gpu.fragments import PER_ROW, ROWS, across_columns
+from splash_attn.backends.gpu.fragments import ROWS, across_columns, load_rows
 from splash_attn.backends.gpu.mods.runs import in_runs
 from splash_attn.backends.gpu.mods.scorer import dropped
 from splash_attn.backends.gpu.operands import Operand
@@ -106,7 +105,8 @@ class _Worker:
             delta, slot = find_delta(plan, self.scratch, self.share.block, d_out, slot)
             minus_delta -= delta
         if plan.sums_delta:
-            self._rows(queries, MINUS_DELTA)[...] = minus_delta
+            rows = queries.batch, queries.head, MINUS_DELTA, pl.ds(queries.first, ROWS)
+            self.operands.statistics[rows] = minus_delta
         minus_delta = across_columns(minus_delta, plan.block_kv)
         terms = scorer.rows(queries.place)
 
@@ -151,7 +151,4 @@ class _Worker:
         return slot
 
     def _statistic(self, queries: Queries, which: int) -> jax.Array:
-        return plgpu.load(self._rows(queries, which), layout=PER_ROW, optimized=False)
-
-    def _rows(self, queries: Queries, which: int) -> Ref:
-        return self.operands.statistics.at[queries.batch, queries.head, which, pl.ds(queries.first, ROWS)]
+        return load_rows(self.operands.statistics.at[queries.batch, queries.head, which], queries.first)

@@ -17,21 +17,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from splash_attn.backends.gpu import ptx
-from splash_attn.backends.gpu.fragments import STRIP
+from splash_attn.backends.gpu.fragments import STRIP, WARP_ROWS
 from splash_attn.backends.gpu.ptx import inline_asm
 from splash_attn.backends.gpu.sm90.bwd.row_passes import LANE, LANES, row_bytes
 from splash_attn.backends.gpu.smem import PANELS, Matrix, Ref, address
 from splash_attn.support.rounding import round_up
 
-_WARP_ROWS = 16
-_STRIP_BYTES = 4 * _WARP_ROWS * STRIP
+_STRIP_BYTES = 4 * WARP_ROWS * STRIP
 _LINE_BYTES = 128
 _WARP_STAGING_BYTES = 4096  # For a product of 64 columns. Four of them take two panels.
 
 
 def type_of(q_shape: tuple[int, int, int, int]) -> jax.ShapeDtypeStruct:
     batch, q_len, heads, dim = q_shape
-    return jax.ShapeDtypeStruct((batch, heads, round_up(q_len, _WARP_ROWS), dim), jnp.float32)
+    return jax.ShapeDtypeStruct((batch, heads, round_up(q_len, WARP_ROWS), dim), jnp.float32)
 
 
 def add(
@@ -54,7 +53,7 @@ def add(
         cp.async.bulk.wait_group.read {turns - 1}; bar.warp.sync 0xffffffff;
         {" ".join(stores)}
         fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;
-        mul.lo.u32 warp, warp, {_WARP_ROWS}; mad.wide.u32 to, warp, {4 * rows.shape[1]}, $0;
+        mul.lo.u32 warp, warp, {WARP_ROWS}; mad.wide.u32 to, warp, {4 * rows.shape[1]}, $0;
         setp.eq.u32 copies, lane, 0; setp.lt.and.s32 copies, warp, $1, copies;
         @copies cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32
             [to + {left // STRIP * _STRIP_BYTES}], [staged], {strips * _STRIP_BYTES};
@@ -78,7 +77,7 @@ def add(
 def zero(rows: Ref, count: jax.Array) -> None:
     """For one warp, as `cast` is."""
     text = f"""{LANE} .reg .b32 left; .reg .b64 to;
-        add.s32 left, $1, {_WARP_ROWS - 1}; and.b32 left, left, {-_WARP_ROWS};
+        add.s32 left, $1, {WARP_ROWS - 1}; and.b32 left, left, {-WARP_ROWS};
         mul.lo.s32 left, left, {rows.shape[1] // 4}; mad.wide.u32 to, lane, 16, $0;
     NEXT:
         st.global.v4.b32 [to], {{0, 0, 0, 0}};
@@ -108,10 +107,13 @@ def cast(result: Ref, rows: Ref, factor: float, count: jax.Array) -> None:
     # Only `piece` and the operands outlive a round, since the warp has 32 registers.
     text = f"""{LANE} .reg .pred live; .reg .b32 piece, strip, row, remaining, y<4>; .reg .f32 x<16>;
         .reg .b64 from, to; mov.u32 piece, lane;
+        add.s32 row, $2, {WARP_ROWS - 1}; and.b32 row, row, {-WARP_ROWS};
+        mul.lo.u32 row, row, {4 * rows.shape[1]}; elect.sync _|live, 0xffffffff;
+        @live cp.async.bulk.prefetch.L2.global [$1], row;
     NEXT:
         .pragma "nounroll";
         shr.u32 strip, piece, 3; div.u32 y0, strip, {strips}; and.b32 y1, piece, 7;
-        mad.lo.u32 row, y0, {_WARP_ROWS}, y1; sub.s32 remaining, $2, row; setp.gt.s32 live, remaining, 0;
+        mad.lo.u32 row, y0, {WARP_ROWS}, y1; sub.s32 remaining, $2, row; setp.gt.s32 live, remaining, 0;
         vote.sync.any.pred more, live, 0xffffffff;
         mad.lo.u32 y1, strip, {_STRIP_BYTES // 16}, y1; mad.wide.u32 from, y1, 16, $1;
         {" ".join(map(load, range(4)))}

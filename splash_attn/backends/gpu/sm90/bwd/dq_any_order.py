@@ -5,67 +5,131 @@ TMA adds the parts into a float32 array, in an order that varies from run to run
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from splash_attn.backends.gpu.fragments import ROWS
 from splash_attn.backends.gpu.key_rows import for_each_step
 from splash_attn.backends.gpu.mask_tables import Steps, Tables
-from splash_attn.backends.gpu.operands import Operand
+from splash_attn.backends.gpu.operands import Corner, Operand
 from splash_attn.backends.gpu.sm90.bwd import dq_accumulator
 from splash_attn.backends.gpu.sm90.bwd.prepostprocess import PrePostprocess
 from splash_attn.backends.gpu.sm90.bwd.streamed_queries import Scratch
 from splash_attn.backends.gpu.sm90.isa import pipeline, wgmma
-from splash_attn.backends.gpu.sm90.isa.pipeline import FIRST_SLOT
+from splash_attn.backends.gpu.sm90.isa.pipeline import FIRST_SLOT, Pipeline
 from splash_attn.backends.gpu.smem import PANEL, Matrix
 from splash_attn.backends.gpu.tile_scheduler import Item, Order
 
 
-def add_pieces(
-    order: Order,
-    tables: Tables,
-    scratch: Scratch,
-    staging: Matrix,
-    dq: Operand,
-    processing: PrePostprocess | None,
-) -> None:
-    """For the dq warpgroup. It adds to the sums of `processing`, or else to a float32 `dq` of zeros."""
-    plan, pipe, resident_pipe = tables.plan, scratch.ds, scratch.queue.pipe
-    assert pipe is not None
-    pieces = list(itertools.product(range(plan.block_q // ROWS), range(0, plan.head_dim, PANEL)))
+@dataclasses.dataclass(frozen=True)
+class Adder:
+    """Makes dq in pieces of 64 by 64, and adds them to the sums of `processing`, or else to a float32 `dq`
+    of zeros. That is the dq warpgroup's whole work or, with `consumers_make_dq`, part of each consumer's."""
 
-    def visit(k: Matrix, steps: Steps, step: jax.Array, slot: jax.Array) -> jax.Array:
-        first = tables.column(steps, step) * plan.block_q
-        (ds,) = pipe.wait(slot)
+    tables: Tables
+    scratch: Scratch
+    dq: Operand
+    processing: PrePostprocess | None
+
+    def run(self, order: Order, staging: Matrix) -> None:
+        """For the dq warpgroup."""
+        queue = self.scratch.queue
+
+        def run_item(item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
+            def visit(steps: Steps, step: jax.Array, slot: jax.Array) -> jax.Array:
+                self._add(resident, self._corner(steps, step), slot, staging)
+                return self._ds.after(slot)
+
+            if self.processing is not None:
+                self.processing.help_prepare(item)
+            slot = for_each_step(self.tables, item, visit, slot)
+            queue.pipe.release(resident)
+            if self.processing is not None:
+                self.processing.finish(item)
+            return slot
+
+        self._ds.open()
+        queue.consume(order, run_item, FIRST_SLOT)
+        if self.processing is not None:
+            self.processing.help_cast()
+
+    def for_each_step[C](
+        self,
+        item: Item,
+        resident: jax.Array,
+        warpgroup: jax.Array,
+        slot: jax.Array,
+        visit: Callable[[Steps, jax.Array, C], C],
+        carry: C,
+    ) -> C:
+        """For a consumer, whose `visit` shares its score cotangents from `slot` on. Each step ends with its
+        half of the step before's dq, so that it need not wait for the other consumer. It has no
+        registers to spare for `help_prepare`."""
+        staging = self.scratch.staging[warpgroup]
+
+        def add_last(head: jax.Array, first: jax.Array, slot: jax.Array) -> None:
+            corner, before = self.dq.at(item.batch, head, first), self._ds.after(slot)  # There are two slots.
+            add = functools.partial(self._add, resident, corner, before, staging, warpgroup)
+            # A first step has none to add, and waits for the last item's dk and dv to leave `staging`.
+            lax.cond(first >= 0, add, lambda: plgpu.wait_smem_to_gmem(0, wait_read_only=True))
+
+        def visit_and_add(steps: Steps, step: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            carry, head, first, slot = state
+            carry, corner = visit(steps, step, carry), self._corner(steps, step)
+            add_last(head, first, slot)
+            return carry, corner.head, corner.first, self._ds.after(slot)
+
+        state: Any = carry, item.head, np.int32(-1), slot
+        carry, *last = for_each_step(self.tables, item, visit_and_add, state)
+        add_last(*last)
+        if self.processing is not None:
+            self.processing.finish(item)
+        return carry
+
+    def _add(
+        self,
+        resident: jax.Array,
+        corner: Corner,
+        slot: jax.Array,
+        staging: Matrix,
+        consumer: jax.Array | None = None,
+    ) -> None:
+        """One step's dq, or every other piece of it for a `consumer`."""
+        plan, (k, _), (ds,) = self.tables.plan, self.scratch.queue.pipe.at(resident), self._ds.wait(slot)
+        pieces = list(itertools.product(range(plan.block_q // ROWS), range(0, plan.head_dim, PANEL)))
         writer = pipeline.Writer(staging, [min(PANEL, plan.head_dim - left) for _, left in pieces], add=True)
-        for number, (block, left) in enumerate(pieces):
-            top, columns = first + block * ROWS, k.columns(left // PANEL, min(PANEL, plan.head_dim - left))
-            product = wgmma.multiply(ds.columns(block, ROWS).T, columns).wait()
-            if (block, left) == pieces[-1]:
-                pipe.release(slot)
-            if processing is None:
-                writer.write(product, dq.at(steps.batch, steps.head, top, left))
+
+        def add_piece(number: int) -> None:
+            (block, left), count = pieces[number], slot * len(pieces) + number
+            top, width = corner.first + block * ROWS, min(PANEL, plan.head_dim - left)
+            product = wgmma.multiply(ds.columns(block, ROWS).T, k.columns(left // PANEL, width)).wait()
+            if consumer is None and number == len(pieces) - 1:
+                self._ds.release(slot)
+            if self.processing is None:
+                writer.write(product, corner._replace(first=top, left=left))
             else:
-                rows = processing.sums.at[steps.batch, steps.head, pl.ds(top, ROWS)]
-                dq_accumulator.add(
-                    rows, dq.shape[1] - top, left, product, staging, slot * len(pieces) + number
-                )
-        return pipe.after(slot)
+                rows = self.processing.sums.at[corner.batch, corner.head, pl.ds(top, ROWS)]
+                dq_accumulator.add(rows, self.dq.shape[1] - top, left, product, staging, count)
 
-    def run(item: Item, resident: jax.Array, slot: jax.Array) -> jax.Array:
-        k, _ = resident_pipe.at(resident)
-        if processing is not None:
-            processing.help_prepare(item)
-        slot = for_each_step(tables, item, functools.partial(visit, k), slot)
-        resident_pipe.release(resident)
-        if processing is not None:
-            processing.finish(item)
-        return slot
+        for number in range(len(pieces)):
+            owner = number % 2 if number < len(pieces) // 2 * 2 else slot  # They take an odd piece in turns.
+            pl.when(consumer is None or consumer == owner)(functools.partial(add_piece, number))
+        if consumer is not None:
+            self._ds.release(slot)
 
-    pipe.open()
-    scratch.queue.consume(order, run, FIRST_SLOT)
-    if processing is not None:
-        processing.help_cast()
+    def _corner(self, steps: Steps, step: jax.Array) -> Corner:
+        return self.dq.at(steps.batch, steps.head, self.tables.column(steps, step) * self.tables.plan.block_q)
+
+    @property
+    def _ds(self) -> Pipeline:
+        assert self.scratch.ds is not None
+        return self.scratch.ds

@@ -1,4 +1,4 @@
-"""The fused backward: the dkv kernel, and one more warpgroup that turns its score cotangents into dq.
+"""The fused backward: the dkv kernel, which also turns its score cotangents into dq.
 
 Many items add to each tile of dq: by `dq_turns` with `Plan.adds_in_turn`, and otherwise by `dq_any_order`.
 """
@@ -39,22 +39,24 @@ class _Results(NamedTuple):
     """The float32 dq, where the kernel casts it too. It is only the kernel's own to use."""
 
 
-def gradients(
+def fused(
     inputs: Inputs, outputs: Outputs, cotangents: Cotangents, plan: HopperPlan, settings: Settings
 ) -> Sequence[jax.Array]:
     """dq, dk, dv and the gradients of the terms."""
     if settings.block_sizes.heads_per_step_bwd is None:
         plan = fused_plan.spread(plan, inputs)
     plan = fused_plan.with_prepostprocess(fused_plan.with_lanes(plan, inputs), inputs)
+    plan = fused_plan.with_folded_statistics(plan, inputs)
     statistics = row_statistics(outputs, cotangents, plan, plan.block_q)
     operands = BackwardOperands.of(inputs, cotangents.out, statistics, plan)
     tables, order = operands.tables, order_of(plan, operands.q.shape[:3], operands.k.shape[1])
     results, zeros = _result_types(operands, plan, outputs.out.dtype), operands.scorer.zeros()
-    staging: Any = plan.dq_staging(results.dq.dtype)
+    staging: Any = plan.dq_staging(results.dq.dtype) if plan.has_dq_warpgroup else None
     counters = counters_needed(order) if plan.sums_delta else 0
     if plan.adds_in_turn:
         staging = Pipeline.of([staging], writers=1, readers=1)
         counters += dq_turns.counters_needed(order, tables)
+    numbers = None if plan.pairs_rows else order.longest_first(tables.step_counts, plan.multiprocessors)
     found = run_kernel(
         _kernel,
         plan,
@@ -62,7 +64,7 @@ def gradients(
         (operands._replace(statistics=None), out_parts(outputs, plan)),
         results=jax.tree.leaves((zeros, results)),
         scratch=(Scratch.of(plan), staging),
-        longest_first=order.longest_first(tables.step_counts, plan.multiprocessors),
+        longest_first=numbers,
         more_counters=counters,
     )
     terms, (dk, dv, _, dq, *_) = operands.scorer.finish(found[: len(zeros)]), found[len(zeros) :]
@@ -113,9 +115,12 @@ def _kernel(launch: Launch, inputs: Any, refs: Sequence[Ref], scratch: tuple[Scr
             sums=results.sums,
             dq=results.dq,
             factor=factor,
+            dq_warpgroups=plan.dq_warpgroups,
         )
         launch = dataclasses.replace(launch, gate=processing.wait_until_prepared)
     in_background = processing.run_in_background if processing else lambda: None
+    assistants = Assistants(None, lambda _: in_background())
+    adder = dq_any_order.Adder(operands.tables, scratch[0], dq, processing)
     if plan.adds_in_turn:
         turns = dq_turns.Turns(
             launch.order, operands.tables, *scratch, launch.counter, results.sums, dq, factor
@@ -124,11 +129,7 @@ def _kernel(launch: Launch, inputs: Any, refs: Sequence[Ref], scratch: tuple[Scr
             functools.partial(turns.make_pieces, processing),
             lambda warp: lax.cond(warp == 1, turns.send_pieces, in_background),
         )
-    else:
-        assistants = Assistants(
-            functools.partial(
-                dq_any_order.add_pieces, launch.order, operands.tables, *scratch, dq, processing
-            ),
-            lambda _: in_background(),
-        )
-    sum_over_queries(launch, operands, (results.dk, results.dv), scratch[0], assistants)
+    elif plan.has_dq_warpgroup:
+        assistants = assistants._replace(warpgroup=functools.partial(adder.run, launch.order, scratch[1]))
+    for_consumers = adder if plan.consumers_make_dq else None
+    sum_over_queries(launch, operands, (results.dk, results.dv), scratch[0], assistants, for_consumers)

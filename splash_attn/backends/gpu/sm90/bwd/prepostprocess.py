@@ -65,6 +65,7 @@ class PrePostprocess:
     """As `dq_accumulator` lays them out. Times `factor`, they are dq. Unused with `Plan.adds_in_turn`."""
     dq: Ref
     factor: float
+    dq_warpgroups: int
 
     def run_in_background(self) -> None:
         """For the warps of the copying warpgroup that have no other job."""
@@ -81,7 +82,7 @@ class PrePostprocess:
         plgpu.warp_map(lambda _: self._prepare_until(end))
 
     def finish(self, item: Item) -> None:
-        """For the warpgroup that has issued all of the item's additions to `sums`."""
+        """For each warpgroup that makes dq, once it has issued the item's last additions to `sums`."""
         plgpu.wait_smem_to_gmem(0)
         finished = self._progress(_CAST, self._head_block(item))
         plgpu.warp_map(lambda warp: pl.when(warp == 0)(lambda: counters.signal(finished)))
@@ -117,16 +118,16 @@ class PrePostprocess:
 
     def _cast_the_rest(self) -> None:
         def cast(chunk: _Chunk) -> None:
-            finished, items = self._progress(_CAST, chunk.head_block), self.order.rows * self.order.splits
+            finished = self._progress(_CAST, chunk.head_block)
+            signals = self.order.rows * self.order.splits * self.dq_warpgroups
 
             @pl.when(chunk.is_first)
             def _() -> None:
                 # Items with no live step finish without waiting for their sums to be zeroed.
                 self._wait_for_preparing(chunk.head_block)
-                counters.wait_for(finished, items, every_ns=2000)
+                counters.wait_for(finished, signals, every_ns=2000)
 
             sums = self.sums.at[chunk.batch, chunk.head, chunk.rows]
-            plgpu.async_prefetch(sums)
             dq_accumulator.cast(
                 self.dq.at[chunk.batch, chunk.rows, chunk.head], sums, self.factor, chunk.row_count
             )

@@ -17,7 +17,7 @@ class Scratch(NamedTuple):
     """Each slot has q, the output's cotangent and the row statistics."""
     staging: Matrix
     ds: Pipeline | None
-    """The scores' cotangents, on their way to the warpgroup that makes dq."""
+    """The scores' cotangents, on their way to the warpgroups that make dq."""
     weights: Pipeline | None
     """With `HopperPlan.passes_weights`."""
     terms: Pipeline | None
@@ -26,7 +26,11 @@ class Scratch(NamedTuple):
     def of(cls, plan: HopperPlan) -> Scratch:
         buffers = plan.buffers()
         queries = Pipeline.of([*buffers["streamed"], buffers["statistics"]], readers=plan.warpgroups)
-        ds = Pipeline.of(buffers["ds"], writers=plan.row_blocks, readers=1) if "ds" in buffers else None
+        ds = (
+            Pipeline.of(buffers["ds"], writers=plan.row_blocks, readers=plan.dq_warpgroups)
+            if "ds" in buffers
+            else None
+        )
         weights = Pipeline.of(buffers["weights"], writers=1, readers=1) if plan.passes_weights else None
         return cls(
             make_queue(plan), queries, buffers["staging"], ds, weights, streamed_terms.pipeline_of(plan)

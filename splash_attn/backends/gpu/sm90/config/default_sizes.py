@@ -14,7 +14,7 @@ from splash_attn.backends.gpu.fragments import DEPTH, ROWS
 from splash_attn.backends.gpu.mods.features import Features
 from splash_attn.backends.gpu.plan import heads_to_pack, padded_dim, parts_of
 from splash_attn.backends.gpu.sizes import Shape, is_band, likely_keys, must_repeat
-from splash_attn.backends.gpu.sm90.config.plan import has_narrow_scores, may_keep_max
+from splash_attn.backends.gpu.sm90.config.plan import consumers_can_make_dq, has_narrow_scores, may_keep_max
 from splash_attn.backends.gpu.sm90.config.turns import waits_too_long
 from splash_attn.backends.gpu.smem import PANEL
 from splash_attn.core.backend import Kernel, Problem
@@ -23,12 +23,15 @@ from splash_attn.support.rounding import round_up, tile_count
 
 MULTIPROCESSORS = GPUS["h100"].multiprocessors
 _NARROW = 640
+"""With fewer keys a query than this, smaller tiles pay."""
+_FEWEST_FUSED, _FEWEST_FUSED_IF_WIDE = 576, 2000
 """With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
 _TYPICAL_DOCUMENT = 1024
 _DKV_QUERIES = {128: 128, 768: 64, math.inf: 16}
 """By `_width`, the dkv kernel's best tile: wider heads leave it fewer registers, and then fewer stages."""
 
 ITEM_KEYS = 75  # What starting a forward item costs, in keys.
+_FUNCTION_TIME = 0.4  # In ns for a key, what a score function adds unless a third warpgroup hides it.
 _IDLE_SHARE = 0.65  # Of a step's time, what a warpgroup that sits it out still costs.
 
 
@@ -53,8 +56,8 @@ KEEPING_MAX = ForwardCosts({1: (6.0, 0.021), 2: (3.9, 0.0056), 3: (2.5, 0.008), 
 
 def fuses(problem: Problem) -> bool:
     """Whether the fused backward is the faster."""
-    if _width(problem) > 256:  # A warpgroup could not sum both dk and dv.
-        return False
+    if _width(problem) > 256:  # A warpgroup for dq would leave the others too few registers.
+        return consumers_can_make_dq(problem) and likely_keys(problem) >= _FEWEST_FUSED_IF_WIDE
     features = Features.of(Kernel.FUSED, problem)
     if features.sums_bias:  # In a fixed order, as the split form does it, that takes twice as long.
         return True
@@ -64,7 +67,7 @@ def fuses(problem: Problem) -> bool:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
-    return likely_keys(problem) >= _NARROW or problem.kv_len <= 2 * ROWS or items < MULTIPROCESSORS
+    return likely_keys(problem) >= _FEWEST_FUSED or problem.kv_len <= 2 * ROWS or items < MULTIPROCESSORS
 
 
 def fused_repeats(problem: Problem) -> bool:
@@ -101,8 +104,9 @@ def candidates(kernel: Kernel, problem: Problem, chip: str) -> list[Shape]:
 def _forward_shapes(problem: Problem) -> list[Shape]:
     keys = [_evened(problem, size, problem.kv_len) for size in (128, 64, 32)]
     if is_band(problem) and not problem.page_size:
+        has_slow_softmax = has_narrow_scores(problem) or problem.score_function is not None
         keys += [
-            *(_evened(problem, size, problem.kv_len) for size in (96, 80)[: 1 + has_narrow_scores(problem)]),
+            *(_evened(problem, size, problem.kv_len) for size in (96, 80)[: 1 + has_slow_softmax]),
             *[round_up(problem.kv_len, DEPTH)] * (problem.kv_len <= 256),
         ]
     # Only under a band does a warpgroup skip the tiles of its neighbours, and documents have many edges.
@@ -128,7 +132,8 @@ def forward_time(problem: Problem, block_q: int, block_kv: int, heads: int) -> f
     warpgroups, dims = heads * block_q // ROWS, _width(problem) * (parts_of(problem) + 1) / 2
     dims -= has_narrow_scores(problem) * problem.head_dim / 2
     costs = KEEPING_MAX if may_keep_max(problem) else TRACKING_MAX
-    key_time = warpgroups * costs.per_key(warpgroups, dims)
+    is_exposed = problem.score_function is not None and may_keep_max(problem) and warpgroups < 3
+    key_time = warpgroups * (costs.per_key(warpgroups, dims) + is_exposed * _FUNCTION_TIME)
 
     def item_time(steps: float) -> float:
         return key_time * (steps * (block_kv + costs.step_keys) + ITEM_KEYS)

@@ -11,15 +11,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from splash_attn.backends.gpu.fragments import ROWS, WIDEST
 from splash_attn.backends.gpu.mods.features import Features
 from splash_attn.backends.gpu.plan import Plan, heads_to_pack, parts_of
-from splash_attn.backends.gpu.sizes import must_repeat
+from splash_attn.backends.gpu.sizes import is_band, must_repeat
 from splash_attn.backends.gpu.sm90.config import turns
 from splash_attn.backends.gpu.smem import PANEL, Matrix, panel_width
 from splash_attn.backends.gpu.widening import Warps
 from splash_attn.core.backend import Kernel, Problem
+from splash_attn.support.rounding import tile_count
 
 _SPARE_WARPS = 3  # Beside the one that issues the copies, in its warpgroup.
 _ASSISTED_REGISTERS = 208
 _SCALAR_REGISTERS = 26
+_MOST_FUSED_PANELS = 5  # Of the head dims together. Shared memory has no room for more.
 _FEW_KEYS = 512  # For a query. With more, ping-pong gains more than skipping a band's corners does.
 
 
@@ -31,8 +33,6 @@ class HopperPlan(Plan):
     staging_slots: int = 1
     lands_ahead: bool = False
     """Whether 8-bit tiles that must be converted have a landing slot for each stage, and not just one."""
-    passes_weights: bool = False
-    """With `shares_keys`, whether dk's warpgroup takes the weights from dv's, and so spares a product."""
     shares_scores: bool = False
     """Whether the forward kernel's two column groups each contract half of the head dim, and swap sums."""
     keeps_max: bool = False
@@ -42,42 +42,69 @@ class HopperPlan(Plan):
     registers for two tiles. A tangent's wider tiles gain more than that."""
     drifts: bool = False
     """Whether the dkv kernel does without ping-pong, so that each warpgroup gains from what it skips."""
+    consumers_make_dq: bool = False
+    """Whether the fused kernel does without a warpgroup for dq, because wide heads need its registers."""
+    folds_statistics: bool = False
+    """Whether the fused kernel's products subtract the row statistics: see `bwd/folded_statistics.py`."""
 
     def completed(self, problem: Problem, stages: int | None) -> Self:
-        plan, kernel, block_kv = self, self.kernel, self.block_kv
+        choose = {
+            Kernel.FORWARD: self._forward,
+            Kernel.DQ: self._dq,
+            Kernel.DKV: self._dkv,
+            Kernel.FUSED: self._fused,
+        }
+        plan = choose[self.kernel](problem, stages).grown(resident_slots=2).grown(staging_slots=2)
+        if not stages:
+            plan = plan.grown(stages=3)
+            plan = plan if plan._decodes_narrow_heads(problem) else plan.grown(stages=4)
+        return plan.grown(resident_slots=3) if self.kernel == Kernel.FORWARD else plan
+
+    def _forward(self, problem: Problem, stages: int | None) -> Self:
+        keys = problem.keys_per_query
         # A window's first tile leaves some rows without a max, which a narrow one never makes up for.
-        is_narrow_window = (
-            problem.keys_per_query <= 2 * block_kv and 2 * problem.keys_per_query < problem.kv_len
-        )
-        if kernel == Kernel.FORWARD and may_keep_max(problem) and not (is_narrow_window or any(plan.moving)):
-            plan = dataclasses.replace(plan, keeps_max=True)
-        if plan.moving.logits and block_kv <= PANEL and not plan.fits_registers:
-            plan = dataclasses.replace(plan, overlaps=False)
-        if kernel == Kernel.DKV and not plan.shares_keys and problem.keys_per_query <= _FEW_KEYS:
-            plan = dataclasses.replace(plan, drifts=True)
-        if kernel == Kernel.FUSED and must_repeat(problem):
-            plan = dataclasses.replace(plan, adds_in_turn=True)
-        if kernel == Kernel.FUSED and plan.heads < problem.group:
-            plan = plan.in_splits(1)
-        plan = dataclasses.replace(plan, stages=stages) if stages else plan.grown(stages=2 + plan.is_latent)
-        if kernel == Kernel.FUSED and turns.are_faster(problem, block_kv, plan.multiprocessors):
-            plan = plan.grown(adds_in_turn=True)
-        if kernel == Kernel.DQ and plan.column_groups == 1 and problem.dtype != "float32":
-            plan = dataclasses.replace(plan, sums_delta=True)
-        if (
-            kernel == Kernel.DKV
-            and plan.shares_keys
-            and plan.parts == 1
-            and plan.features == Features(kernel)
-        ):
-            plan = plan.grown(passes_weights=True)
-        is_pair = kernel == Kernel.FORWARD and plan.warpgroups == plan.column_groups == 2
+        is_narrow_window = keys <= 2 * self.block_kv and 2 * keys < problem.kv_len
+        plan = dataclasses.replace(
+            self,
+            keeps_max=may_keep_max(problem) and not (is_narrow_window or any(self.moving)),
+            overlaps=not self.moving.logits or self.block_kv > PANEL or self.fits_registers,
+        )._with_stages(stages)
         is_plain = plan.parts == 1 and not (any(plan.moving) or plan.has_narrow_scores or plan.is_invariant)
-        if is_pair and is_plain and not plan.interpret:
+        if plan.warpgroups == plan.column_groups == 2 and is_plain and not plan.interpret:
             plan = plan.grown(shares_scores=True)
-        plan = plan.grown(lands_ahead=plan.converts).grown(resident_slots=2).grown(staging_slots=2)
-        plan = plan if stages else plan.grown(stages=3).grown(stages=4)
-        return plan.grown(resident_slots=3) if kernel == Kernel.FORWARD else plan
+        return plan.grown(lands_ahead=plan.converts)
+
+    def _dq(self, problem: Problem, stages: int | None) -> Self:
+        sums_delta = self.column_groups == 1 and problem.dtype != "float32"
+        return dataclasses.replace(self, sums_delta=sums_delta)._with_stages(stages)
+
+    def _dkv(self, problem: Problem, stages: int | None) -> Self:
+        plan = self._with_stages(stages)
+        if not plan.shares_keys:
+            return dataclasses.replace(plan, drifts=problem.keys_per_query <= _FEW_KEYS)
+        return plan.grown(passes_weights=plan.parts == 1 and plan.features == Features(plan.kernel))
+
+    def _fused(self, problem: Problem, stages: int | None) -> Self:
+        plan = dataclasses.replace(self, adds_in_turn=must_repeat(problem))
+        plan = plan.in_splits(1) if plan.heads < problem.group else plan
+        is_usual_tile = (plan.block_q, plan.block_kv) == (ROWS, 2 * ROWS)
+        if is_usual_tile and not plan.fits_registers and consumers_can_make_dq(problem):
+            return dataclasses.replace(plan, consumers_make_dq=True, staging_slots=2)._with_stages(stages)
+        plan = plan._with_stages(stages)
+        return (
+            plan.grown(adds_in_turn=True)
+            if turns.are_faster(problem, plan.block_kv, plan.multiprocessors)
+            else plan
+        )
+
+    def _with_stages(self, stages: int | None) -> Self:
+        """The caller's, or else the fewest that let copies overlap products. More come last, if they fit."""
+        return dataclasses.replace(self, stages=stages) if stages else self.grown(stages=2 + self.is_latent)
+
+    def _decodes_narrow_heads(self, problem: Problem) -> bool:
+        """Ungrouped, their rows are short bursts that lie far apart, and more in flight slow the memory."""
+        is_decoding = self.kernel == Kernel.FORWARD and problem.q_len <= ROWS and problem.group == 1
+        return is_decoding and self.head_dim <= PANEL and not (self.page_size or self.converts)
 
     @property
     def has_narrow_scores(self) -> bool:
@@ -95,6 +122,10 @@ class HopperPlan(Plan):
         spare = Warps(4 * self.warpgroups + 1, _SPARE_WARPS, 8 if self.warpgroups == 1 else 2)
         of_values = Warps(4 * self.warpgroups + 4, 4, 8) if self.has_assistant else spare
         return of_values if self.is_latent else spare, of_values
+
+    @property
+    def descends(self) -> bool:
+        return self.keeps_max and self.features.program is not None
 
     @property
     def tracks_rounding(self) -> bool:
@@ -119,10 +150,9 @@ class HopperPlan(Plan):
     def ping_pongs(self) -> bool:
         # With one stage, or weights to pass on, the warpgroup whose turn it is would wait for the next.
         can = self.stages > 1 and not (self.passes_weights or self.shares_scores or self.interpret)
-        is_narrow_dq = (
-            self.kernel == Kernel.DQ and self.head_dim <= PANEL
-        )  # Its products are too short to pay.
-        return can and not (self.drifts or is_narrow_dq)
+        # Narrow products are too short to pay, and a turn that took in dq would be too long.
+        is_narrow_dq = self.kernel == Kernel.DQ and self.head_dim <= PANEL
+        return can and not (self.drifts or is_narrow_dq or self.consumers_make_dq)
 
     @property
     def hides_pv(self) -> bool:
@@ -133,12 +163,17 @@ class HopperPlan(Plan):
 
     @property
     def has_dq_warpgroup(self) -> bool:
-        return self.kernel == Kernel.FUSED
+        return self.kernel == Kernel.FUSED and not self.consumers_make_dq
+
+    @property
+    def dq_warpgroups(self) -> int:
+        """In the fused kernel, how many share the making of dq."""
+        return self.warpgroups if self.consumers_make_dq else 1
 
     @property
     def adds_results(self) -> bool:
         """Whether the items that share a tile of keys add to one dk and dv, and do not write their own."""
-        return self.has_dq_warpgroup and self.partial_results and not self.adds_in_turn
+        return self.kernel == Kernel.FUSED and self.partial_results and not self.adds_in_turn
 
     @property
     def has_assistant(self) -> bool:
@@ -152,7 +187,14 @@ class HopperPlan(Plan):
         """For each thread that computes scores, once the other warpgroups have given theirs up."""
         if self.has_assistant and self.warpgroups > 1:
             return _ASSISTED_REGISTERS
-        return {1: 240, 2: 240, 3: 160, 4: 112}[self.warpgroups]
+        return {1: 240, 2: 232 if self.consumers_make_dq else 240, 3: 160, 4: 112}[self.warpgroups]
+
+    @property
+    def helper_registers(self) -> tuple[int, int]:
+        """What that leaves for each thread of the copying warpgroup, and of an assistant."""
+        if self.warpgroups == 1:
+            return 128, 128
+        return {240: 24, 232: 40}.get(self.register_limit, 32), 64
 
     @property
     def widest_product(self) -> int:
@@ -172,6 +214,8 @@ class HopperPlan(Plan):
 
     @property
     def fits_registers(self) -> bool:
+        if self.consumers_make_dq:  # Their plain loop has fewer scalars.
+            return True
         return self.warpgroups <= 4 and self.tile_registers + _SCALAR_REGISTERS <= self.register_limit
 
     def buffers(self) -> dict[str, Any]:
@@ -195,10 +239,13 @@ class HopperPlan(Plan):
         buffers["resident"] = [matrices(self.resident_slots, self.block_kv, dim) for dim in dims]
         buffers["streamed"] = [matrices(self.stages, self.block_q, dim) for dim in dims]
         buffers["statistics"] = plgpu.SMEM((self.stages, self.statistics, self.block_q), jnp.float32)
+        if self.folds_statistics:
+            buffers["statistics"] = plgpu.SMEM((self.stages, self.block_q, 8), jnp.bfloat16)
         if self.passes_weights:
             buffers["weights"] = [Matrix.of((2, ROWS, self.block_q), jnp.float16, interpret=self.interpret)]
         if self.kernel == Kernel.FUSED:
             buffers["ds"] = [matrices(2, self.block_kv, self.block_q)]
+        if self.has_dq_warpgroup:
             buffers["dq_staging"] = self.dq_staging(jnp.float32)
         return buffers
 
@@ -206,7 +253,7 @@ class HopperPlan(Plan):
         """In turns, a slot holds a float32 product of 64 columns, or those columns in dq's own `dtype`."""
         if self.adds_in_turn:
             return Matrix.of((2, ROWS, 2 * panel_width(dtype)), dtype, interpret=self.interpret)
-        shape = 2 * self.staging_slots, ROWS, panel_width(jnp.float32)
+        shape = 2 * (2 if self.folds_statistics else self.staging_slots), ROWS, panel_width(jnp.float32)
         return Matrix.of(shape, jnp.float32, interpret=self.interpret)
 
     def _held_queries(self, dims: list[int]) -> dict[str, Any]:
@@ -234,12 +281,12 @@ class HopperPlan(Plan):
 
     @property
     def cached_bytes(self) -> int:
-        return super().cached_bytes // (4 if self.has_dq_warpgroup else 1)  # So that dq is cast sooner.
+        return super().cached_bytes // (4 if self.kernel == Kernel.FUSED else 1)  # So dq is cast sooner.
 
     def obstacle(self) -> str | None:
-        if self.warpgroups > (most := 2 if self.has_dq_warpgroup else 4):
+        if self.warpgroups > (most := 2 if self.kernel == Kernel.FUSED else 4):
             return f"need {self.warpgroups} warpgroups, of {most}, for {self.heads} heads a step"
-        if self.column_groups > 1 and self.has_dq_warpgroup:
+        if self.column_groups > 1 and self.kernel == Kernel.FUSED:
             return f"are for the fused kernel, which takes head dims up to {WIDEST}"
         # Values trail their keys by a step, and latent ones hold the keys' slot that long.
         if self.stages < (fewest := 2 + self.is_latent) and self.kernel == Kernel.FORWARD:
@@ -271,8 +318,17 @@ def has_narrow_scores(call: Problem | Plan) -> bool:
     return bool(q and k and (q.dtype == "int8") == (k.dtype == "int8")) and not call.is_latent
 
 
+def consumers_can_make_dq(problem: Problem) -> bool:
+    """They have no registers for a function or a stored mask. They add dq only in any order, and only to
+    sums that the kernel itself prepares."""
+    panels = tile_count(problem.head_dim, PANEL) + tile_count(problem.head_dim_v, PANEL)
+    is_plain = is_band(problem) and not (problem.score_function or problem.has_dropout)
+    can_prepare = problem.dtype != "float32" and problem.q_len >= ROWS
+    return panels <= _MOST_FUSED_PANELS and is_plain and can_prepare and not must_repeat(problem)
+
+
 def may_keep_max(problem: Problem) -> bool:
-    """A score function may raise a row's max at every tile, as ALiBi does, and dropout takes the registers
-    that a second try needs. And whether a warp tries again depends on all of its rows."""
+    """Dropout and a long function take the registers that a second try needs. And whether a warp tries again
+    depends on all of its rows."""
     needs_maximum = parts_of(problem) > 1 or problem.returns_max_logit or problem.is_invariant
-    return not (needs_maximum or problem.score_function or problem.has_dropout)
+    return not (needs_maximum or problem.has_dropout or Features.of(Kernel.FORWARD, problem).is_long)

@@ -21,11 +21,10 @@ from splash_attn.backends.gpu.sm90.config.plan import HopperPlan
 from splash_attn.backends.gpu.smem import PANEL, Matrix, Ref, part_of
 from splash_attn.support.rounding import tile_count
 
-type Source = Corner | list[Corner] | Ref
-"""What fills a matrix, or each of its `pieces`, or a plain buffer."""
+type Source = Corner | list[Corner] | Ref | Callable[[Ref], None]
+"""What TMA copies to a matrix, to each of its `pieces` or to a plain buffer. Or a function that writes it."""
 
 FIRST_SLOT: Any = np.int32(0)
-_ASSISTANT_REGISTERS = 64
 _FIRST_FREE_BARRIER = 8  # Mosaic takes barrier 0, and one more for each warpgroup.
 
 
@@ -74,6 +73,10 @@ class Pipeline:
 
     def fill(self, slot: jax.Array, sources: Sequence[Source]) -> None:
         for source, buffer in zip(sources, self.at(slot), strict=True):
+            if callable(source):
+                source(buffer)
+                self.publish(slot)
+                continue
             for window, panel in copies(source, buffer):
                 plgpu.copy_gmem_to_smem(window, panel, self.full.at[slot])
 
@@ -169,19 +172,16 @@ def specialise(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def copy_on_one_warp() -> None:
-        plgpu.warp_map(lambda warp: lax.cond(warp == 0, copy, lambda: spare and spare(warp)))
+        if spare is None:
+            plgpu.warp_map(lambda warp: pl.when(warp == 0)(copy))
+        else:
+            plgpu.warp_map(lambda warp: lax.cond(warp != 0, lambda: spare(warp), copy))
 
-    def lend_registers() -> None:
-        registers = 24 if plan.warpgroups == 2 and assist.warpgroup is None else 32
-        plenty = 128 * (plan.warpgroups == 1)
-        copier = functools.partial(role, copy_on_one_warp, plenty or registers, "decrease")
-        if assist.warpgroup is None:
-            return copier()
-        assistant = functools.partial(role, assist.warpgroup, plenty or _ASSISTANT_REGISTERS, "decrease")
-        return lax.cond(warpgroup == plan.warpgroups, copier, assistant)
-
-    computer = functools.partial(role, lambda: compute(warpgroup), plan.register_limit, "increase")
-    lax.cond(warpgroup < plan.warpgroups, computer, lend_registers)
+    roles = [functools.partial(role, lambda: compute(warpgroup), plan.register_limit, "increase")]
+    for work, registers in zip((copy_on_one_warp, assist.warpgroup), plan.helper_registers, strict=True):
+        roles += [functools.partial(role, work, registers, "decrease")] if work else []
+    # Mosaic lowers a first branch twice, to learn its types, so an empty one leads.
+    lax.switch(lax.max(warpgroup - plan.warpgroups, -1) + 2, [lambda: None, *roles])
 
 
 def store(staging: Matrix, *results: tuple[jax.Array, Corner], add: bool = False) -> None:

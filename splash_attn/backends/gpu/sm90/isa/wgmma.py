@@ -29,6 +29,7 @@ from splash_attn.backends.gpu.smem import (
     PANELS,
     SWIZZLE_ROWS,
     Matrix,
+    Ref,
     address,
     byte_strides,
     product_on_host,
@@ -40,9 +41,18 @@ _IN_FLIGHT = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
 _DESCRIPTOR_UNIT = 16
-_DESCRIPTOR_HIGH_WORD = (
-    1 << 30 | SWIZZLE_ROWS * PANEL_BYTES // _DESCRIPTOR_UNIT
-)  # The swizzle, and its stride.
+_DESCRIPTOR_HIGH_WORD = 1 << 30 | SWIZZLE_ROWS * PANEL_BYTES // _DESCRIPTOR_UNIT
+"""The swizzle, and the stride between groups of 8 rows."""
+_OFFSETS_HIGH_WORD = 8 * 16 // _DESCRIPTOR_UNIT  # No swizzle, and rows of 16 bytes.
+
+
+class ColumnOffsets(NamedTuple):
+    """A float32 to add to each column of a product, by one more instruction with a left operand of ones."""
+
+    ref: Ref
+    """bfloat16 `[columns, 8]`, unswizzled. Each half of a row holds one value's three parts and a zero. The
+    other half meets zeros, so it must be finite."""
+    half: int
 
 
 class Product(NamedTuple):
@@ -65,7 +75,7 @@ class Product(NamedTuple):
 def multiply(
     left: Matrix | Parts,
     right: Matrix,
-    plus: jax.Array | None = None,
+    plus: jax.Array | ColumnOffsets | None = None,
     *,
     mirrored: bool = False,
     widest: int = WIDEST,
@@ -79,7 +89,7 @@ def multiply(
 
 def sum_of_products(
     factors: Sequence[tuple[Matrix | Parts, Matrix]],
-    plus: jax.Array | None = None,
+    plus: jax.Array | ColumnOffsets | None = None,
     *,
     mirrored: bool = False,
     widest: int = WIDEST,
@@ -90,6 +100,7 @@ def sum_of_products(
     With a `half` of 0 or 1, two matrices' rows are contracted only over that half of each panel.
     """
     left, right = factors[0]
+    offsets, plus = (plus, None) if isinstance(plus, ColumnOffsets) else (None, plus)
     parts = right.ref.shape[0]
     # The tensor cores truncate as they add. So small products go first, and the long sums of float32 are
     # kept by ordinary, rounded additions.
@@ -117,14 +128,14 @@ def sum_of_products(
             [(left_types, PANELS)] * len(factors),
             [plgpu.Layout.WGMMA] * len(initial),
             [ptx.SCALAR] * len(skips),
+            [ptx.READ_ONLY] * bool(offsets),
         ),
         return_type=plgpu.ShapeDtypeStruct(
             (ROWS, width), jnp.dtype(jnp.int32 if shape.is_integer else jnp.float32), _IN_FLIGHT
         ),
     )
-    return Product(
-        inline(functools.partial(_issue, shape))(operands, initial, skips), addend, interpret=False
-    )
+    issue = inline(functools.partial(_issue, shape, offsets and offsets.half))
+    return Product(issue(operands, initial, skips, [offsets.ref] if offsets else []), addend, interpret=False)
 
 
 class _Shape(NamedTuple):
@@ -148,16 +159,27 @@ class _Shape(NamedTuple):
 
 
 def _issue(
-    shape: _Shape, _: Any, factors: list[tuple[list[Any], ir.Value]], initial: list[Any], skips: list[Any]
+    shape: _Shape,
+    half: int | None,
+    _: Any,
+    factors: list[tuple[list[Any], ir.Value]],
+    initial: list[Any],
+    skips: list[Any],
+    offsets: list[ir.Value],
 ) -> Any:
     asm = ptx.Assembly(
         shape.width // 2,
         scalars(initial[0].to_layout(_IN_FLIGHT.to_mgpu())) if initial else [],
         is_integer=shape.is_integer,
     )
-    lines = [".reg .b32 low; .reg .b64 left, right;", "wgmma.fence.sync.aligned;"]
+    lines = [
+        ".reg .b32 low; .reg .b64 left, right;",
+        *(_ones(half) for _ in offsets),
+        "wgmma.fence.sync.aligned;",
+    ]
     for number, (lefts, right) in enumerate(factors):
         lines += _instructions(shape, asm, lefts, right, skips, continues=bool(initial or number))
+    lines += [_add_offsets(shape.width, asm.operand(_descriptor_base(ref, []))) for ref in offsets]
     return _in_flight(asm.run([*lines, "wgmma.commit_group.sync.aligned;"]))
 
 
@@ -188,6 +210,20 @@ def _instructions(
             f"wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{shape.step}.{types} {results}, "
             f"{left}, right, {adds:d}{options};"
         )
+
+
+def _ones(half: int | None) -> str:
+    """Of a left operand's first 8 columns, lanes 0 and 1 of every 4 hold the first half."""
+    return f""".reg .pred adds; .reg .b32 ones, zeros; mov.u32 ones, %laneid; bfe.u32 ones, ones, 1, 1;
+        setp.eq.u32 adds, ones, {half}; selp.b32 ones, 0x3f803f80, 0, adds; mov.b32 zeros, 0;"""
+
+
+def _add_offsets(width: int, base: str) -> str:
+    """The instruction contracts 16 values. Its second 8 are the first 8 again, and meet zeros."""
+    results = ptx.vector_of(f"${number}" for number in range(width // 2))
+    return f"""mov.b64 right, {{{base}, {_OFFSETS_HIGH_WORD}}};
+        wgmma.mma_async.sync.aligned.m{ROWS}n{width}k{DEPTH}.f32.bf16.bf16 {results},
+        {{ones, ones, zeros, zeros}}, right, 1, 1, 1, 0;"""
 
 
 def _describe(name: str, base: str, ref: ir.Value, place: tuple[int, int, int], contracts_rows: bool) -> str:
