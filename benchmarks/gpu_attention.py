@@ -26,7 +26,8 @@ from benchmarks import gpu_report, gpu_samples
 from benchmarks.gpu_report import OURS
 from benchmarks.workloads import MODELS, WORKLOADS, Workload
 
-RUNS, MOST_CALLS, RUN_MS, REST_MS = 3, 10, 12, 10
+RUNS, MOST_CALLS, RUN_MS, REST_MS, LOAD_MS = 3, 10, 12, 10, 1500
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Workload)} | {"causal": False}
 _FRAMEWORKS = ("benchmarks.gpu_jax_calls", "benchmarks.gpu_torch_calls")
 
 NEIGHBOURS = {
@@ -44,8 +45,20 @@ NEIGHBOURS = {
     "decode-mha": Workload(32, 1, 16, 16, 64, 64, causal=False, kv_seq=2048, forward_only=True),
 }
 """Other lengths, head counts and head dims."""
-PARTS = {"suite": WORKLOADS, "models": MODELS, "neighbours": NEIGHBOURS}
-EVERYTHING = WORKLOADS | MODELS | NEIGHBOURS
+_CHANGES: list[tuple[str, dict[str, Any], list[str]]] = [
+    ("under load", {"under_load": True}, ["llama-causal", "dit-full"]),
+    ("spread 16", {"spread": 16, "forward_only": True}, ["llama-causal"]),
+    ("mask built in the jit", {"builds_array": True}, ["flax-causal"]),
+    ("repeatable", {"repeatable": True}, [*WORKLOADS, "wan-32760", "phi-96", "one-row-2k", "t5-bias"]),
+]
+CONDITIONS = {
+    f"{name}, {condition}": dataclasses.replace((WORKLOADS | MODELS)[name], **changes)
+    for condition, changes, names in _CHANGES
+    for name in names
+}
+"""The same calls in harder conditions."""
+PARTS = {"suite": WORKLOADS, "models": MODELS, "neighbours": NEIGHBOURS, "conditions": CONDITIONS}
+EVERYTHING = WORKLOADS | MODELS | NEIGHBOURS | CONDITIONS
 
 
 class Job(NamedTuple):
@@ -60,7 +73,13 @@ def host_milliseconds(run: Callable[[], None]) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], clock: Callable[..., float]) -> float:
+def milliseconds(
+    call: Callable[[], Any],
+    wait: Callable[[Any], Any],
+    clock: Callable[..., float],
+    *,
+    under_load: bool = False,
+) -> float:
     def run(calls: int) -> None:
         for _ in range(calls):
             result = call()
@@ -70,8 +89,11 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], clock: Cal
         time.sleep(REST_MS / 1000)  # Every run starts from the same clocks, whatever ran before.
         return clock(functools.partial(run, calls)) / calls
 
-    calls = max(min(int(RUN_MS / host_milliseconds(functools.partial(run, 1))), MOST_CALLS), 1)
-    return statistics.median(timed_run() for _ in range(RUNS))
+    once = host_milliseconds(functools.partial(run, 1))
+    calls = max(int(LOAD_MS / once) if under_load else min(int(RUN_MS / once), MOST_CALLS), 1)
+    found = statistics.median(timed_run() for _ in range(1 if under_load else RUNS))
+    time.sleep(under_load * LOAD_MS / 2000)  # Or the next call would be timed at the lowered clocks.
+    return found
 
 
 class Worker:
@@ -102,8 +124,11 @@ class Worker:
                     if where == "host":
                         entry["results"] = calls.checked_parts(results)
                     self.framework.wait(results)
-                    times = (milliseconds(call, self.framework.wait, clock) for call in passes.values())
-                    entry[f"{where}_ms"] = dict(zip(passes, times, strict=True))
+                    timer = functools.partial(milliseconds, wait=self.framework.wait, clock=clock)
+                    if not calls.workload.under_load:
+                        entry[f"{where}_ms"] = {which: timer(call) for which, call in passes.items()}
+                    elif where == "device":
+                        entry["device_ms"] = {"both": timer(passes["both"], under_load=True)}
                     del passes, results
         return self.found
 
@@ -157,7 +182,7 @@ def _checked(workload: Workload, entries: dict[str, Any]) -> dict[str, Any]:
             if not all(error < gpu_samples.most_error(workload) for error in entry["errors"].values()):
                 entry["failure"] = f"inaccurate: {entry['errors']}"
     flops = {"forward": workload.flops(backward=False), "both": workload.flops(backward=True)}
-    fields = {name: value for name, value in dataclasses.asdict(workload).items() if value}
+    fields = {name: value for name, value in dataclasses.asdict(workload).items() if value != _DEFAULTS[name]}
     return {"workload": fields, "flops": flops, "libraries": entries}
 
 
@@ -176,13 +201,22 @@ def exit_if_we_failed(found: dict[str, Any]) -> None:
         raise SystemExit(f"{OURS} failed on a workload.")
 
 
+def _libraries(name: str) -> list[str] | None:
+    """The harder conditions are for the fastest peers, and only FlashAttention-4 is asked to repeat."""
+    if name not in CONDITIONS:
+        return None
+    return [OURS, "FlashAttention-4", *["cuDNN (JAX)"] * (not CONDITIONS[name].repeatable)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=EVERYTHING, default=list(EVERYTHING))
     parser.add_argument("--libraries", nargs="+", help="as the report names them; default: all")
     parser.add_argument("--out", type=Path, default=gpu_report.RESULT_FILE)
     arguments = parser.parse_args()
-    found = measure({name: Job(EVERYTHING[name], arguments.libraries) for name in arguments.workloads})
+    found = measure(
+        {name: Job(EVERYTHING[name], arguments.libraries or _libraries(name)) for name in arguments.workloads}
+    )
     report = {part: {name: found[name] for name in names if name in found} for part, names in PARTS.items()}
     save(arguments.out, report)
     print(gpu_report.details(report))

@@ -17,7 +17,7 @@ from benchmarks.reporting import PASSES, ROOT, markdown
 from benchmarks.workloads import GENERATION, WORKLOADS
 
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100-generation.json"
-_LIBRARIES = {OURS: "Hopper", AMPERE: "ampere", "cuDNN (JAX)": "cuDNN", "FlashAttention-4": "FA4"}
+_LIBRARIES = {OURS: "Hopper", AMPERE: "Ampere", "cuDNN (JAX)": "cuDNN", "FlashAttention-4": "FA4"}
 _TRAINING = Job(WORKLOADS["llama-causal"], [OURS, AMPERE])
 _PLAIN = {"llama-causal": _TRAINING} | {name: Job(each, [*_LIBRARIES]) for name, each in GENERATION.items()}
 JOBS = {

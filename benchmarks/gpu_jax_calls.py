@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,7 +29,9 @@ def _ours(w: Workload, implementation: str = "gpu") -> Attention:
     arrays = {
         "segment_ids": w.segment_ids(),
         "key_value_seq_lengths": w.key_lengths() if w.padded else None,
-        "mask": np.tile(np.tri(w.seq, dtype=bool), (w.batch, 1, 1, 1)) if w.as_array else None,
+        "mask": np.tile(np.tri(w.seq, dtype=bool), (w.batch, 1, 1, 1))
+        if w.as_array and not w.builds_array
+        else None,
         "dropout_rng": jax.random.key(0) if w.dropout else None,
         "prefixes": w.prefix_lengths() if w.prefix else None,
     }
@@ -40,6 +44,9 @@ def _ours(w: Workload, implementation: str = "gpu") -> Attention:
             "precision": w.precision,
         }
         options["is_causal"] &= not (w.as_array or w.prefix)
+        if w.builds_array:
+            positions = jnp.broadcast_to(jnp.arange(w.seq), (w.batch, 1, w.seq))
+            arrays["mask"] = positions[..., None] >= positions[..., None, :]
         if w.prefix:
             options["mask_mod"] = lambda b, h, q, kv: (kv <= q) | (kv < prefixes[b])
         if w.alibi:
@@ -134,6 +141,7 @@ class Calls:
     """Compiled from shapes alone, so that it takes no GPU memory before its turn."""
 
     def __init__(self, library: str, workload: Workload, samples: Sequence[np.ndarray]) -> None:
+        self.workload = workload
         attention, self.further = LIBRARIES[library](workload)
 
         def forward(arrays: Sequence[Any], further: dict[str, Any]) -> list[Any]:
@@ -154,9 +162,9 @@ class Calls:
 
         arrays = jax.eval_shape(repeat, samples)
         passes = {"forward": forward} | ({} if workload.forward_only else {"both": both})
-        self.passes = {
-            name: jax.jit(run).lower(arrays, self.further).compile() for name, run in passes.items()
-        }
+        with _deterministic_ops() if workload.repeatable else contextlib.nullcontext():
+            lowered = {name: jax.jit(run).lower(arrays, self.further) for name, run in passes.items()}
+        self.passes = {name: program.compile() for name, program in lowered.items()}
         self.samples, self.repeat = samples, jax.jit(repeat).lower(samples).compile()
         results = self.passes["forward"].out_info if workload.forward_only else arrays
         self.checked = jax.jit(checked).lower(results).compile()
@@ -167,6 +175,21 @@ class Calls:
 
     def checked_parts(self, results: list[Any]) -> list[np.ndarray]:
         return jax.device_get(self.checked(results))
+
+
+@contextlib.contextmanager
+def _deterministic_ops() -> Iterator[None]:
+    """This library reads XLA's flags as it traces. Only they are put back, since Mosaic sets variables of
+    its own when the first trace imports it."""
+    jax.devices()  # XLA reads them now.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_exclude_nondeterministic_ops=true"
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        os.environ["XLA_FLAGS"] = flags
+        jax.clear_caches()
 
 
 def _swap_bias(arrays: list[Any]) -> list[Any]:

@@ -87,9 +87,12 @@ def findings(entries: dict[str, Any]) -> str:
 
 
 def details(report: dict[str, Any]) -> str:
-    suite, models, neighbours = parts = [report[part] for part in ("suite", "models", "neighbours")]
+    parts = [report.get(part, {}) for part in ("suite", "models", "neighbours", "conditions")]
+    suite, models, neighbours, conditions = parts
     tables = [table(entries) for entries in parts if entries]
-    return "\n\n".join([findings(suite | models | neighbours), *tables, ampere_table(suite | models)])
+    return "\n\n".join(
+        [findings(suite | models | neighbours | conditions), *tables, ampere_table(suite | models)]
+    )
 
 
 def draw(report: dict[str, Any]) -> None:

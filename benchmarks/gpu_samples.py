@@ -34,6 +34,7 @@ def draw(workload: Workload) -> list[np.ndarray]:
         .astype(np.float32)
         for shape, dtype in zip(shapes, w.stored_dtypes, strict=True)
     ]
+    drawn[1] *= w.spread  # A power of two, so q stays exact.
     return [*drawn[:3], drawn[2][..., : w.head_dim_v].copy()] if w.is_latent else drawn
 
 

@@ -22,6 +22,7 @@ def _flash_attention_4(w: Workload) -> Attention:
     from flash_attn.cute.interface import flash_attn_func, flash_attn_varlen_func
 
     options: dict[str, Any] = {"causal": w.causal, "softcap": w.soft_cap or 0.0}
+    options |= {"deterministic": True} if w.repeatable else {}
     options |= {"window_size": (w.window - 1, 0)} if w.window else {}
     options |= _alibi_in_cute(w.q_heads) if w.alibi else {}
     if w.is_latent:

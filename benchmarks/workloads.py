@@ -50,6 +50,14 @@ class Workload:
     by_token: bool = False
     """Whether each token of those has a scale."""
     precision: str | None = None
+    spread: float = 1.0
+    """The logits' standard deviation."""
+    builds_array: bool = False
+    """With `as_array`, whether the timed program also builds the mask, as a Flax model does."""
+    repeatable: bool = False
+    """Whether each library is asked for the same gradients on every run."""
+    under_load: bool = False
+    """Whether it is timed over unbroken calls, which bring the card to its power limit."""
 
     @property
     def kv_len(self) -> int:
