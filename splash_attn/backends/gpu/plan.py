@@ -70,7 +70,7 @@ class Plan(abc.ABC):
     pairs_rows: bool = False
     """Whether a block follows a long causal row of keys with a short one, in step with the other blocks."""
     passes_weights: bool = False
-    """Where one warpgroup sums dv and another dk, whether it passes on its weights, to spare a product."""
+    """Where one warpgroup sums dv and another dk, whether dv's passes on its weights, to save a product."""
     stages: int = 1
     sums_delta: bool = False
     """Whether the kernel also reads the output, to spare the pass that would find `delta`."""

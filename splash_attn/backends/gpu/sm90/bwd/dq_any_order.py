@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,17 +21,18 @@ from splash_attn.backends.gpu.key_rows import for_each_step
 from splash_attn.backends.gpu.mask_tables import Steps, Tables
 from splash_attn.backends.gpu.operands import Corner, Operand
 from splash_attn.backends.gpu.sm90.bwd import dq_accumulator
+from splash_attn.backends.gpu.sm90.bwd.dq_pieces import Piece
 from splash_attn.backends.gpu.sm90.bwd.prepostprocess import PrePostprocess
 from splash_attn.backends.gpu.sm90.bwd.streamed_queries import Scratch
-from splash_attn.backends.gpu.sm90.isa import pipeline, wgmma
+from splash_attn.backends.gpu.sm90.isa import pipeline
 from splash_attn.backends.gpu.sm90.isa.pipeline import FIRST_SLOT, Pipeline
-from splash_attn.backends.gpu.smem import PANEL, Matrix
+from splash_attn.backends.gpu.smem import Matrix
 from splash_attn.backends.gpu.tile_scheduler import Item, Order
 
 
 @dataclasses.dataclass(frozen=True)
 class Adder:
-    """Makes dq in pieces of 64 by 64, and adds them to the sums of `processing`, or else to a float32 `dq`
+    """Makes dq's pieces, and adds them to the sums of `processing`, or else to a float32 `dq`
     of zeros. That is the dq warpgroup's whole work or, with `consumers_make_dq`, part of each consumer's."""
 
     tables: Tables
@@ -104,14 +104,14 @@ class Adder:
         consumer: jax.Array | None = None,
     ) -> None:
         """One step's dq, or every other piece of it for a `consumer`."""
-        plan, (k, _), (ds,) = self.tables.plan, self.scratch.queue.pipe.at(resident), self._ds.wait(slot)
-        pieces = list(itertools.product(range(plan.block_q // ROWS), range(0, plan.head_dim, PANEL)))
-        writer = pipeline.Writer(staging, [min(PANEL, plan.head_dim - left) for _, left in pieces], add=True)
+        (k, _), (ds,) = self.scratch.queue.pipe.at(resident), self._ds.wait(slot)
+        pieces = Piece.all_of(self.tables.plan)
+        writer = pipeline.Writer(staging, [piece.width for piece in pieces], add=True)
 
         def add_piece(number: int) -> None:
-            (block, left), count = pieces[number], slot * len(pieces) + number
-            top, width = corner.first + block * ROWS, min(PANEL, plan.head_dim - left)
-            product = wgmma.multiply(ds.columns(block, ROWS).T, k.columns(left // PANEL, width)).wait()
+            piece, count = pieces[number], slot * len(pieces) + number
+            top, left = corner.first + piece.block * ROWS, piece.left
+            product = piece.issue(ds, k).wait()
             if consumer is None and number == len(pieces) - 1:
                 self._ds.release(slot)
             if self.processing is None:

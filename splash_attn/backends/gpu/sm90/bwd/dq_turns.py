@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -26,12 +25,13 @@ from splash_attn.backends.gpu.fragments import ROWS
 from splash_attn.backends.gpu.key_rows import for_each_step
 from splash_attn.backends.gpu.mask_tables import Steps, Tables
 from splash_attn.backends.gpu.operands import Operand
+from splash_attn.backends.gpu.sm90.bwd.dq_pieces import Piece
 from splash_attn.backends.gpu.sm90.bwd.prepostprocess import PrePostprocess
 from splash_attn.backends.gpu.sm90.bwd.streamed_queries import Scratch
 from splash_attn.backends.gpu.sm90.bwd.turn_sums import Sum
-from splash_attn.backends.gpu.sm90.isa import counters, wgmma
+from splash_attn.backends.gpu.sm90.isa import counters
 from splash_attn.backends.gpu.sm90.isa.pipeline import FIRST_SLOT, Pipeline, copies
-from splash_attn.backends.gpu.smem import PANEL, Matrix, Ref
+from splash_attn.backends.gpu.smem import Matrix, Ref
 from splash_attn.backends.gpu.tile_scheduler import Item, Order
 from splash_attn.support.rounding import tile_count
 
@@ -42,14 +42,6 @@ _NO_TILE = np.int32(-1)
 def counters_needed(order: Order, tables: Tables) -> int:
     tiles = order.batch * order.head_blocks * order.heads * tile_count(tables.q_len, tables.plan.block_q)
     return _SPACING * tiles if order.rows > 1 else 0
-
-
-class _Piece(NamedTuple):
-    """What one product makes of a tile of dq: a block of 64 rows, and up to 64 columns."""
-
-    block: int
-    left: int
-    width: int
 
 
 class _Visit(NamedTuple):
@@ -89,8 +81,7 @@ class Turns:
             ds_slot, slot = slots
             (ds,) = cotangents.wait(ds_slot)
             for piece in self._pieces:
-                factors = ds.columns(piece.block, ROWS).T, k.columns(piece.left // PANEL, piece.width)
-                issued = wgmma.multiply(*factors)
+                issued = piece.issue(ds, k)
                 if is_first := piece == self._pieces[0]:  # The tables are read while the product runs.
                     visit = self._visit(steps, step)
                 staging.reserve(slot)
@@ -148,7 +139,7 @@ class Turns:
         staging.open()
         queue.consume(self.order, run_item, FIRST_SLOT)
 
-    def _fetch_if_last(self, visit: _Visit, piece: _Piece, slot: jax.Array, *, waits: bool) -> None:
+    def _fetch_if_last(self, visit: _Visit, piece: Piece, slot: jax.Array, *, waits: bool) -> None:
         def fetch() -> None:
             if waits and self._has_counters:
                 counters.spin_until(self._counter(visit.tile), visit.turn)
@@ -157,7 +148,7 @@ class Turns:
         if self.sums is not None:
             pl.when(visit.is_last & (visit.turn > 0))(fetch)
 
-    def _stage(self, visit: _Visit, piece: _Piece, slot: jax.Array, product: jax.Array) -> None:
+    def _stage(self, visit: _Visit, piece: Piece, slot: jax.Array, product: jax.Array) -> None:
         def stage_dq(total: jax.Array) -> None:
             self.staging.at(slot)[0].columns(0, piece.width).write(total * self.factor)
 
@@ -169,7 +160,7 @@ class Turns:
         ptx.fence_smem(self.tables.plan.interpret)
         self.staging.publish(slot)
 
-    def _send(self, visit: _Visit, piece: _Piece, slot: jax.Array) -> None:
+    def _send(self, visit: _Visit, piece: Piece, slot: jax.Array) -> None:
         (staged,) = self.staging.wait(slot)
 
         def send_dq() -> None:
@@ -192,12 +183,12 @@ class Turns:
         turn, visits = tables.turn(steps, step), tables.visits(steps.batch, steps.head, column, steps.lengths)
         return _Visit(steps, column, tile, turn, turn + 1 == visits)
 
-    def _sum(self, visit: _Visit, piece: _Piece, slot: jax.Array) -> Sum:
+    def _sum(self, visit: _Visit, piece: Piece, slot: jax.Array) -> Sum:
         assert self.sums is not None
         rows = self.sums.at[visit.steps.batch, visit.steps.head, pl.ds(self._top(visit, piece), ROWS)]
         return Sum(rows, piece.left, piece.width, visit.turn, self.staging.at(slot)[0])
 
-    def _top(self, visit: _Visit, piece: _Piece) -> jax.Array:
+    def _top(self, visit: _Visit, piece: Piece) -> jax.Array:
         return visit.column * self.tables.plan.block_q + piece.block * ROWS
 
     def _counter(self, tile: jax.Array) -> Ref:
@@ -210,7 +201,5 @@ class Turns:
         return self.counters is not None and self.sums is not None
 
     @property
-    def _pieces(self) -> list[_Piece]:
-        plan = self.tables.plan
-        corners = itertools.product(range(plan.block_q // ROWS), range(0, plan.head_dim, PANEL))
-        return [_Piece(block, left, min(PANEL, plan.head_dim - left)) for block, left in corners]
+    def _pieces(self) -> list[Piece]:
+        return Piece.all_of(self.tables.plan)
