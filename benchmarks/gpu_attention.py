@@ -27,7 +27,6 @@ from benchmarks.gpu_report import OURS
 from benchmarks.workloads import MODELS, WORKLOADS, Workload
 
 RUNS, MOST_CALLS, RUN_MS, REST_MS, LOAD_MS = 3, 10, 12, 10, 1500
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Workload)} | {"causal": False}
 _FRAMEWORKS = ("benchmarks.gpu_jax_calls", "benchmarks.gpu_torch_calls")
 
 NEIGHBOURS = {
@@ -182,7 +181,7 @@ def _checked(workload: Workload, entries: dict[str, Any]) -> dict[str, Any]:
             if not all(error < gpu_samples.most_error(workload) for error in entry["errors"].values()):
                 entry["failure"] = f"inaccurate: {entry['errors']}"
     flops = {"forward": workload.flops(backward=False), "both": workload.flops(backward=True)}
-    fields = {name: value for name, value in dataclasses.asdict(workload).items() if value != _DEFAULTS[name]}
+    fields = {name: value for name, value in dataclasses.asdict(workload).items() if value}
     return {"workload": fields, "flops": flops, "libraries": entries}
 
 
