@@ -22,6 +22,9 @@ from splash_attn.backends.gpu.smem import Ref
 from splash_attn.masks import tiles
 from splash_attn.support.axes import Array
 
+_NARROW_TILE = 64
+"""In keys. XLA transposes such short rows in tiles. Fused with that, the packing loads single bytes."""
+
 
 def pack(pairs: Array, plan: Plan) -> Array:
     """Words for `allowed`, from bool `[..., queries, keys]` with whole words of keys."""
@@ -36,10 +39,12 @@ def pack_array(mask: jax.Array, plan: Plan) -> tuple[Array, Array]:
     bits = _bits_per_word(plan)
     # XLA cannot fold what depends on this, yet can still fuse the packing with whatever builds the mask.
     mask &= tiles.unfolded(jnp.array(True))
-    if mask.shape[-1] % bits:  # Wide loads need rows that start a word, so ragged ones are copied first.
+    if mask.shape[-1] % 8:  # Wide loads need aligned rows, so ragged ones are copied first.
         mask = lax.optimization_barrier(pad_axis(mask, -1, bits))
     # Packing into bytes keeps the loads of neighbouring threads together.
     octets = pad_axis(_as_bits(mask, np.dtype(np.int8)), -1, plan.block_kv // 8)
+    if plan.block_kv <= _NARROW_TILE:
+        octets = lax.optimization_barrier(octets)
     octets = lax.optimization_barrier(tiles.split_into_tiles(octets, plan.block_kv // 8).swapaxes(-3, -2))
     words = lax.bitcast_convert_type(tiles.split_into_tiles(octets, bits // 8), _word_type(plan))
     words = pad_axis(lax.optimization_barrier(words), -2, plan.block_q)
