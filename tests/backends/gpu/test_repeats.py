@@ -98,3 +98,16 @@ def test_the_flag_for_deterministic_ops_makes_any_kernels_repeat(implementation)
         return out, pull_back(d_out)
 
     assert_repeats(functools.partial(step, *arrays))
+
+
+def test_dropout_repeats_on_wide_heads():
+    """Without the fence in `streamed_terms.release`, every run's output differs."""
+    arrays = [jnp.asarray(helpers.normal(seed, (2, 2048, 16, 256), jnp.bfloat16)) for seed in range(4)]
+    options = {"is_causal": True, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+
+    @jax.jit
+    def step(d_out, *primals):
+        out, pull_back = jax.vjp(functools.partial(splash_attn.dot_product_attention, **options), *primals)
+        return out, pull_back(d_out)
+
+    assert_repeats(functools.partial(step, *arrays))
