@@ -24,6 +24,7 @@ class Call(NamedTuple):
     kv_len: int | None = None
     head_dim_v: int | None = None
     backward: bool = True
+    dtype: str = "bfloat16"
 
 
 def ints(*shape):
@@ -34,11 +35,18 @@ def window(keys, **options):
     return {"local_window_size": (keys - 1, 0), **options}
 
 
+def symmetric_alibi(score, batch, head, q, kv):
+    return score - 2.0 ** -(head + 1.0) * abs(kv - q)
+
+
 CAUSAL = {"is_causal": True}
 SINKS = jax.ShapeDtypeStruct((64,), jnp.float32)
 CALLS = {
     "llama-causal": Call((2, 8192, 32, 128), 8, CAUSAL),
     "dit-full": Call((4, 4096, 16, 128), 16, {}),
+    "dit-float16": Call((4, 4096, 16, 128), 16, {}, dtype="float16"),
+    "encoder-alibi": Call((16, 1024, 16, 64), 16, {"score_mod": symmetric_alibi}),
+    "window-192": Call((2, 8192, 32, 192), 4, window(128), head_dim_v=128),
     "gpt2-d64": Call((16, 2048, 16, 64), 16, CAUSAL),
     "mla-192": Call((1, 8192, 32, 192), 32, CAUSAL, head_dim_v=128),
     "gemma2-softcap": Call((2, 8192, 16, 256), 8, window(4096, logits_soft_cap=50.0)),
@@ -59,6 +67,8 @@ SLOW_CALLS = {
     "dim-512": Call((1, 8192, 8, 512), 2, CAUSAL),
     "mqa-256": Call((2, 8192, 8, 256), 1, CAUSAL),
     "mla-offset": Call((4, 4096, 16, 192), 16, CAUSAL | {"query_offset": ints()}, head_dim_v=128),
+    "mla-float16": Call((4, 4096, 16, 192), 16, CAUSAL, head_dim_v=128, dtype="float16"),
+    "grouped-float16": Call((8, 2048, 16, 64), 4, {}, dtype="float16"),
     "mask-array": Call((2, 2048, 16, 128), 16, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
     "array-160": Call((2, 2048, 8, 160), 8, {"mask": jax.ShapeDtypeStruct((2, 1, 2048, 2048), bool)}),
     "grouped-docs-64": Call((8, 2048, 12, 64), 3, CAUSAL | {"segment_ids": ints(8, 2048)}),
@@ -90,7 +100,7 @@ def program(call, implementation="gpu"):
         out, pull_back = jax.vjp(attend, *qkv)
         return out, pull_back(out)
 
-    return step, ([jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes], traced)
+    return step, ([jax.ShapeDtypeStruct(shape, call.dtype) for shape in shapes], traced)
 
 
 @pytest.mark.parametrize("name", [*CALLS, *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_CALLS)])
@@ -128,12 +138,15 @@ def test_the_ampere_kernels_compile_for_each_card(chip, names, capfd):
     assert max(size for _, size in ptxas.spilled_bytes(report)) <= AMPERE_SPILLS[chip]
 
 
-def test_both_passes_share_one_reading_of_a_mask_array(monkeypatch, capfd):
-    call = Call((2, 1024, 2, 64), 2, {"mask": jax.ShapeDtypeStruct((2, 1, 1024, 1024), bool)})
-    compiled, _ = ptxas.compile_for("h100", *program(call), monkeypatch, capfd)
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_mask_array_is_read_once_with_wide_loads(backward, monkeypatch, capfd):
+    """XLA's loops have those. Its tiled transposes, which are `kInput`, take a byte at a time."""
+    call = Call((8, 2048, 12, 64), 12, {"mask": jax.ShapeDtypeStruct((8, 1, 2048, 2048), bool)})
+    compiled, _ = ptxas.compile_for("h100", *program(call._replace(backward=backward)), monkeypatch, capfd)
     _, entry = compiled.as_text().split("ENTRY")
-    (mask,) = re.findall(r"(%\S+) = pred\[2,1,1024,1024\]\S* parameter", entry)
-    assert len(re.findall(re.escape(mask) + r"[,)]", entry)) == 1
+    (mask,) = re.findall(r"(%\S+) = pred\[8,1,2048,2048\]\S* parameter", entry)
+    (reader,) = re.findall(re.escape(mask) + r"[,)].*", entry)
+    assert "kind=kLoop" in reader
 
 
 def test_a_small_decode_step_takes_two_launches(monkeypatch, capfd):

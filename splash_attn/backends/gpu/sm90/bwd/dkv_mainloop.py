@@ -35,6 +35,7 @@ from splash_attn.backends.gpu.sm90.persistent import Launch
 from splash_attn.backends.gpu.smem import PANEL, Matrix, Ref
 from splash_attn.backends.gpu.softmax import exponent_factor, times_slope, weights_of
 from splash_attn.backends.gpu.tile_scheduler import Item, divide
+from splash_attn.core.backend import Kernel
 
 _MASK_REGISTERS = 48  # What a mask that is read from memory takes, with the scalars.
 
@@ -213,7 +214,7 @@ class _Worker:
             if self._must_widen_late and not plan.interpret:
                 ptx.hold_back(step)
                 sloped = lax.optimization_barrier(sloped)
-            sloped = sloped.astype(jnp.float32)
+            sloped = self._widened(sloped)
             ds = self._split(tile.cotangents(scores, sloped, centred, group))
             rounded = self._split(dropped(sloped, factors))
             if pipe is None:  # Or `_share` fences the reads of the statistics and terms.
@@ -236,19 +237,26 @@ class _Worker:
     def _is_short_of_registers(self) -> bool:
         """Whether ptxas, if it overlapped the weights with their cotangents, would run out of registers and
         make every WGMMA synchronous."""
-        tables, spare = self.operands.tables, self.plan.register_limit - self.plan.tile_registers
-        costly = [tables.intervals, tables.function]
-        if not self.plan.has_dq_warpgroup:  # The fused kernel has just enough for these.
-            costly += [tables.segments, tables.stored, tables.words]
-        return spare < _MASK_REGISTERS and any(table is not None for table in costly)
+        plan, tables = self.plan, self.operands.tables
+        if plan.register_limit - plan.tile_registers >= _MASK_REGISTERS:
+            return False
+        # The fused kernel has just enough for all but these.
+        is_costly = tables.intervals is not None or tables.function is not None or plan.features.has_dropout
+        return is_costly or plan.kernel == Kernel.DKV
 
     @property
     def _must_widen_late(self) -> bool:
         """With no mask's branch in the loop, ptxas widens the weights early, which gains 1% but can likewise
         leave it no registers. Only the commonest fused kernel is known to have just enough."""
         plan = self.plan
-        is_commonest = plan.sums_delta and not (plan.adds_in_turn or plan.partial_results)
-        return self.operands.tables.all_full and plan.has_dq_warpgroup and not is_commonest
+        is_commonest = plan.sums_delta and not (
+            plan.adds_in_turn or plan.partial_results or plan.features.program
+        )
+        return (
+            self.operands.tables.all_full
+            and plan.has_dq_warpgroup
+            and not (is_commonest or plan.features.has_dropout)
+        )
 
     def _if_seen(
         self, visit: Any, first: jax.Array, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]
@@ -269,6 +277,11 @@ class _Worker:
             return sloped
         is_unbounded = self.operands.scorer.slopes_weights and self.plan.features.has_slope
         return lax.optimization_barrier(sloped.astype(self.plan.dtype if is_unbounded else jnp.float16))
+
+    def _widened(self, weights: jax.Array) -> jax.Array:
+        """If the next product takes the narrow type, LLVM would keep both widths, and there is no room."""
+        wide = weights.astype(jnp.float32)
+        return lax.optimization_barrier(wide) if self.plan.dtype == "float16" else wide
 
     def _centred(self, tiles: _Tiles, tile: Tile) -> tuple[jax.Array, jax.Array | None]:
         """The weights' cotangents, less their weighted mean, and dropout's factors."""
@@ -310,7 +323,7 @@ class _FoldedWorker(_Worker):
         ptx.hold_back(step)
         centred = wgmma.multiply(v, d_out.T, wgmma.ColumnOffsets(statistics, MINUS_DELTA))
         rest = self._narrowed(jnp.exp2(lax.optimization_barrier(scores[:, middle:]) * factor))
-        weights = lax.concatenate([first, rest], 1).astype(jnp.float32)
+        weights = self._widened(lax.concatenate([first, rest], 1))
         ds, rounded = self._split(centred.wait() * weights), self._split(weights)
         self.ping_pong.take()
         dv = wgmma.multiply(rounded, d_out, totals["dv"], widest=self.plan.widest_product)
