@@ -248,15 +248,11 @@ class _Worker:
     def _must_widen_late(self) -> bool:
         """With no mask's branch in the loop, ptxas widens the weights early, which gains 1% but can likewise
         leave it no registers. Only the commonest fused kernel is known to have just enough."""
-        plan = self.plan
-        is_commonest = plan.sums_delta and not (
-            plan.adds_in_turn or plan.partial_results or plan.features.program
-        )
-        return (
-            self.operands.tables.all_full
-            and plan.has_dq_warpgroup
-            and not (is_commonest or plan.features.has_dropout)
-        )
+        plan, features = self.plan, self.plan.features
+        if features.has_dropout:  # Then it is widening late that leaves none.
+            return False
+        is_commonest = plan.sums_delta and not (plan.adds_in_turn or plan.partial_results or features.program)
+        return self.operands.tables.all_full and plan.has_dq_warpgroup and not is_commonest
 
     def _if_seen(
         self, visit: Any, first: jax.Array, steps: Steps, step: jax.Array, state: tuple[Totals, _Slots]

@@ -24,7 +24,7 @@ from splash_attn.support.rounding import round_up, tile_count
 MULTIPROCESSORS = GPUS["h100"].multiprocessors
 _NARROW = 640
 """With fewer keys a query than this, smaller tiles pay."""
-_FEWEST_FUSED, _FEWEST_FUSED_IF_WIDE = 576, 2000
+_FEWEST_FUSED, _FEWEST_FUSED_IF_WIDE, _FEWEST_FUSED_IF_SLOW = 576, 2000, 448
 """With fewer keys a query than this, moving a float32 dq costs more than computing the scores twice."""
 _TYPICAL_DOCUMENT = 1024
 _DKV_QUERIES = {128: 128, 768: 64, math.inf: 16}
@@ -67,7 +67,10 @@ def fuses(problem: Problem) -> bool:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
-    return likely_keys(problem) >= _FEWEST_FUSED or problem.kv_len <= 2 * ROWS or items < MULTIPROCESSORS
+    # Narrow products do not hide a function or dropout, which the split form computes twice.
+    is_slow = _width(problem) <= 2 * PANEL and (problem.score_function is not None or problem.has_dropout)
+    fewest = _FEWEST_FUSED_IF_SLOW if is_slow else _FEWEST_FUSED
+    return likely_keys(problem) >= fewest or problem.kv_len <= 2 * ROWS or items < MULTIPROCESSORS
 
 
 def fused_repeats(problem: Problem) -> bool:
@@ -90,9 +93,11 @@ def candidates(kernel: Kernel, problem: Problem, chip: str) -> list[Shape]:
         return [(block_q, _evened(problem, block_kv, problem.kv_len)) for block_q, block_kv in shapes]
     if kernel == Kernel.FUSED:
         fills = round_up(problem.q_len, 128) < 1.05 * round_up(problem.q_len, 64)
-        has_room = _width(problem) <= 128 and not (
-            problem.has_dropout or Features.of(kernel, problem).differentiated
+        features = Features.of(kernel, problem)
+        is_costly = (
+            features.has_dropout or features.differentiated or (features.program and not is_band(problem))
         )
+        has_room = _width(problem) <= 128 and not is_costly
         return [*[(128, 128)] * (fills and not is_narrow and has_room), (64, 128), (64, 64)]
     most = next(size for width, size in _DKV_QUERIES.items() if _width(problem) <= width)
     if not _is_dense(problem) and problem.keys_per_query <= 256:  # Small tiles waste less at a band's edges.
