@@ -163,7 +163,7 @@ CASES = {
     "wide-documents": Case(lambda: documents(333), {"batch": 2, "head_dim": 160}),
     "intervals": Case(lambda: intervals(130, 500), {"batch": 2, "head_dim": 72, "sinks": True}),
     "mask-for-each-head": Case(lambda: to_pattern(scattered(4, 300, 390)), GROUPED),
-    "traced-mask": Case(lambda: Pattern(300, 390, dense=jnp.asarray(scattered(1, 300, 390))[None])),
+    "traced-mask": Case(lambda: Pattern(300, 392, dense=jnp.asarray(scattered(1, 300, 392))[None])),
     "traced-mask-half-words": Case(
         padded(lambda: Pattern(300, 390, CAUSAL, dense=jnp.asarray(scattered(2, 300, 390))[None]), kv=[290]),
         sizes=sizes((128, 80), (48, 128), (64, 112)),
