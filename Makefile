@@ -23,12 +23,13 @@ test: lint
 test-slow: dev
 	$(BIN)/pytest $(PARALLEL) -m slow
 
-# Compiling takes most of the time, so many processes share the card. Without a card, every test would skip.
+# Compiling takes most of the time, so processes share the card. Sixteen would overfill an H100's memory.
+# Without a card, every test would skip.
 test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 test-gpu:
 	@bash scripts/setup.sh gpu
 	.venv-gpu/bin/python -c "import jax; print(jax.devices('gpu'))"
-	.venv-gpu/bin/pytest $(PARALLEL) --maxprocesses 16 -m gpu
+	.venv-gpu/bin/pytest $(PARALLEL) -m gpu
 
 test-jax-versions: $(JAX_TARGETS)
 

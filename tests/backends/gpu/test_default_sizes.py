@@ -62,13 +62,13 @@ def test_a_mask_array_gets_the_backward_form_of_a_causal_mask():
     assert fuses(2048, has_stored_tiles=True)
 
 
-def test_dropout_on_narrow_heads_is_fused_from_shorter_rows():
-    def fuses(length, dim, **options):
-        problem = Problem(32, length, length, 16, 16, dim, dim, "bfloat16", length, **options)
+def test_masked_dropout_on_narrow_heads_is_fused_from_fewer_keys():
+    def fuses(length, keys=512, dim=64, has_dropout=True):
+        problem = Problem(32, length, length, 16, 16, dim, dim, "bfloat16", keys, has_dropout=has_dropout)
         return sm90.resolve_block_sizes(None, None, problem, "h100").use_fused_bwd_kernel
 
-    assert fuses(512, 64, has_dropout=True)
-    assert not (fuses(512, 64) or fuses(384, 64, has_dropout=True) or fuses(512, 128, has_dropout=True))
+    assert fuses(1024)
+    assert not any([fuses(512), fuses(768, keys=384), fuses(1024, dim=128), fuses(1024, has_dropout=False)])
 
 
 def test_turns_are_taken_where_they_must_be_or_are_faster():

@@ -1,4 +1,4 @@
-"""Seeded random calls on a GPU, against plain attention in NumPy: `pytest -m gpu -n 16`.
+"""Seeded random calls on a GPU, against plain attention in NumPy: `make test-gpu`.
 
 The reference is not JAX's, because compiling it for each shape would double the time.
 """

@@ -67,9 +67,10 @@ def fuses(problem: Problem) -> bool:
         return False
     # The split form cannot share out a tile of keys among the SMs.
     items = problem.batch * problem.kv_heads * tile_count(problem.kv_len, 2 * ROWS)
-    # Narrow products do not hide a function or dropout, which the split form computes twice.
-    is_slow = _width(problem) <= 2 * PANEL and (problem.score_function is not None or problem.has_dropout)
-    fewest = _FEWEST_FUSED_IF_SLOW if is_slow else _FEWEST_FUSED
+    # Narrow products do not hide a function or dropout, which the split form computes twice. Unmasked
+    # dropout would gain only 1%, and lose its repeatable gradients.
+    is_slow = problem.score_function is not None or (problem.has_dropout and not _is_dense(problem))
+    fewest = _FEWEST_FUSED_IF_SLOW if is_slow and _width(problem) <= 2 * PANEL else _FEWEST_FUSED
     return likely_keys(problem) >= fewest or problem.kv_len <= 2 * ROWS or items < MULTIPROCESSORS
 
 
