@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import gpu_report, gpu_samples
-from benchmarks.gpu_report import OURS
+from benchmarks.gpu_report import FLASH_ATTENTION_4, OURS
 from benchmarks.workloads import MODELS, WORKLOADS, Workload
 
 RUNS, MOST_CALLS, RUN_MS, REST_MS, LOAD_MS = 3, 10, 12, 10, 1500
@@ -204,7 +204,7 @@ def _libraries(name: str) -> list[str] | None:
     """The harder conditions are for the fastest peers, and only FlashAttention-4 is asked to repeat."""
     if name not in CONDITIONS:
         return None
-    return [OURS, "FlashAttention-4", *["cuDNN (JAX)"] * (not CONDITIONS[name].repeatable)]
+    return [OURS, FLASH_ATTENTION_4, *["cuDNN (JAX)"] * (not CONDITIONS[name].repeatable)]
 
 
 def main() -> None:

@@ -12,12 +12,12 @@ from typing import Any
 
 from benchmarks import gpu_attention, gpu_report
 from benchmarks.gpu_attention import Job
-from benchmarks.gpu_report import AMPERE, OURS
+from benchmarks.gpu_report import AMPERE, FLASH_ATTENTION_4, OURS
 from benchmarks.reporting import PASSES, ROOT, markdown
 from benchmarks.workloads import GENERATION, WORKLOADS
 
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100-generation.json"
-_LIBRARIES = {OURS: "Hopper", AMPERE: "Ampere", "cuDNN (JAX)": "cuDNN", "FlashAttention-4": "FA4"}
+_LIBRARIES = {OURS: "Hopper", AMPERE: "Ampere", "cuDNN (JAX)": "cuDNN", FLASH_ATTENTION_4: "FA4"}
 _TRAINING = Job(WORKLOADS["llama-causal"], [OURS, AMPERE])
 _PLAIN = {"llama-causal": _TRAINING} | {name: Job(each, [*_LIBRARIES]) for name, each in GENERATION.items()}
 JOBS = {

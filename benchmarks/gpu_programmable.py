@@ -26,7 +26,7 @@ from benchmarks.gpu_jax_calls import kernel_milliseconds
 from benchmarks.reporting import ROOT, markdown
 from benchmarks.workloads import MODELS, WORKLOADS, Workload
 
-RESULT_FILE = ROOT / "benchmarks/results/gpu-h200-programmable.json"
+RESULT_FILE = ROOT / "benchmarks/results/gpu-h100-programmable.json"
 _SHAPES = WORKLOADS | MODELS | {"dense-32k": Workload(1, 32768, 16, 16, 128, 128, causal=False)}
 _T5_BUCKETS, _T5_FARTHEST = 32, 128
 _CLOCKS = {"device": kernel_milliseconds, "host": host_milliseconds}

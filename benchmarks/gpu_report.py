@@ -9,17 +9,18 @@ from typing import Any
 
 from benchmarks.reporting import PASSES, ROOT, draw_rates, markdown
 
-OURS, AMPERE, FLASH_ATTENTION_2 = "splash-attn", "splash-attn (ampere)", "FlashAttention-2"
+OURS, AMPERE = "splash-attn", "splash-attn (ampere)"
+FLASH_ATTENTION_2, FLASH_ATTENTION_4 = "FlashAttention-2", "FlashAttention-4"
 RESULT_FILE = ROOT / "benchmarks/results/gpu-h100.json"
 CHART_FILE = ROOT / "docs/figures/gpu-h100.png"
 _SHORT = {
-    "FlashAttention-4": "FA4",
+    FLASH_ATTENTION_4: "FA4",
     FLASH_ATTENTION_2: "FA2",
     "cuDNN (PyTorch)": "cuDNN",
     "cuDNN (JAX)": "cuDNN",
     "FlexAttention": "Flex",
 }
-_CHARTED = (OURS, "FlashAttention-4", "cuDNN (PyTorch)", "cuDNN (JAX)", "tokamax")
+_CHARTED = (OURS, FLASH_ATTENTION_4, "cuDNN (PyTorch)", "cuDNN (JAX)", "tokamax")
 
 
 def times(entry: dict[str, Any], which: str, clock: str = "device") -> dict[str, float]:
@@ -72,6 +73,20 @@ def ampere_table(entries: dict[str, Any]) -> str:
     return markdown([*lines, ["Geometric mean", *(cell for mean in means for cell in ("", "", mean))]])
 
 
+def repeatable_table(entries: dict[str, Any]) -> str:
+    """Both passes when the gradients must repeat. A cost is over the same library's default time."""
+    lines = [["Workload", "Ours", "Cost", "FA4", "Cost", "Ratio"]]
+    for name in [name for name in entries if f"{name}, repeatable" in entries]:
+        default, fixed = (times(entries[each], "both") for each in (name, f"{name}, repeatable"))
+        lines.append([name])
+        for library in (OURS, FLASH_ATTENTION_4):
+            ms, usual = fixed.get(library), default.get(library)
+            lines[-1] += [f"{ms:.3g}", f"{ms / usual:.2f}"] if ms and usual else ["-", "-"]
+        found = lead(entries[f"{name}, repeatable"], "both")
+        lines[-1].append(f"{found[1]:.2f}" if found else "-")
+    return markdown(lines)
+
+
 def findings(entries: dict[str, Any]) -> str:
     """Why any library did not run where it should have, and each one's largest error."""
     notes, errors = [], dict[str, float]()
@@ -90,8 +105,9 @@ def details(report: dict[str, Any]) -> str:
     parts = [report.get(part, {}) for part in ("suite", "models", "neighbours", "conditions")]
     suite, models, neighbours, conditions = parts
     tables = [table(entries) for entries in parts if entries]
+    everything = suite | models | neighbours | conditions
     return "\n\n".join(
-        [findings(suite | models | neighbours | conditions), *tables, ampere_table(suite | models)]
+        [findings(everything), *tables, repeatable_table(everything), ampere_table(suite | models)]
     )
 
 

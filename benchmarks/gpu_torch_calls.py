@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import attention, functional
 
-from benchmarks.gpu_report import FLASH_ATTENTION_2
+from benchmarks.gpu_report import FLASH_ATTENTION_2, FLASH_ATTENTION_4
 from benchmarks.gpu_samples import Unsupported, checked_part, copies, laid_out
 from benchmarks.workloads import Workload
 
@@ -136,7 +136,7 @@ def _on_gpu(array: np.ndarray) -> Any:
 
 _BACKEND = attention.SDPBackend
 LIBRARIES: dict[str, Callable[[Workload], Attention]] = {
-    "FlashAttention-4": _flash_attention_4,
+    FLASH_ATTENTION_4: _flash_attention_4,
     FLASH_ATTENTION_2: _flash_attention_2,
     "cuDNN (PyTorch)": functools.partial(_sdpa, [_BACKEND.CUDNN_ATTENTION]),
     "SDPA": functools.partial(_sdpa, [_BACKEND.FLASH_ATTENTION, _BACKEND.EFFICIENT_ATTENTION]),
