@@ -45,6 +45,18 @@ def assert_repeats(run):
     assert not sum(differences(first, run()) for _ in range(REPEATS)).any()
 
 
+def assert_call_repeats(shapes, compiler_options=None, **options):
+    """`shapes` are those of the output's cotangent, and then of the call's arrays."""
+    arrays = [jnp.asarray(helpers.normal(seed, shape, jnp.bfloat16)) for seed, shape in enumerate(shapes)]
+
+    @functools.partial(jax.jit, compiler_options=compiler_options)
+    def step(d_out, *primals):
+        out, pull_back = jax.vjp(functools.partial(splash_attn.dot_product_attention, **options), *primals)
+        return out, pull_back(d_out)
+
+    assert_repeats(functools.partial(step, *arrays))
+
+
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -89,25 +101,11 @@ def test_the_fused_backward_finishes_with_few_blocks_or_with_more_than_can_run(m
 def test_the_flag_for_deterministic_ops_makes_any_kernels_repeat(implementation):
     """XLA itself passes it on to cuDNN."""
     shapes = [(4, 1024, 8, 64)] * 4 + [(1, 8, 1024, 1024)] * (implementation != "cudnn_only")
-    arrays = [jnp.asarray(helpers.normal(seed, shape, jnp.bfloat16)) for seed, shape in enumerate(shapes)]
-
-    @functools.partial(jax.jit, compiler_options={"xla_gpu_exclude_nondeterministic_ops": True})
-    def step(d_out, *primals):
-        attention = functools.partial(splash_attn.dot_product_attention, implementation=implementation)
-        out, pull_back = jax.vjp(attention, *primals)
-        return out, pull_back(d_out)
-
-    assert_repeats(functools.partial(step, *arrays))
+    flag = {"xla_gpu_exclude_nondeterministic_ops": True}
+    assert_call_repeats(shapes, compiler_options=flag, implementation=implementation)
 
 
 def test_dropout_repeats_on_wide_heads():
     """Without the fence in `streamed_terms.release`, every run's output differs."""
-    arrays = [jnp.asarray(helpers.normal(seed, (2, 2048, 16, 256), jnp.bfloat16)) for seed in range(4)]
-    options = {"is_causal": True, "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
-
-    @jax.jit
-    def step(d_out, *primals):
-        out, pull_back = jax.vjp(functools.partial(splash_attn.dot_product_attention, **options), *primals)
-        return out, pull_back(d_out)
-
-    assert_repeats(functools.partial(step, *arrays))
+    shapes = [(2, 2048, 16, 256)] * 4
+    assert_call_repeats(shapes, is_causal=True, dropout_rate=0.1, dropout_rng=jax.random.key(0))

@@ -181,8 +181,7 @@ class _Worker:
         (totals, slots), plan, queries, pipe = state, self.plan, self.scratch.queries, self.scratch.ds
         tables, scorer = self.operands.tables, self.operands.scorer
         terms = scorer.rows(_place(plan, steps, self.offset))
-        tiles = _Tiles(k, v, *queries.wait(slots.queries))
-        tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
+        tiles = self._wait_for_tiles(k, v, steps, step, slots.queries)
         issued: dict[str, wgmma.Product] = {}
 
         def add_to(name: str, left: Parts, right: Matrix) -> wgmma.Product:
@@ -232,6 +231,11 @@ class _Worker:
         totals = totals | {name: product.wait() for name, product in issued.items()}
         queries.release(slots.queries)
         return totals, slots._replace(queries=queries.after(slots.queries))
+
+    def _wait_for_tiles(self, k: Matrix, v: Matrix, steps: Steps, step: jax.Array, slot: jax.Array) -> _Tiles:
+        tiles = _Tiles(k, v, *self.scratch.queries.wait(slot))
+        self.operands.tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
+        return tiles
 
     @property
     def _is_short_of_registers(self) -> bool:
@@ -307,8 +311,7 @@ class _FoldedWorker(_Worker):
         (totals, slots), queries, pipe = state, self.scratch.queries, self.scratch.ds
         assert pipe is not None
         tables, factor = self.operands.tables, exponent_factor(self.operands.scorer.scoring)
-        q, d_out, statistics = queries.wait(slots.queries)
-        tables.blank_streamed(steps, step, q, d_out)
+        *_, q, d_out, statistics = self._wait_for_tiles(k, v, steps, step, slots.queries)
         products = wgmma.multiply(k, q.T, wgmma.ColumnOffsets(statistics, SHIFT), mirrored=True)
         self.ping_pong.give()
         pipe.reserve(slots.passed)
@@ -339,8 +342,7 @@ class _PairedWorker(_Worker):
         (totals, slots), queries, pipe = state, self.scratch.queries, self.scratch.weights
         assert pipe is not None
         ((name, total),), tables, scoring = totals.items(), self.operands.tables, self.operands.scorer.scoring
-        tiles = _Tiles(k, v, *queries.wait(slots.queries))
-        tables.blank_streamed(steps, step, tiles.q, tiles.d_out)
+        tiles = self._wait_for_tiles(k, v, steps, step, slots.queries)
 
         def add(left: jax.Array, right: Matrix) -> wgmma.Product:
             width = total.shape[1]
